@@ -1,0 +1,65 @@
+"""Test PyTorch ops and models on Qualcomm's NPU (HTP).
+
+The names in `__all__` and the `pytest_qnn.etdump` module are public; everything else is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from pytest_qnn.errors import (
+    DeviceError,
+    ExecutionError,
+    ExportError,
+    InputError,
+    LatencyError,
+    LoweringError,
+    NotDelegated,
+    OutputMismatch,
+    QnnError,
+    QuantizeError,
+    SetupError,
+    UnsupportedPrecision,
+)
+
+if TYPE_CHECKING:
+    from pytest_qnn.accuracy.checks import Close, Cosine, Sqnr, Steps
+    from pytest_qnn.records import Program, Result
+    from pytest_qnn.verify import Pipeline, export_and_verify
+
+__all__ = [
+    "Close",
+    "Cosine",
+    "DeviceError",
+    "ExecutionError",
+    "ExportError",
+    "InputError",
+    "LatencyError",
+    "LoweringError",
+    "NotDelegated",
+    "OutputMismatch",
+    "Pipeline",
+    "Program",
+    "QnnError",
+    "QuantizeError",
+    "Result",
+    "SetupError",
+    "Sqnr",
+    "Steps",
+    "UnsupportedPrecision",
+    "export_and_verify",
+]
+
+# pytest imports this package in every run of the environment, so numpy and torch wait until they are needed.
+_LAZY = {
+    **dict.fromkeys(("Close", "Cosine", "Sqnr", "Steps"), "accuracy.checks"),
+    **dict.fromkeys(("Program", "Result"), "records"),
+    **dict.fromkeys(("Pipeline", "export_and_verify"), "verify"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

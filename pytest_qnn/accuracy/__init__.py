@@ -1,0 +1,1 @@
+"""Judging outputs, and explaining a mismatch."""

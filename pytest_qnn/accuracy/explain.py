@@ -1,0 +1,89 @@
+"""The text of an OutputMismatch: one screen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pytest_qnn.accuracy.checks import Check, Sqnr
+from pytest_qnn.accuracy.difference import Difference, Mask, as_array
+from pytest_qnn.accuracy.verdict import EXACT, Expectation, Failure, Output, form_error, judge
+from pytest_qnn.errors import OutputMismatch
+from pytest_qnn.names import plural
+from pytest_qnn.records import Accuracy
+from pytest_qnn.tables import table
+from pytest_qnn.tensors import Tensors, describe
+
+_WORST_SHOWN = 4
+
+
+def compare(expectation: Expectation, outputs: Sequence[Tensors]) -> tuple[Accuracy | None, OutputMismatch | None]:
+    if problem := form_error(expectation, outputs):
+        return None, OutputMismatch(f"{problem}. blame: backend")
+    accuracy, failures = judge(expectation, outputs)
+    return accuracy, OutputMismatch(_explain(failures), blame=failures[0].blame) if failures else None
+
+
+def _explain(failures: list[Failure]) -> str:
+    output, blame, check, difference = failures[0]
+    offenders = check.offenders(difference)
+    if not offenders.any():
+        offenders = difference.error > 0
+    if blame == "quantization":
+        meaning = "the fake-quantized module is already this far from float"
+    else:
+        meaning = f"the target differs from the {'float' if output.quantized is None else 'fake-quantized'} module"
+    lines = [
+        f"{output.name} ({describe(output.float)}) is wrong. blame: {blame} ({meaning})",
+        f"{offenders.sum()} of {plural(offenders.size, 'element')} off, within {_bounding_box(offenders)}; the worst:",
+        *_worst_elements(output, difference, offenders),
+    ]
+    if check is EXACT:
+        lines.append("needed: equality, as for all integers and booleans")
+    else:
+        lines += [f"measured: {_figures(output)}", f"needed: {check!r}", _would_pass(check, difference, output)]
+    if others := [failure.output.name for failure in failures[1:]]:
+        lines.append(f"also wrong: {', '.join(others[:6])}" + (f" and {len(others) - 6} more" if others[6:] else ""))
+    return "\n".join(lines)
+
+
+def _bounding_box(mask: Mask) -> str:
+    spans = [(axis.min(), axis.max()) for axis in np.nonzero(mask)] if mask.ndim and mask.any() else []
+    return "[" + ", ".join(str(low) if low == high else f"{low}:{high + 1}" for low, high in spans) + "]"
+
+
+def _worst_elements(output: Output, difference: Difference, offenders: Mask) -> list[str]:
+    named = {"target": output.target, "quantized": output.quantized, "float": output.float}
+    columns = {name: as_array(values).ravel() for name, values in named.items() if values is not None}
+    order = np.argsort(-np.where(offenders, difference.error, -1).ravel(), kind="stable")
+    digits = 5 if output.float.is_floating_point() else 12
+    rows = [
+        [
+            str([int(i) for i in np.unravel_index(at, offenders.shape)]),
+            *(f"{v[at]:.{digits}g}" for v in columns.values()),
+        ]
+        for at in order[: min(_WORST_SHOWN, int(offenders.sum()))]
+    ]
+    return table(["index", *columns], rows, indent="  ")
+
+
+def _figures(output: Output) -> str:
+    parts = [f"target~float {output.overall.sqnr_db:.1f} dB"]
+    if output.quantization:
+        steps = "" if output.backend.steps is None else f" ({output.backend.steps:.0f} steps)"
+        parts.append(f"target~quantized {output.backend.sqnr_db:.1f} dB{steps}")
+        parts.append(f"quantized~float {output.quantization.sqnr_db:.1f} dB")
+    if abs(output.backend.gain - 1) > 0.02:
+        parts.append(f"scaled by {output.backend.gain:.2f}")
+    return ", ".join(parts)
+
+
+def _would_pass(check: Check, difference: Difference, output: Output) -> str:
+    zeros = Difference(np.zeros_like(difference.want), difference.want, difference.step)
+    if difference is output.quantization:  # an explicit check would look at the target
+        difference = output.overall
+    for fitted in (check.fitted(difference), Sqnr(0, against=check.against).fitted(difference)):
+        if fitted and not fitted.passes(zeros):
+            return f"would pass: check={fitted!r}"
+    return "would pass: no tolerance that zeros would not pass too"

@@ -1,0 +1,120 @@
+"""The errors that the pipeline raises, one class per kind of failure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from pytest_qnn.records import Culprit, Result
+
+Blame = Literal["backend", "quantization"]
+
+
+class QnnError(Exception):
+    """Base of all errors. The pipeline fills in where it happened as the error passes through."""
+
+    stage = "verify"
+
+    def __init__(self, message: str, *, log: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.log = log
+        self.where: str | None = None
+        self.artifacts: Path | None = None
+        self.rerun: str | None = None
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        if self.where:
+            lines.append(f"stage: {self.stage} ({self.where})")
+        if self.artifacts:
+            lines.append(f"files: {self.artifacts}")
+        if self.rerun:
+            lines.append(f"rerun: {self.rerun}")
+        return "\n".join(lines)
+
+
+class InputError(QnnError):
+    """The module, its inputs, an argument or a file cannot be used as given."""
+
+    stage = "input"
+
+
+class UnsupportedPrecision(InputError):
+    """The SoC lacks the precision. Under pytest this is a skip."""
+
+
+class NothingRuns(InputError):
+    """A run was asked for in compile-only mode. Under pytest this is a skip."""
+
+
+class ExportError(QnnError):
+    """`torch.export` could not capture the module."""
+
+    stage = "export"
+
+
+class QuantizeError(QnnError):
+    """Quantization failed, or did not give the precision that was asked for."""
+
+    stage = "quantize"
+
+
+class LoweringError(QnnError):
+    """ExecuTorch's passes or the QNN compiler failed, crashed or hung."""
+
+    stage = "lower"
+
+
+class NotDelegated(QnnError):
+    """Ops were left on the CPU. `ops` maps each to the compiler's reason."""
+
+    stage = "partition"
+
+    def __init__(self, message: str, *, ops: Mapping[str, str] | None = None, log: str = "") -> None:
+        super().__init__(message, log=log)
+        self.ops = dict(ops or {})
+
+
+class ExecutionError(QnnError):
+    """The program failed, crashed or hung while it ran."""
+
+    stage = "run"
+
+
+class OutputMismatch(QnnError):
+    """The program ran, and its output is wrong."""
+
+    stage = "compare"
+
+    def __init__(self, message: str, *, blame: Blame = "backend") -> None:
+        super().__init__(message)
+        self.blame = blame
+        self.culprit: Culprit | None = None
+        self.result: Result | None = None
+
+
+class LatencyError(QnnError):
+    """The output is right, but the program is over its budget or slower than its baseline."""
+
+    stage = "profile"
+
+
+class SetupError(QnnError):
+    """The host, the toolchain or the settings are at fault; it says nothing about the module."""
+
+    stage = "setup"
+
+
+class DeviceError(QnnError):
+    """A device or the link to it is at fault; it says nothing about the module."""
+
+    stage = "device"
+
+
+def summarize(error: BaseException, lines: int = 8) -> str:
+    """A third-party exception's type and the start of its text, which can run to pages."""
+    text = str(error).strip().splitlines()
+    return f"{type(error).__name__}: " + "\n".join(line[:400] for line in text[:lines])

@@ -1,0 +1,109 @@
+"""The folder that a failed test keeps, and reading it back for a replay."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from pytest_qnn.accuracy import checks
+from pytest_qnn.accuracy.defaults import Scale
+from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn.errors import InputError, QnnError, summarize
+from pytest_qnn.files import read_document, write_document
+from pytest_qnn.records import Program, Record, plain
+from pytest_qnn.targets.base import Execution
+from pytest_qnn.tensors import Tensors
+
+CASE_FILE = "case.json"
+_VERSION = 1
+_CHECKS = {kind.__name__: kind for kind in (checks.Steps, checks.Sqnr, checks.Cosine, checks.Close)}
+
+
+@dataclass
+class Evidence:
+    """Whatever an attempt has made so far."""
+
+    record: Record
+    method: str = "forward"
+    calls: Sequence[Tensors] = ()
+    program: Program | None = None
+    expectation: Expectation | None = None
+    execution: Execution | None = None
+    extra_files: dict[str, bytes] = field(default_factory=dict)
+
+    def save(self, folder: Path, error: QnnError) -> None:
+        if (folder / CASE_FILE).exists():  # ours, from an earlier run
+            shutil.rmtree(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        case = {"soc": self.record.soc, "precision": self.record.precision, "method": self.method}
+        write_document(folder / CASE_FILE, "case", _VERSION, plain(case | {"verdict": self._verdict()}))
+        logs = [item.log for item in (self.program, self.execution, error) if item]
+        files = {"error.txt": error.message + "\n", "log.txt": "".join(dict.fromkeys(logs))}
+        if names := _save_tensors(folder, "input", self.calls):
+            files["input_list.txt"] = "".join(" ".join(line) + "\n" for line in names)
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+        for name, data in (self.extra_files | ({"model.pte": self.program.pte} if self.program else {})).items():
+            (folder / name).write_bytes(data)
+        if self.execution:
+            _save_tensors(folder, "target", self.execution.outputs)
+        if self.expectation:
+            _save_tensors(folder, "float", self.expectation.floats)
+            _save_tensors(folder, "quantized", self.expectation.quantized or ())
+
+    def _verdict(self) -> dict[str, object] | None:
+        if (expectation := self.expectation) is None:
+            return None
+        return {
+            "calls": len(expectation.floats),
+            "outputs": len(expectation.floats[0]),
+            "quantized": expectation.quantized is not None,
+            "steps": expectation.steps,
+            "scale": expectation.scale,
+            "checks": [{"kind": type(check).__name__, **dataclasses.asdict(check)} for check in expectation.checks],
+        }
+
+
+def read_case(folder: Path) -> tuple[str, str, Expectation | None]:
+    """The SoC, the method and the expectation that a failed test's folder holds."""
+    case = read_document(folder / CASE_FILE, "case", _VERSION)
+    try:
+        verdict = case["verdict"]
+        if verdict is None:
+            return case["soc"], case["method"], None
+
+        def load(kind: str) -> list[Tensors]:
+            indices, calls = range(verdict["outputs"]), range(verdict["calls"])
+            return [tuple(load_tensor(folder / f"{kind}_{call}_{index}.pt") for index in indices) for call in calls]
+
+        explicit = tuple(_CHECKS[check.pop("kind")](**check) for check in verdict["checks"])
+        quantized = load("quantized") if verdict["quantized"] else None
+        expectation = Expectation(load("float"), quantized, verdict["steps"], Scale(**verdict["scale"]), explicit)
+        return case["soc"], case["method"], expectation
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{folder / CASE_FILE} is damaged ({summarize(error)}). Run the test again.") from None
+
+
+def load_tensor(path: Path) -> torch.Tensor:
+    try:
+        tensor = torch.load(path, weights_only=True, map_location="cpu")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    except Exception:
+        tensor = None
+    if not isinstance(tensor, torch.Tensor):
+        raise InputError(f"{path} does not hold one tensor. Write it with torch.save(tensor, path).")
+    return tensor
+
+
+def _save_tensors(folder: Path, kind: str, calls: Sequence[Tensors]) -> list[list[str]]:
+    names = [[f"{kind}_{call}_{index}.pt" for index in range(len(tensors))] for call, tensors in enumerate(calls)]
+    for line, tensors in zip(names, calls, strict=True):
+        for name, tensor in zip(line, tensors, strict=True):
+            torch.save(tensor, folder / name)
+    return names

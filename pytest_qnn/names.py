@@ -1,0 +1,24 @@
+"""Looking up a name that a user typed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from pytest_qnn.errors import InputError
+
+
+def choose(kind: str, typed: object, choices: Iterable[str], hint: str = "") -> str:
+    """The choice that `typed` spells, in any letter case; a typo gets a suggestion."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    text = str(typed).strip().lower()
+    if text in by_lower:
+        return by_lower[text]
+    import difflib
+
+    close = difflib.get_close_matches(text, by_lower, n=3)
+    suggestion = f" Did you mean {' or '.join(by_lower[name] for name in close)}?" if close else ""
+    raise InputError(f"unknown {kind} {typed!r}.{suggestion} {hint or 'Choose from ' + ', '.join(by_lower.values())}.")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

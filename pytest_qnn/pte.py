@@ -1,0 +1,116 @@
+"""What a `.pte` file says about itself, read without ExecuTorch. Field numbers follow its `program.fbs`."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from pytest_qnn.errors import InputError
+from pytest_qnn.flatbuffer import Buffer, Damaged, Table
+from pytest_qnn.socs import SOCS, Soc
+
+# ExecuTorch's ScalarType: torch's name for it, and its size in bytes.
+SCALAR_TYPES = {
+    0: ("uint8", 1),
+    1: ("int8", 1),
+    2: ("int16", 2),
+    3: ("int32", 4),
+    4: ("int64", 8),
+    5: ("float16", 2),
+    6: ("float32", 4),
+    7: ("float64", 8),
+    11: ("bool", 1),
+    15: ("bfloat16", 2),
+    27: ("uint16", 2),
+    28: ("uint32", 4),
+    29: ("uint64", 8),
+}
+_TENSOR, _STRING = 5, 6
+
+
+class TensorSpec(NamedTuple):
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]  # the upper bound, if dynamic
+    dynamic: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.itemsize * math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Method(NamedTuple):
+    name: str
+    position: int
+    inputs: tuple[TensorSpec | None, ...]  # None: not a tensor
+    outputs: tuple[TensorSpec | None, ...]
+    strings: tuple[str, ...]  # what a constant method returns
+    operators: tuple[str, ...]
+    partitions: int
+    socs: tuple[Soc, ...]
+    fp16: bool
+
+
+def read_methods(pte: bytes) -> dict[str, Method]:
+    if pte[4:8] != b"ET12":
+        raise InputError("this is not an ExecuTorch program: it lacks the ET12 mark of a .pte file. Check the path.")
+    try:
+        if pte[8:12] == b"eh00":  # the extended header gives the size that the file must have
+            header = Buffer(pte)
+            segments = header.number("<Q", 32) if header.number("<I", 12) >= 32 else 0
+            if max(header.number("<Q", 16), header.number("<Q", 24) + segments) > len(pte):
+                raise Damaged("it is cut short")
+        methods = [_method(position, plan) for position, plan in enumerate(Buffer(pte).root().tables(1))]
+    except (Damaged, LookupError) as error:
+        raise InputError(f"the .pte is damaged ({error}). Copy or compile it again.") from None
+    return {method.name: method for method in methods}
+
+
+def read_method(pte: bytes, name: str) -> Method:
+    methods = read_methods(pte)
+    if name not in methods:
+        raise InputError(f"the program has no method {name!r}. It has: {', '.join(methods) or 'none'}.")
+    return methods[name]
+
+
+def _method(position: int, plan: Table) -> Method:
+    values = list(plan.tables(2))
+    inputs, outputs = ([values[index] for index in plan.numbers(field, "i")] for field in (3, 4))
+    delegates = [delegate for delegate in plan.tables(7) if delegate.text(0) == "QnnBackend"]
+    options = [Buffer(spec.blob(1)).root() for delegate in delegates for spec in delegate.tables(2)]
+    return Method(
+        name=plan.text(0),
+        position=position,
+        inputs=tuple(map(_tensor, inputs)),
+        outputs=tuple(map(_tensor, outputs)),
+        strings=tuple(text.text(0) for v in outputs if v.number(0, "B") == _STRING and (text := v.table(1))),
+        operators=tuple(f"{op.text(0).replace('::', '.')}.{op.text(1) or 'default'}" for op in plan.tables(6)),
+        partitions=len(delegates),
+        socs=tuple(dict.fromkeys(soc for option in options for soc in _socs(option))),
+        fp16=any(map(_is_fp16, options)),
+    )
+
+
+def _tensor(value: Table) -> TensorSpec | None:
+    tensor = value.table(1) if value.number(0, "B") == _TENSOR else None
+    if tensor is None:
+        return None
+    dtype, itemsize = SCALAR_TYPES[tensor.number(0, "b")]
+    return TensorSpec(dtype, itemsize, tensor.numbers(2, "i"), tensor.number(8, "b") != 0)
+
+
+def _socs(options: Table) -> list[Soc]:
+    """Field numbers follow the backend's `qc_compiler_spec.fbs`."""
+    several = options.table(13)
+    infos = [holder.table(0) for holder in (several.tables(0) if several else [options])]
+    ids = [info.number(0, "i") for info in infos if info]
+    return [soc for soc in SOCS.values() if soc.qnn_id in ids]
+
+
+def _is_fp16(options: Table) -> bool:
+    backend = options.table(1)
+    htp = backend.table(1) if backend else None
+    return htp is not None and htp.number(2, "i") == 1

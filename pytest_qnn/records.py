@@ -1,0 +1,127 @@
+"""What the pipeline hands back: programs, results and the figures in them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_qnn.socs import Soc
+
+
+@dataclass(frozen=True)
+class Program:
+    """A lowered program: the `.pte`, and what went where."""
+
+    pte: bytes = field(repr=False)
+    soc: Soc
+    precision: str
+    partitions: int
+    cpu_ops: tuple[str, ...] = ()
+    delegated_ops: tuple[str, ...] = ()
+    # What the delegated ops compute in, read from the lowered graph: "8a8w", "16a", "8a+fp16", "int".
+    achieved_precision: str = "unknown"
+    log: str = field(default="", repr=False)
+    cached: bool = False
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The worst figures over all float outputs. A figure that does not apply is None."""
+
+    sqnr_db: float | None = None  # target against float
+    backend_sqnr_db: float | None = None  # target against the fake-quantized module
+    quantization_sqnr_db: float | None = None  # the fake-quantized module against float
+    max_error: float | None = None  # target against float
+    max_steps: float | None = None  # target against the fake-quantized module
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Latency of one program on one target, warm-ups dropped."""
+
+    target: str
+    device: str | None
+    thermal: str | None
+    warmup: int
+    iterations: int
+    level: int
+    min_ms: float
+    p50_ms: float
+    p90_ms: float
+    mean_ms: float
+    stdev_ms: float
+    iqr_ms: float
+    load_ms: float | None
+    accelerator_ms: float | None
+    framework_ms: float
+    accelerator_cycles: float | None
+    op_cycles: dict[str, float]
+
+    @property
+    def measured_on(self) -> str:
+        return f"device {self.device}, thermal {self.thermal}" if self.device else "emulator, not device latency"
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The first op whose output goes wrong."""
+
+    op: str
+    module: str
+    location: str
+    shapes: str
+    quantization: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Result:
+    """One verified module. `target` says where it ran: "emulator", "device" or "compile-only"."""
+
+    outputs: tuple[Any, ...] = field(repr=False)
+    soc: Soc
+    precision: str
+    target: str
+    partitions: int
+    cpu_ops: tuple[str, ...]
+    accuracy: Accuracy | None
+    profile: Profile | None
+    program: Program = field(repr=False)
+    ops: tuple[str, ...] = ()
+    device: str | None = None
+
+
+@dataclass
+class Record:
+    """One attempt, passed or failed, as reports show it."""
+
+    soc: str
+    precision: str
+    target: str
+    device: str | None = None
+    stage: str | None = None  # where it failed
+    ops: tuple[str, ...] = ()
+    partitions: int | None = None
+    cpu_ops: tuple[str, ...] = ()
+    check: str | None = None
+    accuracy: Accuracy | None = None
+    profile: Profile | None = None
+    baseline: str | None = None  # how the profile compared
+    cached: bool | None = None
+    artifacts: str | None = None
+
+
+def plain(value: Any) -> Any:
+    """`value` in exact builtin types: xdist ends the session over so much as a subclass of float."""
+    if dataclasses.is_dataclass(value):
+        return {item.name: plain(getattr(value, item.name)) for item in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if value is None or isinstance(value, bool):
+        return value
+    return int(value) if isinstance(value, int) else float(value)

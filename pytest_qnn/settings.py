@@ -1,0 +1,258 @@
+"""Every setting, declared once: the flag, ini key and environment variable follow from its name."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pytest_qnn.errors import InputError
+from pytest_qnn.names import choose
+from pytest_qnn.precision import PRECISIONS, find_precision
+from pytest_qnn.socs import Soc, parse_socs
+
+DEVICE_TARGETS = {
+    "aarch64-android": "build-android",
+    "aarch64-oe-linux-gcc9.3": "build-oe-linux",
+    "aarch64-oe-linux-gcc11.2": "build-oe-linux",
+}
+# In the order of the runner's --htp_performance_mode numbers.
+PERFORMANCE_MODES = (
+    "default",
+    "sustained_high_performance",
+    "burst",
+    "high_performance",
+    "power_saver",
+    "low_power_saver",
+    "high_power_saver",
+    "low_balanced",
+    "balanced",
+)
+STATISTICS = ("min", "p50", "p90", "mean")
+
+
+def _words(value: Any) -> tuple[str, ...]:
+    parts = value if isinstance(value, list | tuple) else [value]
+    words = tuple(dict.fromkeys(word for part in parts for word in re.split(r"[,\s]+", str(part)) if word))
+    if parts and not words:
+        raise InputError("it is empty. Give a value, or leave it out.")
+    return words
+
+
+def _socs(value: Any) -> tuple[Soc, ...]:
+    return parse_socs(_words(value))
+
+
+def _precisions(value: Any) -> tuple[str, ...]:
+    groups = (PRECISIONS if word.lower() == "all" else [find_precision(word).name] for word in _words(value))
+    return tuple(dict.fromkeys(name for group in groups for name in group))
+
+
+def _switch(value: Any) -> bool:
+    yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return choose("value", value, yes + no) in yes
+
+
+def _number(kind: type, least: float, most: float = math.inf) -> Callable[[Any], Any]:
+    def parse(value: Any) -> Any:
+        try:
+            number = kind(str(value))
+        except ValueError:
+            number = math.nan
+        if not (math.isfinite(number) and least <= number <= most):
+            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise InputError(f"{value!r} is not a {'whole ' if kind is int else ''}number {bounds}.")
+        return number
+
+    return parse
+
+
+def _path(value: Any) -> Path:
+    if not str(value).strip():
+        raise InputError("it is empty. Give a path, or leave it out.")
+    return Path(os.path.expanduser(value))
+
+
+def _one_of(kind: str, choices: Iterable[str]) -> Callable[[Any], str]:
+    return lambda value: choose(kind, value, choices)
+
+
+def _device_dir(value: Any) -> str:
+    if not str(value).startswith("/") or re.search(r"[:;\n]", str(value)):
+        raise InputError(f"{value!r} must be an absolute path without ':' or ';', since it goes on a library path.")
+    return str(value).rstrip("/") or "/"
+
+
+def _address(value: Any) -> str:
+    match = re.fullmatch(r"[^\s:]+:([0-9]{1,5})", str(value))
+    if not match or not 0 < int(match[1]) < 65536:
+        raise InputError(f"{value!r} is not HOST:PORT, such as 127.0.0.1:5037.")
+    return str(value)
+
+
+def parse_threshold(value: Any) -> tuple[str, float]:
+    """ "p50:10%" as ("p50", 0.1)."""
+    match = re.fullmatch(r"\s*(\w+)\s*:\s*([0-9]{1,6}(?:\.[0-9]+)?)\s*%\s*", str(value))
+    if not match:
+        raise InputError(f"{value!r} is not STATISTIC:PERCENT%, such as p50:10%.")
+    return choose("statistic", match[1], STATISTICS), float(match[2]) / 100
+
+
+def _threshold(value: Any) -> str:
+    parse_threshold(value)
+    return str(value)
+
+
+def _setting(default: Any, parse: Callable[[Any], Any], metavar: str | None, text: str) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "metavar": metavar, "help": text})
+
+
+def _flag(text: str) -> Any:
+    return _setting(False, _switch, None, text)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Settings:
+    soc: tuple[Soc, ...] = _setting(
+        (), _socs, "SOC", "SoC to compile for: a name, an HTP version such as v73, or all (default: SM8750)"
+    )
+    precision: tuple[str, ...] = _setting(
+        ("8a8w", "16a8w", "fp16"), _precisions, "NAME", "values of the qnn_precision fixture, or all"
+    )
+    compile_only: bool = _flag("stop after compiling; nothing is run or compared")
+    timeout: float = _setting(600.0, _number(float, 0.001, 1e6), "SECONDS", "limit for one lowering or one run")
+    seed: int = _setting(0, _number(int, 0), "N", "mixed into each test's own seed")
+    extended: bool = _flag("also run the tests marked qnn_extended")
+    artifacts_dir: Path = _setting(Path("qnn-artifacts"), _path, "DIR", "where a failed test keeps its files")
+    no_diagnosis: bool = _flag("do not search for the op behind a mismatch")
+
+    device: tuple[str, ...] = _setting((), _words, "SERIAL", "adb serial to run on, or all (default: the emulator)")
+    build_dir: Path | None = _setting(None, _path, "DIR", "ExecuTorch build that holds qnn_executor_runner")
+    device_soc: tuple[Soc, ...] = _setting((), _socs, "SOC", "take the devices to be this SoC, whatever they report")
+    device_target: str = _setting(
+        "aarch64-android", _one_of("target", DEVICE_TARGETS), "NAME", "the devices' platform, as the SDK names it"
+    )
+    device_dir: str = _setting("/data/local/tmp/pytest-qnn", _device_dir, "DIR", "working folder on the devices")
+    adb_server: str | None = _setting(None, _address, "HOST:PORT", "adb server to use (default: adb's own)")
+    adb_timeout: float = _setting(20.0, _number(float, 0.001, 1e6), "SECONDS", "how long a device may stay silent")
+    shared_buffer: bool = _flag("pass inputs and outputs in shared buffers (devices only)")
+    performance_mode: str | None = _setting(
+        None, _one_of("performance mode", PERFORMANCE_MODES), "MODE", "HTP power mode (default: the program's, burst)"
+    )
+
+    profile: bool = _flag("measure latency from the ETDump")
+    iterations: int | None = _setting(
+        None, _number(int, 1, 10_000), "N", "timed runs (default: 100 on a device, 10 on the emulator)"
+    )
+    warmup: int | None = _setting(
+        None, _number(int, 0, 10_000), "N", "untimed runs before them (default: 10 on a device, 5 on the emulator)"
+    )
+    profile_level: int = _setting(2, _number(int, 1, 2), "N", "2 counts cycles per op; 1 times only the whole graph")
+    profile_json: Path | None = _setting(
+        None, _path, "FILE", "where profiles are written (default: profile.json in the artifacts folder)"
+    )
+    save_baseline: Path | None = _setting(None, _path, "FILE", "add this run's latencies to a baseline")
+    baseline: Path | None = _setting(None, _path, "FILE", "fail tests that got slower than in this baseline")
+    max_slowdown: str = _setting("p50:10%", _threshold, "STAT:N%", "how much slower than the baseline is a failure")
+
+    no_cache: bool = _flag("neither read nor write the cache of compiled programs")
+    cache_dir: Path | None = _setting(None, _path, "DIR", "the cache (default: ~/.cache/pytest-qnn/programs)")
+    cache_size: float = _setting(2048.0, _number(float, 0), "MB", "the cache's size limit")
+    no_speedups: bool = _flag("lower through ExecuTorch's unpatched path, sharing nothing between SoCs")
+
+    update_golden: bool = _flag("record what qnn_golden is given instead of comparing it")
+    golden_dir: Path = _setting(Path("golden"), _path, "DIR", "where goldens are kept")
+    report: Path | None = _setting(None, _path, "DIR", "write results.json and index.html here")
+
+    @property
+    def target(self) -> str:
+        return "compile-only" if self.compile_only else "device" if self.device else "emulator"
+
+    @property
+    def profiling(self) -> bool:
+        return self.profile or self.baseline is not None or self.save_baseline is not None
+
+    def to_plain(self, root: Path) -> dict[str, Any]:
+        """Builtin values that `resolve` reads back; paths under `root` follow it to another machine."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, Path):
+                return str(value.relative_to(root) if value.is_relative_to(root) else value)
+            return [str.__str__(word) for word in value] if isinstance(value, tuple) else value
+
+        return {name: plain(getattr(self, name)) for name in FIELDS}
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+REPEATABLE = ("soc", "precision", "device")
+# A marker or a call may set these for one test.
+PER_TEST = (
+    "timeout",
+    "no_diagnosis",
+    "shared_buffer",
+    "performance_mode",
+    "profile",
+    "iterations",
+    "warmup",
+    "profile_level",
+    "max_slowdown",
+    "no_cache",
+)
+
+
+def flag_of(name: str) -> str:
+    return "--qnn-" + name.replace("_", "-")
+
+
+def from_environment() -> dict[str, str]:
+    values = {name: os.environ.get(f"PYTEST_QNN_{name.upper()}") for name in FIELDS}
+    return {name: value for name, value in values.items() if value}
+
+
+def resolve(*layers: tuple[Mapping[str, Any], Path]) -> Settings:
+    """Merge raw values, the first layer winning. Each layer comes with the folder that its paths start from."""
+    values: dict[str, Any] = {}
+    for raw, folder in layers:
+        for name, value in raw.items():
+            field = FIELDS[choose("setting", name, FIELDS)]
+            if value is None or field.name in values:
+                continue
+            parsed = _parse(field.name, value)
+            values[field.name] = folder / parsed if isinstance(parsed, Path) else parsed
+    for name, field in FIELDS.items():
+        if isinstance(field.default, Path):
+            values.setdefault(name, layers[-1][1] / field.default)
+    settings = Settings(**values)
+    _check_conflicts(settings)
+    return settings
+
+
+def resolve_arguments(arguments: Mapping[str, Any]) -> Settings:
+    """Settings outside pytest: arguments, then the environment."""
+    return resolve((arguments, Path.cwd()), (from_environment(), Path.cwd()))
+
+
+def override(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """`settings` with one test's or one call's own values."""
+    names = {name: choose("argument or per-test setting", name, PER_TEST) for name in changes}
+    return dataclasses.replace(settings, **{names[name]: _parse(names[name], changes[name]) for name in changes})
+
+
+def _parse(name: str, value: Any) -> Any:
+    try:
+        return FIELDS[name].metadata["parse"](value)
+    except InputError as error:
+        raise InputError(f"{flag_of(name)}: {error}") from None
+
+
+def _check_conflicts(settings: Settings) -> None:
+    if settings.compile_only and (settings.device or settings.profiling):
+        raise InputError("--qnn-compile-only runs nothing, so it cannot go with a device or with profiling. Drop one.")
+    if settings.shared_buffer and not settings.device:
+        raise InputError("--qnn-shared-buffer needs --qnn-device: the emulator has no shared buffers.")
+    if len(settings.device_soc) > 1:
+        raise InputError("--qnn-device-soc takes one SoC.")

@@ -1,0 +1,28 @@
+"""Plain-text tables for terminals and messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1, indent: str = "") -> list[str]:
+    """The first `left` columns are aligned left, the rest right."""
+    cells = [[_cell(value) for value in row] for row in (header, *rows)]
+    widths = [min(120, max(map(len, column))) for column in zip(*cells, strict=True)]
+    return [
+        indent + "  ".join(c.ljust(widths[i]) if i < left else c.rjust(widths[i]) for i, c in enumerate(row)).rstrip()
+        for row in cells
+    ]
+
+
+def printable(text: str) -> str:
+    """Text from a file or a device, with its control characters escaped so that a terminal only shows them."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1000 or value.is_integer() else f"{value:.3f}"
+    return printable(str(value))

@@ -1,0 +1,1 @@
+"""Places where a program runs: the HTP emulator, or devices reached through adb."""

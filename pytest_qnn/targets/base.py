@@ -1,0 +1,64 @@
+"""The one thing that a target does: run this program on these inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pytest_qnn.errors import InputError
+from pytest_qnn.pte import Method
+from pytest_qnn.settings import Settings
+from pytest_qnn.socs import Soc
+from pytest_qnn.tensors import Tensors, describe, dtype_name
+
+
+@dataclass(frozen=True)
+class Job:
+    """Calls to one method, made in order on one loaded program, so that its state carries over."""
+
+    pte: bytes
+    method: Method
+    calls: Sequence[Tensors]
+    soc: Soc
+    # Per call, for a program with dynamic shapes: a device's runner has to be told how much to write.
+    output_shapes: Sequence[Sequence[Sequence[int]]] | None = None
+    warmup: int = 0
+    iterations: int = 1
+    profile_level: int = 0
+    debug_buffer_size: int = 0
+
+    def __post_init__(self) -> None:
+        """The runner reads an input file before it looks at the size, so nothing wrong may reach it."""
+        if None in (*self.method.inputs, *self.method.outputs):
+            raise InputError(f"method {self.method.name!r} takes or returns something other than tensors. Wrap it.")
+        for call in self.calls:
+            if len(call) != len(self.method.inputs):
+                raise InputError(f"the program takes {len(self.method.inputs)} inputs, and was given {len(call)}.")
+            for index, (tensor, spec) in enumerate(zip(call, self.method.inputs, strict=True)):
+                assert spec is not None
+                within = tensor.dim() == len(spec.shape) and all(map(int.__le__, tensor.shape, spec.shape))
+                if dtype_name(tensor) != spec.dtype or not (within if spec.dynamic else tensor.shape == spec.shape):
+                    bound = "at most " if spec.dynamic else ""
+                    raise InputError(f"input {index} is {describe(tensor)}, and the program takes {bound}{spec}.")
+
+    @property
+    def traced(self) -> bool:
+        return bool(self.profile_level or self.debug_buffer_size)
+
+
+@dataclass(frozen=True)
+class Execution:
+    outputs: list[Tensors]
+    log: str
+    target: str
+    etdump: bytes | None = None
+    debug_buffer: bytes | None = None
+    device: str | None = None
+    thermal: str | None = None
+
+
+class Target(Protocol):
+    def run(self, job: Job, settings: Settings) -> Execution: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,102 @@
+"""Qualcomm's HTP emulator, through ExecuTorch's Python runtime, in a child process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pytest_qnn.errors import ExecutionError, SetupError
+from pytest_qnn.settings import PERFORMANCE_MODES, Settings
+from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.tensors import RawTensor
+from pytest_qnn.toolchain import nativelog
+from pytest_qnn.toolchain.isolate import Child, ChildFailure
+from pytest_qnn.toolchain.loading import load_toolchain
+
+# A fork costs more than most runs, so one child serves many; it retires before leaks can add up.
+_BYTES_PER_CHILD = 64 << 20
+_RUNS_PER_CHILD = 200
+
+
+class Emulator:
+    def __init__(self) -> None:
+        self._child: Child | None = None
+        self._runs = self._bytes = self._libraries = 0
+
+    def run(self, job: Job, settings: Settings) -> Execution:
+        if settings.shared_buffer:
+            raise SetupError("the emulator has no shared buffers. Mark the test qnn_requires(device=True).")
+        load_toolchain(not settings.no_speedups)
+        options = {"qnn_runtime_profile_level": job.profile_level} if job.profile_level else {}
+        if settings.performance_mode:
+            options["qnn_runtime_htp_performance_mode"] = PERFORMANCE_MODES.index(settings.performance_mode)
+        request = {item.name: getattr(job, item.name) for item in dataclasses.fields(job)}
+        request |= {"calls": [list(map(RawTensor.of, call)) for call in job.calls], "options": options}
+        try:
+            if options or settings.no_speedups:  # a runtime option cannot be unset again
+                with contextlib.closing(Child(_execute)) as child:
+                    answer, log = child.call(request, settings.timeout)
+            else:
+                answer, log = self._call_shared_child(request, settings.timeout)
+        except ChildFailure as failure:
+            message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
+            raise ExecutionError(message, log=failure.log) from None
+        outputs, etdump, debug_buffer = answer
+        return Execution(
+            [tuple(raw.tensor() for raw in call) for call in outputs], log, "emulator", etdump, debug_buffer
+        )
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+        self._child = None
+
+    def _call_shared_child(self, request: dict[str, Any], timeout: float) -> tuple[Any, str]:
+        libraries = len(torch.ops.loaded_libraries)  # a library loaded later may hold kernels that the child lacks
+        if self._child and self._child.alive and libraries == self._libraries:
+            try:
+                return self._call(self._child, request, timeout)
+            except ChildFailure as failure:
+                # An earlier program may have done the damage, so this one gets a clean process to fail in.
+                if failure.timed_out:
+                    raise
+        self.close()
+        self._child, self._runs, self._bytes, self._libraries = Child(_execute), 0, 0, libraries
+        return self._call(self._child, request, timeout)
+
+    def _call(self, child: Child, request: dict[str, Any], timeout: float) -> tuple[Any, str]:
+        answer = child.call(request, timeout)
+        self._runs += 1
+        self._bytes += len(request["pte"])
+        if self._runs >= _RUNS_PER_CHILD or self._bytes >= _BYTES_PER_CHILD:
+            self.close()
+        return answer
+
+
+def _execute(request: dict[str, Any]) -> tuple[list[list[RawTensor]], bytes | None, bytes | None]:
+    from executorch.runtime import Runtime
+
+    runtime = Runtime.get()
+    if request["options"]:
+        runtime.backend_registry.set_option("QnnBackend", request["options"])
+    buffer_size = request["debug_buffer_size"]
+    traced = bool(request["profile_level"] or buffer_size)
+    program = runtime.load_program(request["pte"], enable_etdump=traced, debug_buffer_size=buffer_size)
+    method = program.load_method(request["method"].name)
+    outputs = []
+    for call in request["calls"]:
+        inputs = [raw.tensor() for raw in call]
+        for _ in range(request["warmup"] + request["iterations"]):
+            result = method.execute(inputs)
+        outputs.append([RawTensor.of(tensor) for tensor in result])
+    if not traced:
+        return outputs, None, None
+    with tempfile.TemporaryDirectory() as folder:
+        etdump, buffer = Path(folder, "etdump"), Path(folder, "buffer")
+        program.write_etdump_result_to_file(str(etdump), str(buffer))
+        return outputs, etdump.read_bytes(), buffer.read_bytes() if buffer_size else None

@@ -1,0 +1,1 @@
+"""Finding the QNN SDK, and capturing, quantizing and lowering a module with it."""

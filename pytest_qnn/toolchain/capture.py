@@ -1,0 +1,201 @@
+"""Capturing a module as a graph, and running it eagerly, without changing the caller's objects."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
+from pytest_qnn.tensors import Tensors, dense_copy
+from pytest_qnn.toolchain import graphs, shortcuts
+from pytest_qnn.toolchain.inputs import Signature, check_tensor, output_leaves
+from pytest_qnn.toolchain.loading import quiet
+
+
+class _TensorsOnly(torch.nn.Module):
+    """The model behind a flat signature: a device's runner takes and returns nothing but tensors."""
+
+    def __init__(self, model: Callable[..., Any], signature: Signature) -> None:
+        super().__init__()
+        self.model = model
+        self.unflatten = signature.unflatten
+
+    def forward(self, *tensors: torch.Tensor) -> Tensors:
+        args, kwargs = self.unflatten(tensors)
+        leaves = output_leaves(self.model(*args, **kwargs))
+        if any(isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool) for leaf in leaves):
+            raise InputError("the module returns a Python number that varies with its input. Return it as a tensor.")
+        return tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+def private_copy(model: Any) -> Callable[..., Any]:
+    """A copy whose state may be changed freely, with every weight in the standard layout."""
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
+    if isinstance(model, type) or not callable(model):
+        raise InputError(f"{model!r} is not a module or a function. Pass an instance, such as torch.nn.ReLU().")
+    owner = getattr(model, "__self__", model)
+    if not isinstance(owner, torch.nn.Module):
+        return model  # type: ignore[no-any-return]
+    # deepcopy refuses tensors that autograd made, such as those that weight_norm leaves on a module.
+    memo = {
+        id(value): value.detach().clone()
+        for module in owner.modules()
+        for value in (*vars(module).values(), *module.buffers(recurse=False))
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    try:
+        with quiet():
+            copied: Callable[..., Any] = copy.deepcopy(model, memo)
+    except Exception as error:
+        raise InputError(f"the module cannot be copied ({summarize(error)}). Give it a __deepcopy__.") from error
+    owner = getattr(copied, "__self__", copied)
+    for tensor in (*owner.parameters(), *owner.buffers()):
+        if not torch.nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and tensor.device.type == "cpu":
+            tensor.data = dense_copy(tensor)
+    return copied
+
+
+def capture(
+    model: Any,
+    signature: Signature,
+    dims: tuple[Any, ...] | None = None,
+    *,
+    training: bool = False,
+    speedups: bool = True,
+) -> tuple[GraphModule, list[torch.Tensor]]:
+    """The graph, which owns its tensors, and the tensors it was made from, which a closure may share.
+
+    ExecuTorch's QNN flow exports strictly. The other mode is faster and takes more models, so it serves where
+    it is known to lower alike, and where strict export fails.
+    """
+
+    def export(strict: bool) -> GraphModule:
+        flat, example = _TensorsOnly(private_copy(model), signature), tuple(map(dense_copy, signature.example))
+        with quiet():
+            program = torch.export.export(flat, example, dynamic_shapes=dims and (dims,), strict=strict)
+            return program.module(check_guards=False)
+
+    try:
+        module = export(strict=False)
+    except QnnError:
+        raise
+    except Exception as error:
+        run_eagerly(model, signature, [signature.example])  # a module that cannot run at all is the plainer fault
+        raise ExportError(
+            f"torch.export could not capture the module: {summarize(error)}\n"
+            "Remove control flow that depends on tensor values, and calls that leave torch."
+        ) from error
+    if not training:
+        _refuse_training_mode(module)
+    if not (speedups and shortcuts.lowers_like_strict_export(module)):
+        with contextlib.suppress(Exception):
+            module = export(strict=True)
+    shared = _take_ownership(module)
+    if not training and graphs.mutated_roots(module):
+        module = _write_state_last(module, signature.example, dims)
+    return module, shared
+
+
+def run_eagerly(
+    model: Any, signature: Signature, calls: Sequence[Tensors], shared: Sequence[torch.Tensor] = ()
+) -> list[list[Any]]:
+    """The float reference: each call's output leaves, starting from the model's present state."""
+    copied = private_copy(model)
+    results = []
+    with torch.no_grad(), restored(shared if copied is model else ()):
+        for call in calls:
+            args, kwargs = signature.unflatten(map(dense_copy, call))
+            try:
+                output = copied(*args, **kwargs)
+            except Exception as error:
+                raise InputError(f"the module fails on these inputs in plain PyTorch: {summarize(error)}") from error
+            results.append([dense_copy(x) if isinstance(x, torch.Tensor) else x for x in output_leaves(output)])
+    for leaves in results:
+        if not any(isinstance(leaf, torch.Tensor) for leaf in leaves):
+            raise InputError("the module returns no tensor, so there is nothing to compare. Return one.")
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, torch.Tensor):
+                check_tensor(f"output {index}", leaf)
+    return results
+
+
+def run_graph(module: GraphModule, calls: Sequence[Tensors]) -> list[Tensors]:
+    """Each call's outputs, leaving the graph's state as it was."""
+    with torch.no_grad(), quiet(), restored(state_of(module)):
+        return [tuple(map(dense_copy, output_leaves(module(*map(dense_copy, call))))) for call in calls]
+
+
+def state_of(module: GraphModule) -> list[torch.Tensor]:
+    """The tensors that a run of the graph may change."""
+    return [graphs.attribute(module, node) for node in graphs.mutated_roots(module) if node.op == "get_attr"]
+
+
+@contextlib.contextmanager
+def restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    saved = [(tensor, tensor._version, tensor.detach().clone()) for tensor in tensors]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for tensor, version, before in saved:
+                if tensor._version != version:
+                    tensor.copy_(before)
+
+
+def _take_ownership(module: GraphModule) -> list[torch.Tensor]:
+    """Replace the constants that a function closed over with copies, and return the originals."""
+    originals = []
+    for node in module.graph.find_nodes(op="get_attr"):
+        tensor = graphs.attribute(module, node)
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        if tensor.dtype == torch.float64 and tensor.dim() > 0 and node.users:
+            check_tensor(f"the module's tensor {str(node.target).removeprefix('model.')}", tensor)
+        if not isinstance(tensor, torch.nn.Parameter):
+            owner, _, name = str(node.target).rpartition(".")
+            setattr(module.get_submodule(owner), name, dense_copy(tensor))
+            originals.append(tensor)
+    return originals
+
+
+def _write_state_last(module: GraphModule, example: Tensors, dims: tuple[Any, ...] | None) -> GraphModule:
+    """Turn in-place ops on inputs and buffers into plain ones, followed by one write per buffer.
+
+    The quantizer mishandles them in place. Writes to inputs are dropped: no runner hands an input back.
+    """
+    for node in graphs.mutated_roots(module):
+        if node.op == "get_attr":  # a function's closure gives constants, and only buffers may change
+            owner, _, name = str(node.target).rpartition(".")
+            tensor = graphs.attribute(module, node)
+            delattr(module.get_submodule(owner), name)
+            module.get_submodule(owner).register_buffer(name, tensor.detach())
+    try:
+        with quiet():
+            program = torch.export.export(module, tuple(map(dense_copy, example)), dynamic_shapes=dims)
+            functional = program.run_decompositions({}).module(check_guards=False)
+    except Exception as error:
+        raise ExportError(f"the module's in-place ops could not be captured: {summarize(error)}") from error
+    assert isinstance(functional, GraphModule)
+    for node in functional.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        node.replace_all_uses_with(node.args[1])
+        if node.args[0].op == "placeholder":
+            functional.graph.erase_node(node)
+    functional.recompile()
+    return functional
+
+
+def _refuse_training_mode(module: GraphModule) -> None:
+    for node in module.graph.nodes:
+        name, given = graphs.op_name(node.target), graphs.arguments(node)
+        drops = ("dropout" in name and given.get("train") and given.get("p")) or given.get("dropout_p")
+        tracks = "batch_norm" in name and given.get("training") and given.get("running_mean") is not None
+        if drops or tracks:
+            where = graphs.module_path(node) or "the module"
+            kind = "dropout" if drops else "BatchNorm"
+            raise InputError(f"{where} has {kind} in training mode, so no two runs agree. Call .eval() on the model.")

@@ -1,0 +1,111 @@
+"""Questions about FX graphs that several stages ask."""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+TorchOp = torch._ops.OpOverload | torch._ops.OpOverloadPacket
+
+
+def op_name(target: Any) -> str:
+    """ "aten.add.Tensor", for an ATen op and for its edge twin alike."""
+    return str(target) if isinstance(target, TorchOp) else getattr(target, "__name__", str(target))
+
+
+def is_quantize(node: Node) -> bool:
+    return node.op == "call_function" and ".quantize_" in op_name(node.target)
+
+
+def is_dequantize(node: Node) -> bool:
+    return node.op == "call_function" and ".dequantize_" in op_name(node.target)
+
+
+def is_op(node: Node) -> bool:
+    """Whether the node computes something, as opposed to plumbing, assertions and (de)quantization."""
+    if node.op != "call_function" or node.target is operator.getitem or is_quantize(node) or is_dequantize(node):
+        return False
+    return not re.search(r"\._assert|\.sym_|^_?operator\.", op_name(node.target)) and (
+        "val" not in node.meta or bool(values(node))
+    )
+
+
+def values(node: Node) -> list[torch.Tensor]:
+    """The fake tensors that the node yields."""
+    return [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+
+
+def yields_float(node: Node) -> bool:
+    return any(value.is_floating_point() for value in values(node))
+
+
+def input_dependent(module: GraphModule) -> set[Node]:
+    """The nodes whose value depends on an input."""
+    found: set[Node] = set()
+    for node in module.graph.nodes:
+        if node.op == "placeholder" or any(source in found for source in node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def op_names(module: GraphModule) -> tuple[str, ...]:
+    return tuple(sorted({op_name(node.target) for node in module.graph.nodes if is_op(node)}))
+
+
+def attribute(module: GraphModule, node: Node) -> Any:
+    return operator.attrgetter(str(node.target))(module)
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An op's arguments by the names in its schema."""
+    schema = _schema(node)
+    names = [argument.name for argument in schema.arguments] if schema else []
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def mutated_roots(module: GraphModule) -> set[Node]:
+    """The inputs and attributes that the graph writes to, directly or through a view."""
+    roots = set()
+    for node in module.graph.nodes:
+        if getattr(_schema(node), "is_mutable", False):
+            written = node
+            while written.all_input_nodes and _aliases_its_input(written):
+                written = written.all_input_nodes[0]
+            if written.op in ("placeholder", "get_attr"):
+                roots.add(written)
+    return roots
+
+
+def _aliases_its_input(node: Node) -> bool:
+    schema = _schema(node)
+    return node.target is operator.getitem or bool(schema and schema.arguments[0].alias_info)
+
+
+def _schema(node: Node) -> Any:
+    packet = isinstance(node.target, torch._ops.OpOverloadPacket)
+    return getattr(getattr(node.target, "default", None) if packet else node.target, "_schema", None)
+
+
+def quantized_bits(node: Node) -> int:
+    """The width of the integers that a quantize or dequantize node works on."""
+    given = arguments(node)
+    return int(given["quant_max"] - given["quant_min"]).bit_length()
+
+
+def module_path(node: Node) -> str:
+    """The submodule that the node came from, as the user's model names it; empty for the model itself."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return re.sub(r"^(L\['self'\]\.?)?(model\.?)?", "", stack[-1][0]) if stack else ""
+
+
+def outputs(module: GraphModule) -> list[Node]:
+    return [leaf for leaf in pytree.tree_leaves(module.graph.output_node().args[0]) if isinstance(leaf, Node)]
+
+
+def inputs(module: GraphModule) -> list[torch.Tensor]:
+    return [value for node in module.graph.find_nodes(op="placeholder") for value in values(node)]

@@ -1,0 +1,153 @@
+"""Turning what a module takes and returns into flat tensors, and refusing what HTP would mangle."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from pytest_qnn.errors import InputError
+from pytest_qnn.tensors import Tensors, dense_copy, describe
+
+_INT32 = torch.iinfo(torch.int32)
+_SCALARS = (type(None), bool, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Signature:
+    """The structure of a call. Tensors become the program's inputs; everything else is compiled in."""
+
+    def __init__(self, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+        if isinstance(inputs, Mapping):
+            inputs, kwargs = (), {**inputs, **(kwargs or {})}
+        self._args, self._kwargs = _as_args(inputs), dict(kwargs or {})
+        paths, self._structure = pytree.tree_flatten_with_path((self._args, self._kwargs))
+        self._leaves = [leaf for _, leaf in paths]
+        self._positions = [index for index, leaf in enumerate(self._leaves) if isinstance(leaf, torch.Tensor)]
+        self.names = [_name(paths[index][0]) for index in self._positions]
+        if not self._positions:
+            raise InputError("the inputs hold no tensor. Pass a tuple of tensors, such as (torch.randn(1, 8),).")
+        self.example = self._checked(self._leaves, "")
+
+    def unflatten(self, tensors: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        leaves = list(self._leaves)
+        for position, tensor in zip(self._positions, tensors, strict=True):
+            leaves[position] = tensor
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        return args, kwargs
+
+    def flatten(self, batch: Any, what: str, *, same_shapes: bool) -> Tensors:
+        """Another call's tensors. A batch is a tensor, a sequence of arguments, or a mapping of keywords."""
+        if isinstance(batch, Mapping) and not (len(self._args) == 1 and isinstance(self._args[0], Mapping)):
+            args, kwargs = self._args, self._kwargs | dict(batch)
+        else:
+            args, kwargs = (batch,) if isinstance(batch, Mapping) else _as_args(batch), self._kwargs
+        leaves = pytree.tree_leaves((args, kwargs))
+        if len(leaves) != len(self._leaves) or any(not isinstance(leaves[i], torch.Tensor) for i in self._positions):
+            raise InputError(
+                f"{what} holds {len(leaves)} values, and must be laid out like the inputs, which hold "
+                f"{len(self._leaves)} (tensors: {', '.join(self.names)}). Drop labels and other extras from it."
+            )
+        for position, (leaf, original) in enumerate(zip(leaves, self._leaves, strict=True)):
+            if position not in self._positions and leaf is not original and leaf != original:
+                raise InputError(f"{what} has {leaf!r} where {original!r} was compiled in. Pass it as a tensor.")
+        tensors = self._checked(leaves, f" of {what}")
+        for name, tensor, example in zip(self.names, tensors, self.example, strict=True):
+            if tensor.dtype != example.dtype or (same_shapes and tensor.shape != example.shape):
+                raise InputError(
+                    f"{name} of {what} is {describe(tensor)}, but the program is compiled for {describe(example)}. "
+                    "Give every batch that form (for a DataLoader, drop_last=True), or pass dynamic_shapes."
+                )
+        return tensors
+
+    def calls(self, more: Iterable[Any], *, same_shapes: bool) -> list[Tensors]:
+        later = (self.flatten(call, f"more_inputs[{i}]", same_shapes=same_shapes) for i, call in enumerate(more))
+        return [self.example, *later]
+
+    def calibration(self, batches: Iterable[Any], *, same_shapes: bool) -> Iterator[Tensors]:
+        """The batches, flattened and checked one at a time."""
+        if isinstance(batches, torch.Tensor | Mapping) or not hasattr(batches, "__iter__"):
+            raise InputError("calibration must be an iterable of batches. For a single batch, pass [batch].")
+        for index, batch in enumerate(batches):
+            what = f"calibration batch {index}"
+            yield self.finite(self.flatten(batch, what, same_shapes=same_shapes), what)
+
+    def finite(self, tensors: Tensors, what: str) -> Tensors:
+        for name, tensor in zip(self.names, tensors, strict=True):
+            if tensor.is_floating_point() and not tensor.isfinite().all():
+                raise InputError(f"{name} of {what} holds NaN or inf, which has no quantized range. Remove them.")
+        return tensors
+
+    def dynamic_dims(self, model: Callable[..., Any], dynamic_shapes: Any) -> tuple[Any, ...] | None:
+        """`torch.export`'s `dynamic_shapes`, given for the model's own arguments, as one entry per tensor."""
+        if dynamic_shapes is None:
+            return None
+        try:
+            if isinstance(dynamic_shapes, Mapping):
+                names = list(inspect.signature(getattr(model, "forward", model)).parameters)[: len(self._args)]
+                if unknown := set(dynamic_shapes) - {*names, *self._kwargs}:
+                    raise ValueError(f"there is no argument {', '.join(sorted(map(str, unknown)))}")
+                dynamic_shapes = [dynamic_shapes.get(name) for name in (*names, *self._kwargs)]
+            return tuple(_dims([*self._args, *self._kwargs.values()], dynamic_shapes))
+        except (TypeError, ValueError, KeyError) as error:
+            raise InputError(
+                f"dynamic_shapes does not mirror the inputs ({error}). Give one entry per argument."
+            ) from None
+
+    def _checked(self, leaves: list[Any], suffix: str) -> Tensors:
+        tensors = [leaves[position] for position in self._positions]
+        for name, tensor in zip(self.names, tensors, strict=True):
+            check_tensor(name + suffix, tensor)
+        return tuple(map(dense_copy, tensors))
+
+
+def check_tensor(name: str, tensor: torch.Tensor) -> None:
+    """Refuse the tensors for which the stack gives garbage or crashes."""
+    if tensor.dtype == torch.float64:
+        raise InputError(f"{name} is float64, which HTP turns into garbage. Convert it with .float().")
+    if tensor.is_complex() or tensor.layout != torch.strided or tensor.device.type != "cpu":
+        raise InputError(f"{name} is not a real, dense CPU tensor. Use view_as_real(), to_dense() or cpu() on it.")
+    if tensor.numel() == 0:
+        raise InputError(f"{name} is empty ({describe(tensor)}), which crashes the QNN compiler. Give it elements.")
+    if tensor.dtype == torch.int64 and (tensor.min() < _INT32.min or tensor.max() > _INT32.max):
+        raise InputError(f"{name} holds int64 values beyond the int32 range, which wrap on HTP. Keep them within it.")
+
+
+def output_leaves(output: Any) -> list[Any]:
+    """The tensors and Python scalars in whatever a module returns, in order."""
+    leaves = []
+    for leaf in pytree.tree_leaves(output):
+        if isinstance(leaf, (torch.Tensor, *_SCALARS)):
+            leaves.append(leaf)
+        elif isinstance(leaf, Mapping):
+            leaves += output_leaves(list(leaf.values()))
+        elif hasattr(leaf, "__dict__") and not callable(leaf):  # a dataclass, or a Hugging Face cache
+            leaves += [item for item in output_leaves(list(vars(leaf).values())) if isinstance(item, torch.Tensor)]
+        elif not isinstance(leaf, torch.dtype | torch.device | type):
+            raise InputError(f"the module returns a {type(leaf).__name__}. Return tensors, in tuples, lists or dicts.")
+    return leaves
+
+
+def _as_args(inputs: Any) -> tuple[Any, ...]:
+    if isinstance(inputs, torch.Tensor):
+        return (inputs,)
+    if isinstance(inputs, tuple | list):
+        return tuple(inputs)
+    raise InputError(f"inputs must be a tuple of arguments, not {type(inputs).__name__}. Write (torch.as_tensor(x),).")
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ("inputs" if path[0].idx == 0 else "kwargs") + pytree.keystr(path[1:])
+
+
+def _dims(value: Any, dims: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield dims
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _dims(item, dims and dims[key])
+    elif isinstance(value, tuple | list):
+        for item, item_dims in zip(value, dims or [None] * len(value), strict=True):
+            yield from _dims(item, item_dims)

@@ -1,0 +1,136 @@
+"""Running native code in a forked child, so that a crash or a hang costs one test and no more.
+
+Forking, unlike spawning, needs no imports again and lets the child use objects that cannot be pickled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from pytest_qnn.errors import summarize
+
+_PR_SET_PDEATHSIG = 1
+
+
+class ChildFailure(Exception):
+    """The child raised, died or ran out of time. `log` is what it printed meanwhile."""
+
+    def __init__(self, message: str, log: str, *, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.log = log
+        self.timed_out = timed_out
+
+
+class Child:
+    """A forked process that answers each request with `serve(request)`."""
+
+    def __init__(self, serve: Callable[[Any], Any], set_up: Callable[[], None] | None = None) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the child
+        self._read = 0
+        self._pipe, far_end = multiprocessing.Pipe()
+        self._owner = os.getpid()
+        with warnings.catch_warnings(action="ignore"):  # Python 3.12 warns of any fork beside threads
+            self._pid = os.fork()
+        if self._pid == 0:
+            self._pipe.close()
+            self._serve_until_closed(serve, set_up, far_end)
+        far_end.close()
+
+    @property
+    def alive(self) -> bool:
+        """False also in a process that merely inherited this handle."""
+        if self._pipe.closed or self._owner != os.getpid():
+            return False
+        return not self._pipe.poll(0)  # an idle child says nothing, so this is the end of the pipe
+
+    def call(self, request: Any, timeout: float) -> tuple[Any, str]:
+        """The answer and the log. After a failure the child is gone."""
+        try:
+            self._pipe.send_bytes(pickle.dumps(request))
+            if self._pipe.poll(timeout):
+                succeeded, answer = pickle.loads(self._pipe.recv_bytes())
+            else:
+                message = (
+                    f"it was still busy after {timeout:g} s and was killed. If it is only slow, raise --qnn-timeout"
+                )
+                raise ChildFailure(message, self._new_log(), timed_out=True)
+            if not succeeded:
+                raise ChildFailure(answer, self._new_log())
+            return answer, self._new_log()
+        except (EOFError, ConnectionError):
+            code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+            log, self._pid = self._new_log(), 0
+            self.close()
+            how = f"crashed with {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            raise ChildFailure(f"the process {how}", log) from None
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._pid and self._owner == os.getpid():
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.kill(self._pid, signal.SIGKILL)
+                os.waitpid(self._pid, 0)
+        self._pid = 0
+        self._pipe.close()
+        self._log.close()
+
+    def _new_log(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        data = os.pread(self._log.fileno(), size - self._read, self._read)
+        self._read = size
+        return data.decode(errors="replace")
+
+    def _serve_until_closed(
+        self, serve: Callable[[Any], Any], set_up: Callable[[], None] | None, pipe: Connection
+    ) -> NoReturn:
+        try:
+            libc = ctypes.CDLL(None)
+            libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            self._detach()
+            if set_up:
+                set_up()
+            while True:
+                request = pickle.loads(pipe.recv_bytes())
+                try:
+                    answer = pickle.dumps((True, serve(request)))
+                except BaseException as error:  # ExecuTorch's saver, for one, calls exit()
+                    traceback.print_exc()
+                    answer = pickle.dumps((False, summarize(error)))
+                libc.fflush(None)
+                pipe.send_bytes(answer)
+        finally:
+            os._exit(1)
+
+    def _detach(self) -> None:
+        """Send native and Python output to the log, in the order in which it is written."""
+        import resource
+
+        import torch
+
+        torch.set_num_threads(1)  # the parent's OpenMP threads did not come along, and waiting for them hangs
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        os.dup2(self._log.fileno(), 1)
+        os.dup2(self._log.fileno(), 2)
+        sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+        warnings.simplefilter("ignore")
+        logging.disable(logging.NOTSET)
+        logging.getLogger("torch.__trace").handlers.clear()
+        logging.root.handlers[:] = [logging.StreamHandler(sys.stderr)]

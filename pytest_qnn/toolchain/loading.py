@@ -1,0 +1,107 @@
+"""Loading torch, ExecuTorch and QNN into this process: once, in the order that works, and quietly."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import gc
+import importlib
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+
+from pytest_qnn.errors import SetupError, summarize
+from pytest_qnn.toolchain.sdk import find_sdk
+
+_MODULES = (
+    "torch",  # first: with libQnnHtp.so loaded before it, importing torchao segfaults
+    "torchao.quantization.pt2e.quantize_pt2e",
+    "executorch.backends.qualcomm.utils.utils",
+    "executorch.backends.qualcomm.quantizer.quantizer",
+    "executorch.runtime",
+)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Drop the warnings, log lines and prints that the toolchain makes in a healthy run."""
+    disabled = logging.root.manager.disable
+    handlers, level = logging.root.handlers[:], logging.root.level
+    logging.disable(logging.CRITICAL)
+    # torch traces every tensor, at a price, once this logger has a handler; pytest gives it one.
+    trace = logging.getLogger("torch.__trace")
+    tracers = trace.handlers[:]
+    trace.handlers[:] = [handler for handler in tracers if type(handler).__module__.startswith("torch")]
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        trace.handlers[:] = dict.fromkeys(tracers + trace.handlers)
+        logging.disable(disabled)
+        logging.root.handlers[:] = handlers  # ExecuTorch calls logging.basicConfig as it is imported
+        logging.root.setLevel(level)
+
+
+@contextlib.contextmanager
+def _muted_stdout() -> Iterator[None]:
+    flush = ctypes.CDLL(None).fflush
+    flush(None)
+    saved = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), 1)
+        yield
+    finally:
+        flush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@functools.cache
+def load_toolchain(speedups: bool = True) -> None:
+    sdk = find_sdk()
+    # With this unset, ExecuTorch downloads an SDK and may restart the interpreter.
+    os.environ["QNN_SDK_ROOT"] = str(sdk.root_for_executorch())
+    collecting = gc.isenabled()
+    if speedups:
+        gc.disable()
+    try:
+        with quiet(), _muted_stdout():
+            for name in _MODULES:
+                importlib.import_module(name)
+            # Loaded by full path, they are found later by bare name, with no LD_LIBRARY_PATH.
+            for name in ("libQnnHtp.so", "libQnnSystem.so", "libQnnIr.so", "libQnnSaver.so"):
+                if (sdk.libraries / name).exists():
+                    ctypes.CDLL(str(sdk.libraries / name))
+            _guard_amd_convolutions(speedups)
+    except ImportError as error:
+        raise SetupError(
+            f"ExecuTorch's QNN backend cannot be imported: {summarize(error)}\n"
+            "Install executorch 1.6 for Linux x86-64, or a source build with the Qualcomm backend."
+        ) from error
+    except OSError as error:
+        raise SetupError(
+            f"the QNN libraries cannot be loaded: {error}\n"
+            "The wheel needs glibc 2.35 or later; a full SDK needs libc++ (apt install libc++1)."
+        ) from error
+    finally:
+        if speedups:
+            gc.freeze()  # the imports leave a million objects that every collection would walk again
+            atexit.register(gc.unfreeze)  # or native modules report them as leaks
+        if collecting:
+            gc.enable()
+
+
+def _guard_amd_convolutions(speedups: bool) -> None:
+    """Eager convolutions can crash in MKLDNN on AMD hosts, and the float reference runs before any lowering."""
+    from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
+
+    from pytest_qnn.toolchain import shortcuts
+
+    if speedups:
+        shortcuts.read_cpu_vendor()
+    disable_mkldnn_on_amd()

@@ -1,0 +1,62 @@
+"""Reading the log that the compiler and the runtime print."""
+
+from __future__ import annotations
+
+import re
+
+# All of these appear in healthy runs.
+_NOISE = re.compile(
+    r"unexpected GraphHtpSettings option|expected magic number|Heap profiling path is empty|LIBNATIVE"
+    r"|requested for preservation|PassManager is deprecated|backend_opinfo module|will delegate torch mutable buffer"
+    r"|^\[INFO\]|^Visiting: |\| (True|Forced Passed)$|is memory planned|^I [0-9:.]+ executorch"
+)
+_NATIVE_ERROR = re.compile(r"\[ERROR\] \[Qnn ExecuTorch\]:\s*(?:<E>)?\s*(.*)")
+_DECISION = re.compile(r"\[QnnPartitioner\] (\S+) \| (.*)")
+_BOILERPLATE = re.compile(r"validateOpConfig failed|Failed to validate op|validation failed")
+_ADVICE = {
+    "expected >= 73": "this needs HTP v73 or later; use 8-bit weights and matmuls on this SoC",
+    "doesn't support FP16": "this SoC has no fp16; quantize the op",
+    "incorrect Rank": "HTP limits this op's rank; reshape the tensor to fewer dimensions",
+    "only have static dimensions": "HTP takes only static shapes for this op",
+    "bad scale": "a tensor's range is infinite; check the calibration data",
+    "could not create op": "the op passed validation, but HTP could not build it; rewrite it or keep it on the CPU",
+    "greater than the TCM size": "one op needs more VTCM than this SoC has; make its tensors smaller",
+    "sufficiently tiled": "one op needs more VTCM than this SoC has; make its tensors smaller",
+}
+
+
+def tail(log: str, lines: int = 10) -> str:
+    """The last lines that matter, indented under a heading; empty if there are none."""
+    native = log.partition("Traceback (most recent call last):")[0]  # the error itself is in the message
+    kept = [line[:240] for line in native.splitlines() if line.strip() and not _NOISE.search(line)]
+    return "".join(f"\n  {line}" for line in kept[-lines:])
+
+
+def explain(log: str) -> str:
+    """The end of an error message: what the log is known to mean, and its tail."""
+    meaning, last = advice(log.rpartition("[QnnPartitioner]")[2]), tail(log)  # a rejection is not the failure
+    return (f"\ncause: {meaning}" if meaning else "") + (f"\nlog tail:{last}" if last else "")
+
+
+def advice(text: str) -> str | None:
+    return next((meaning for signature, meaning in _ADVICE.items() if signature in text), None)
+
+
+def rejections(log: str) -> dict[str, str]:
+    """Each op that the partitioner turned down, with the errors that QNN printed just before."""
+    reasons: dict[str, str] = {}
+    errors: list[str] = []
+    for line in log.splitlines():
+        if decision := _DECISION.search(line):
+            op, outcome = decision.groups()
+            if outcome == "False":
+                specific = [error for error in errors if not _BOILERPLATE.search(error)]
+                reason = " ".join(dict.fromkeys(specific or errors))[:300] or "the backend's op builder declined it"
+                meaning = advice(reason)
+                reasons.setdefault(op, f"{reason} ({meaning})" if meaning else reason)
+            elif outcome.startswith(("Skipped", "No node visitor", "Forced Fallback")):
+                reasons.setdefault(op, outcome)
+            errors = []
+        elif (error := _NATIVE_ERROR.search(line)) and not _NOISE.search(line):
+            errors.append(error[1].strip())
+    return reasons

@@ -1,0 +1,112 @@
+"""Finding the QNN SDK, without importing or loading anything."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import mmap
+import os
+import platform
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_qnn.errors import SetupError
+from pytest_qnn.files import user_cache_dir
+
+HOST_LIBRARIES = Path("lib/x86_64-linux-clang")
+_BUILD_ID = re.compile(rb"v[2-9]\.[0-9]{1,3}\.[0-9]{1,2}\.[0-9]{12}")
+_WHEEL_LINK = "wheel-sdk-"
+
+
+class Sdk(NamedTuple):
+    libraries: Path  # the folder with the host's libQnnHtp.so
+    root: Path | None  # None: the onnxruntime-qnn wheel, which has no device libraries and no programs
+
+    @property
+    def version(self) -> str:
+        return build_id(self.libraries / "libQnnHtp.so") or "unknown"
+
+    def root_for_executorch(self) -> Path:
+        """ExecuTorch wants an SDK's folder layout, so the wheel gets a folder with one link in it."""
+        if self.root:
+            return self.root
+        name = _WHEEL_LINK + hashlib.sha256(bytes(self.libraries)).hexdigest()[:12]
+        try:
+            return self._link(user_cache_dir() / name)
+        except OSError:  # a read-only home
+            return self._link(Path(tempfile.mkdtemp(prefix=name)))
+
+    def _link(self, root: Path) -> Path:
+        link = root / HOST_LIBRARIES
+        link.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            link.symlink_to(self.libraries)
+        except FileExistsError:
+            if link.resolve() != self.libraries.resolve():  # a restored cache can hold a copy in its place
+                raise
+        return root
+
+
+def unsupported_host() -> str | None:
+    """Why QNN cannot run on this machine at all, or None if it can."""
+    if sys.platform == "linux" and platform.machine() == "x86_64":
+        return None
+    return f"QNN's compiler and emulator need Linux on x86-64, and this is {platform.system()} on {platform.machine()}"
+
+
+def find_sdk() -> Sdk:
+    """The user's QNN_SDK_ROOT if it is set, else the libraries in the onnxruntime-qnn wheel."""
+    if reason := unsupported_host():
+        raise SetupError(f"{reason}. Run these tests on such a machine.")
+    chosen = os.environ.get("QNN_SDK_ROOT")
+    if chosen and not Path(chosen).name.startswith(_WHEEL_LINK):  # a parent process may have passed ours on
+        root = Path(chosen).expanduser().absolute()
+        if not (root / HOST_LIBRARIES / "libQnnHtp.so").is_file():
+            raise SetupError(
+                f"QNN_SDK_ROOT is {chosen}, which has no {HOST_LIBRARIES}/libQnnHtp.so. "
+                "Point it at the SDK's top folder, or unset it to use the onnxruntime-qnn wheel."
+            )
+        return Sdk(root / HOST_LIBRARIES, root)
+    spec = importlib.util.find_spec("onnxruntime_qnn")
+    if spec is None or spec.origin is None or not Path(spec.origin).with_name("libQnnHtp.so").is_file():
+        raise SetupError("no QNN SDK was found. Run `pip install 'onnxruntime-qnn==2.7.*'`, or set QNN_SDK_ROOT.")
+    return Sdk(Path(spec.origin).parent, None)
+
+
+def build_id(library: Path) -> str | None:
+    """The SDK build that a QNN library names inside itself, such as "2.51.0.260929181845"."""
+    status = library.stat()
+    return _scan(library, status.st_mtime_ns) if status.st_size else None
+
+
+@functools.cache
+def _scan(library: Path, _modified: int) -> str | None:
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        match = _BUILD_ID.search(data)
+        return match[0][1:].decode() if match else None
+
+
+def versions() -> dict[str, str]:
+    """The versions of everything that decides what is compiled."""
+    try:
+        qnn = ".".join(find_sdk().version.split(".")[:3])
+    except SetupError:
+        qnn = "missing"
+    return {"qnn": qnn} | {name: package_version(name) for name in ("executorch", "torch", "torchao")}
+
+
+def describe_versions(toolchain: dict[str, str]) -> str:
+    return ", ".join(f"{'QNN' if name == 'qnn' else name} {version}" for name, version in toolchain.items())
+
+
+@functools.cache
+def package_version(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "missing"

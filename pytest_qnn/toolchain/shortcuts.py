@@ -1,0 +1,157 @@
+"""Everything that reaches into torch's or ExecuTorch's internals to save time.
+
+None of it changes what is compiled; `benchmarks/equivalence.py` compares it with the stock path. It applies
+only to the releases in CHECKED. The patches are made in the forked child that lowers one module and dies, so
+they never touch the user's process, and what they remember cannot outlive a custom op registered later.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pytest_qnn.toolchain.sdk import package_version
+
+CHECKED = {"torch": "2.15.0", "executorch": "1.6.0"}
+_MATCHED_BY_SOURCE = tuple(
+    f"aten.{name}." for name in ("max", "min", "avg_pool1d", "adaptive_avg_pool1d", "stack", "unbind")
+)
+_ARITHMETIC = ("aten.add", "aten.sub", "aten.rsub", "aten.mul", "aten.div")
+_FP16_MAX = 65504
+
+
+def available() -> bool:
+    # A source build of ExecuTorch is "1.6.0+<commit>" and may hold any edit; torch's "+cpu" is only a flavour.
+    found = {"torch": package_version("torch").partition("+")[0], "executorch": package_version("executorch")}
+    return found == CHECKED
+
+
+def read_cpu_vendor() -> None:
+    """ExecuTorch asks py-cpuinfo, which takes over a second."""
+    from executorch.backends.qualcomm.utils import qnn_sdk_setup
+
+    if available():
+        qnn_sdk_setup._vendor_is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+def lowers_like_strict_export(module: Any) -> bool:
+    """Whether a graph from non-strict export will do.
+
+    Only strict export records which Python function each node came from, and a few passes match on that:
+    those for these ops, and the one that tames infinite scalars in arithmetic.
+    """
+    for node in module.graph.nodes:
+        huge = any(isinstance(arg, int | float) and abs(arg) >= _FP16_MAX for arg in node.args)
+        name = str(node.target)
+        if name.startswith(_MATCHED_BY_SOURCE) or (huge and name.startswith(_ARITHMETIC)):
+            return False
+    return available()
+
+
+def patch_child() -> None:
+    """Scan the op registry and decode the compiler options once, not dozens of times."""
+    import torch
+    from executorch.backends.qualcomm.serialization import qc_schema_serialize
+    from torch._export import utils
+
+    utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
+
+    decode = functools.cache(qc_schema_serialize._convert_to_object)  # each call starts flatc
+    qc_schema_serialize._convert_to_object = lambda *args: copy.deepcopy(decode(*args))
+
+    stock_py_impl = torch._ops.OperatorBase.py_impl
+
+    # Called 36,000 times per lowering, and the stock one spends its time evaluating type annotations.
+    def py_impl(op: Any, key: Any) -> Any:
+        if type(key) is not torch._C.DispatchKey or key in op.py_kernels:
+            return stock_py_impl(op, key)
+
+        def register(kernel: Any) -> Any:
+            op.py_kernels[key] = kernel
+            op._dispatch_cache.clear()
+            return kernel
+
+        return register
+
+    torch._ops.OperatorBase.py_impl = py_impl  # type: ignore[assignment]
+
+
+def defer_code_generation() -> None:
+    """Passes regenerate a graph's Python code some 440 times per lowering, and hardly any of it is run."""
+    from torch.fx import GraphModule
+    from torch.fx.graph import _PyTreeCodeGen
+
+    generate = GraphModule.recompile
+
+    def run_fresh(module: Any, *args: Any, **kwargs: Any) -> Any:
+        generate(module)
+        return module.forward(*args, **kwargs)
+
+    def recompile(module: Any) -> Any:
+        if isinstance(module._graph._codegen, _PyTreeCodeGen):  # these are traced, and their signature is read
+            return generate(module)
+        type(module).forward = run_fresh  # each GraphModule has a class of its own
+        return None
+
+    def code(module: Any) -> Any:
+        if type(module).forward is run_fresh:
+            generate(module)
+        return module._code
+
+    GraphModule.recompile = recompile  # type: ignore[assignment]
+    GraphModule.code = property(code)  # type: ignore[assignment]
+
+
+class SharedEdge:
+    """Lowers one module for several SoCs, running the passes before the partitioner only once.
+
+    The first SoC goes through ExecuTorch's own entry point, and the edge program is noted on the way.
+    """
+
+    def __init__(self, stock_lowering: Callable[[Any], Any], partitioner_options: dict[str, Any]) -> None:
+        self._stock_lowering = stock_lowering
+        self._partitioner_options = partitioner_options
+        self._edge: Any = None
+
+    def lower(self, specs: Any) -> Any:
+        from executorch.backends.qualcomm.utils import utils
+        from executorch.exir.program import _program
+
+        if self._edge is None:
+            return self._lower_and_note(specs)
+        methods = self._edge.methods
+        _program._gen_edge_manager_for_partitioners = lambda *_: self._edge
+        with utils.QnnManagerContext(dict.fromkeys(methods, specs)):
+            return _program.to_edge_transform_and_lower(
+                {name: self._edge.exported_program(name) for name in methods},
+                partitioner={name: [utils.QnnPartitioner(specs, **self._partitioner_options)] for name in methods},
+                compile_config=utils.qnn_edge_config(),
+            )
+
+    def _lower_and_note(self, specs: Any) -> Any:
+        from executorch.exir import EdgeProgramManager
+
+        to_backend = EdgeProgramManager.to_backend
+
+        def note(edge: Any, partitioner: Any) -> Any:
+            if not _a_pass_sees_the_soc():
+                self._edge = edge
+            return to_backend(edge, partitioner)
+
+        EdgeProgramManager.to_backend = note
+        try:
+            return self._stock_lowering(specs)
+        finally:
+            EdgeProgramManager.to_backend = to_backend
+
+
+def _a_pass_sees_the_soc() -> bool:
+    """The SoC reaches a pass only through a `compiler_specs` argument."""
+    from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+
+    passes = get_qnn_pass_manager_cls().get_default_pass_activations()
+    return any("compiler_specs" in inspect.signature(kind.__init__).parameters for kind, _ in passes)
