@@ -1,0 +1,23 @@
+"""The pytest plugin: a thin adapter over the pipeline. Nothing here imports torch, numpy or adbutils at load."""
+
+from __future__ import annotations
+
+import pytest
+
+from pytest_qnn.plugin import fixtures, markers, outcomes, scheduling, seeds
+from pytest_qnn.plugin.golden import Goldens
+from pytest_qnn.plugin.options import pytest_addoption, pytest_load_initial_conftests
+from pytest_qnn.plugin.reporting import Reporter
+from pytest_qnn.plugin.state import STATE, State
+
+__all__ = ["pytest_addoption", "pytest_configure", "pytest_load_initial_conftests"]
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[STATE] = state = State(config)
+    config.add_cleanup(state.close)
+    markers.register(config)
+    plugins: dict[str, object] = {"fixtures": fixtures, "markers": markers, "outcomes": outcomes, "seeds": seeds}
+    plugins |= {"scheduling": scheduling, "state": state, "goldens": Goldens(state), "reporter": Reporter(state)}
+    for name, plugin in plugins.items():
+        config.pluginmanager.register(plugin, f"qnn-{name}")

@@ -1,0 +1,177 @@
+"""The markers: validated at collection, then turned into pytest's own skip and xfail."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_qnn.errors import DeviceError, InputError, NothingRuns, QnnError, SetupError, UnsupportedPrecision
+from pytest_qnn.names import choose
+from pytest_qnn.plugin.cases import parameter, soc_of
+from pytest_qnn.plugin.state import STATE
+from pytest_qnn.precision import find_precision
+from pytest_qnn.settings import Settings, override
+from pytest_qnn.socs import Soc, htp_versions
+
+_KEYWORDS = {
+    "qnn_requires": ("htp", "device", "fp16", "vtcm_mb", "program", "reason"),
+    "qnn_xfail": ("raises", "reason", "htp", "precision", "target", "match"),
+}
+_HELP = (
+    "qnn_requires(htp=, device=, fp16=, vtcm_mb=, program=, reason=): skip unless the SoC and the target have these",
+    "qnn_xfail(raises=, reason=, htp=, precision=, target=, match=): a known fault, strict where it was measured",
+    "qnn_settings(**settings): per-test values, such as timeout or iterations",
+    "qnn_extended: run only with --qnn-extended",
+)
+_STAGES_AFTER_COMPILING = ("run", "compare", "profile")
+_APPLIED = pytest.StashKey[set[str]]()
+UNSUPPORTED = pytest.StashKey[bool]()
+
+
+def register(config: pytest.Config) -> None:
+    for line in _HELP:
+        config.addinivalue_line("markers", line)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    settings = config.stash[STATE].settings
+    if not settings.extended:
+        # A test asked for by its full id is wanted, extended or not.
+        named = {str(arg).partition("::")[2] for arg in config.args if "[" in str(arg)}
+        extended = [
+            i for i in items if i.get_closest_marker("qnn_extended") and i.nodeid.partition("::")[2] not in named
+        ]
+        if extended:
+            config.hook.pytest_deselected(items=extended)
+            dropped = set(extended)
+            items[:] = [item for item in items if item not in dropped]
+    for item in items:
+        try:
+            _apply(item, settings)
+        except InputError as error:
+            raise pytest.UsageError(f"{item.nodeid}: {error}") from None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    try:
+        return (yield)
+    except (UnsupportedPrecision, NothingRuns) as error:
+        item.stash[UNSUPPORTED] = isinstance(error, UnsupportedPrecision)
+        raise pytest.skip.Exception(error.message, _use_item_location=True) from None
+
+
+def settings_for(item: pytest.Item) -> Settings:
+    settings = item.config.stash[STATE].settings
+    for mark in reversed(list(item.iter_markers("qnn_settings"))):
+        settings = override(settings, mark.kwargs)
+    return settings
+
+
+def expect_failure(item: pytest.Item, precision: str | None) -> bool:
+    """Mark the known faults that apply, and say whether any does. A precision may be known only once it is used."""
+    applied = item.stash.setdefault(_APPLIED, set())
+    soc, target = soc_of(item), item.config.stash[STATE].settings.target
+    for mark in item.iter_markers("qnn_xfail"):
+        fault = mark.kwargs
+        if soc and repr(fault) not in applied and _applies(fault, soc, precision, target):
+            applied.add(repr(fault))
+            raises = pytest.RaisesExc(fault["raises"], match=fault.get("match"), check=_is_about_the_module)
+            strict = fault.get("target") in (None, target) or target == "compile-only"
+            item.add_marker(pytest.mark.xfail(raises=raises, reason=fault["reason"], strict=strict))
+    return bool(applied) and not item.config.getoption("runxfail", False)
+
+
+def _is_about_the_module(error: BaseException) -> bool:
+    return not isinstance(error, SetupError | DeviceError)
+
+
+def _applies(fault: Any, soc: Soc, precision: str | None, target: str) -> bool:
+    if fault.get("htp") and soc.htp not in htp_versions(fault["htp"]):
+        return False
+    if fault.get("precision") and precision not in [find_precision(name).name for name in _many(fault["precision"])]:
+        return False
+    needs_a_run = all(
+        kind is not QnnError and getattr(kind, "stage", None) in _STAGES_AFTER_COMPILING
+        for kind in _many(fault["raises"])
+    )
+    return not (target == "compile-only" and needs_a_run)
+
+
+def _apply(item: pytest.Item, settings: Settings) -> None:
+    marks = [mark for mark in item.iter_markers() if mark.name in _KEYWORDS]
+    soc = soc_of(item)
+    for mark in marks:
+        _validate(mark)
+    if soc is None:
+        return
+    settings_for(item)
+    precision = parameter(item, "qnn_precision")
+    needs = [mark.kwargs for mark in marks if mark.name == "qnn_requires"]
+    lacking = next(filter(None, (_soc_lacks(need, soc) for need in needs)), None)
+    lacking = lacking or (precision and find_precision(precision).missing_on(soc))
+    item.stash[UNSUPPORTED] = bool(lacking)
+    from pytest_qnn.toolchain.sdk import unsupported_host
+
+    reason = unsupported_host() or lacking or next(filter(None, (_run_lacks(need, settings) for need in needs)), None)
+    if reason:
+        item.add_marker(pytest.mark.skip(reason=reason))
+    else:
+        expect_failure(item, precision and find_precision(precision).name)
+
+
+def _soc_lacks(need: Any, soc: Soc) -> str | None:
+    if need.get("htp") and soc.htp not in htp_versions(need["htp"]):
+        return _because(need, f"needs HTP {need['htp']}, and {soc} is v{soc.htp}")
+    if need.get("fp16") and not soc.fp16:
+        return _because(need, f"needs fp16, which {soc} lacks")
+    if need.get("vtcm_mb", 0) > soc.vtcm_mb:
+        return _because(need, f"needs {need['vtcm_mb']} MB of VTCM, and {soc} has {soc.vtcm_mb}")
+    return None
+
+
+def _run_lacks(need: Any, settings: Settings) -> str | None:
+    if need.get("device") is not None and need["device"] != bool(settings.device):
+        return _because(need, "needs a device (--device)" if need["device"] else "runs on the emulator only")
+    sdk_programs = os.path.join(os.environ.get("QNN_SDK_ROOT") or os.devnull, "bin", "x86_64-linux-clang")
+    for program in _many(need.get("program", ())):
+        if not (shutil.which(program) or shutil.which(program, path=sdk_programs)):
+            return _because(need, f"needs the program {program}")
+    return None
+
+
+def _because(need: Any, text: str) -> str:
+    return f"{text}: {need['reason']}" if need.get("reason") else text
+
+
+def _validate(mark: pytest.Mark) -> None:
+    given = mark.kwargs
+    if mark.args:
+        raise InputError(f"{mark.name} takes only keywords: {', '.join(_KEYWORDS[mark.name])}.")
+    for keyword in given:
+        choose(f"{mark.name} keyword", keyword, _KEYWORDS[mark.name])
+    if given.get("htp") is not None and not htp_versions(given["htp"]):
+        raise InputError(f"htp={given['htp']!r} admits no HTP version.")
+    if not isinstance(given.get("vtcm_mb", 0), int | float):
+        raise InputError("vtcm_mb must be a number.")
+    if mark.name == "qnn_xfail":
+        kinds = _many(given.get("raises"))
+        if not given.get("reason") or not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            raise InputError("qnn_xfail needs raises=<error class> and reason=<what comes out, and what should>.")
+        if any(issubclass(kind, SetupError | DeviceError) for kind in kinds):
+            raise InputError(
+                "a SetupError or DeviceError says nothing about the module, so qnn_xfail cannot expect one."
+            )
+        if given.get("target") not in (None, "emulator", "device"):
+            raise InputError("qnn_xfail's target says where the fault was measured: 'emulator' or 'device'.")
+        for name in _many(given.get("precision") or ()):
+            find_precision(name)
+
+
+def _many(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list | set | frozenset) else (value,)

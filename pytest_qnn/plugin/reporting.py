@@ -1,0 +1,60 @@
+"""The header and the summary, gathered from reports so that they hold under xdist."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import pytest
+
+from pytest_qnn.names import plural
+from pytest_qnn.plugin.options import FOREIGN_FLAGS
+from pytest_qnn.plugin.state import State
+
+
+class Reporter:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.tests: list[dict[str, Any]] = []
+
+    def pytest_report_header(self) -> str | None:
+        if not self._state.configured:
+            return None
+        from pytest_qnn.toolchain.sdk import versions
+
+        return self._headline([versions()])
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not self._state.is_worker and hasattr(report, "qnn"):
+            self.tests.append(report.qnn)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        compiled = getattr(report, "qnn", {}).get("outcome") == "compiled"
+        return ("passed", "c", "COMPILED (not run)") if compiled and report.passed else None
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not self.tests:
+            return
+        write = terminalreporter.write_line
+        terminalreporter.section("qnn")
+        write(self._headline([test["toolchain"] for test in self.tests]))
+        for soc in self._state.socs:
+            counts = Counter(test["outcome"] for test in self.tests if test["records"][0]["soc"] == soc)
+            if counts:
+                write(f"{soc}: " + ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))
+        cached = [r["cached"] for test in self.tests for r in test["records"] if r["cached"] is not None]
+        if cached and not self._state.settings.no_cache:
+            write(f"cache: {plural(sum(cached), 'hit')} of {plural(len(cached), 'program')}")
+        for name in self._state.config.stash.get(FOREIGN_FLAGS, []):
+            if not getattr(self._state.settings, name):
+                warning = f"warning: --{name} belongs to another plugin or a conftest, so pytest-qnn did not see it."
+                write(f"{warning} Use --qnn-{name} for QNN tests.", yellow=True, bold=True)
+
+    def _headline(self, toolchains: list[dict[str, str]]) -> str:
+        from pytest_qnn.toolchain.sdk import describe_versions
+
+        settings = self._state.settings
+        socs = ", ".join(f"{soc} (v{soc.htp})" for soc in self._state.socs)
+        where = "compile-only: nothing is run or compared" if settings.compile_only else "on the HTP emulator"
+        return f"qnn: {socs}, {where}; " + " | ".join(dict.fromkeys(map(describe_versions, toolchains)))

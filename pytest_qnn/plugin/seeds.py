@@ -1,0 +1,44 @@
+"""A seed for each test that is the same whatever the selection, order, worker or SoC."""
+
+from __future__ import annotations
+
+import random
+import zlib
+from typing import Any
+
+import pytest
+
+from pytest_qnn.plugin.cases import parameter, without_soc
+from pytest_qnn.plugin.state import STATE
+
+_RUNNING = pytest.StashKey[bool]()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    item.config.stash[_RUNNING] = parameter(item, "qnn_soc") is not None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> None:
+    """Each fixture has its own seed: a shared one draws its numbers during whichever test comes first."""
+    if request.config.stash.get(_RUNNING, False) and not fixturedef.func.__module__.startswith(
+        ("pytest_qnn.", "_pytest.")
+    ):
+        _seed(request.config, f"{without_soc(request.node.nodeid)} {fixturedef.argname}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    if item.config.stash.get(_RUNNING, False):
+        _seed(item.config, without_soc(item.nodeid))
+
+
+def _seed(config: pytest.Config, name: str) -> None:
+    import numpy
+    import torch
+
+    seed = zlib.crc32(f"{config.stash[STATE].settings.seed} {name}".encode(errors="backslashreplace"))
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would also queue work for every GPU backend

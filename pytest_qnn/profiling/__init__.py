@@ -1,0 +1,1 @@
+"""ETDump reading, latency statistics and baselines."""

@@ -1,0 +1,1 @@
+"""What a run leaves behind: result files, goldens, and the pages made from them."""

@@ -1,0 +1,31 @@
+"""Small modules and marks that the plugin's own tests share."""
+
+import pytest
+import torch
+from torch import nn
+
+from pytest_qnn.toolchain.sdk import unsupported_host
+
+needs_qnn = pytest.mark.skipif(bool(unsupported_host()), reason=unsupported_host() or "")
+# For tests of the plugin itself that rest on how one SoC's emulator behaves.
+on_sm8750_emulator = pytest.mark.qnn_requires(htp="v79", device=False, reason="measured on the SM8750 emulator")
+
+
+def conv_relu(channels=4):
+    return nn.Sequential(nn.Conv2d(3, channels, 3), nn.ReLU()).eval()
+
+
+def image():
+    return (torch.randn(1, 3, 8, 8),)
+
+
+class Counter(nn.Module):
+    """Its output depends on a buffer that starts at 5 and that each call changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.full((2, 4), 5.0))
+
+    def forward(self, x):
+        self.total.add_(x)
+        return self.total * 2

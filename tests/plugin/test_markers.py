@@ -1,0 +1,68 @@
+import pytest
+
+HEAD = "import pytest, torch\nfrom pytest_qnn import *\n"
+
+
+@pytest.mark.parametrize(
+    ("need", "runs_on"),
+    [
+        ("htp='>=v73'", 4),
+        ("htp='>=v69,<v79'", 3),
+        ("fp16=True", 5),
+        ("vtcm_mb=8", 5),
+        ("device=True", 0),
+        ("program='nope'", 0),
+    ],
+)
+def test_requires(project, run_pytest, need, runs_on):
+    project.makepyfile(f"{HEAD}@pytest.mark.qnn_requires({need})\ndef test_it(qnn_soc): pass")
+    run_pytest("--soc=all").assert_outcomes(passed=runs_on, skipped=6 - runs_on)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "body", "outcome"),
+    [
+        ("raises=OutputMismatch", "raise OutputMismatch('x')", "xfailed"),
+        ("raises=OutputMismatch", "pass", "failed"),
+        ("raises=OutputMismatch, target='emulator'", "pass", "failed"),
+        ("raises=OutputMismatch, target='device'", "pass", "xpassed"),
+        ("raises=OutputMismatch", "raise LoweringError('x')", "failed"),
+        ("raises=OutputMismatch, match='zeros'", "raise OutputMismatch('ones')", "failed"),
+        ("raises=OutputMismatch, htp='v68'", "raise OutputMismatch('x')", "failed"),
+        ("raises=QnnError", "raise SetupError('x')", "failed"),
+        ("raises=Exception", "raise DeviceError('x')", "failed"),
+        ("raises=InputError, precision='fp16'", "export_and_verify(None, None, precision='fp16')", "xfailed"),
+        ("raises=InputError, precision='fp16'", "export_and_verify(None, None)", "failed"),
+    ],
+)
+def test_xfail(project, run_pytest, keywords, body, outcome):
+    project.makepyfile(f"{HEAD}@pytest.mark.qnn_xfail({keywords}, reason='r')\ndef test_it(export_and_verify): {body}")
+    run_pytest().assert_outcomes(**{outcome: 1})
+    assert outcome == "failed" or not (project.path / "qnn-artifacts").exists()
+
+
+@pytest.mark.parametrize(
+    ("marker", "message"),
+    [
+        ("qnn_xfail(reason='r')", "needs raises="),
+        ("qnn_xfail(raises=OutputMismatch)", "needs raises="),
+        ("qnn_xfail(raises=SetupError, reason='r')", "says nothing about the module"),
+        ("qnn_xfail(raises=QnnError, reason='r', precision='int8')", "unknown precision"),
+        ("qnn_requires(hpt='v73')", "Did you mean htp"),
+        ("qnn_requires(htp='>=v74')", "cannot read the HTP version"),
+        ("qnn_requires('v73')", "only keywords"),
+        ("qnn_settings(timeout=-1)", "not a number"),
+    ],
+)
+def test_a_bad_marker_stops_collection(project, run_pytest, marker, message):
+    project.makepyfile(f"{HEAD}@pytest.mark.{marker}\ndef test_it(qnn_soc): pass")
+    result = run_pytest()
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines([f"*test_it*{message}*"])
+
+
+def test_extended(project, run_pytest):
+    project.makepyfile(test_x=f"{HEAD}@pytest.mark.qnn_extended\ndef test_it(qnn_soc): pass")
+    run_pytest().assert_outcomes(deselected=1)
+    run_pytest("--qnn-extended").assert_outcomes(passed=1)
+    run_pytest("test_x.py::test_it[SM8750]").assert_outcomes(passed=1)

@@ -1,0 +1,75 @@
+"""The plugin loads in every pytest run of an environment, so it must cost nothing and break nothing."""
+
+import pytest
+
+from tests.helpers import needs_qnn
+
+THEIR_OPTIONS = """
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu")
+    parser.addoption("--profile", action="store_true")
+"""
+
+
+def test_loading_imports_nothing_heavy(project):
+    project.makepyfile(
+        """
+        import sys
+        def test_it():
+            assert "pytest_qnn.plugin" in sys.modules
+            assert not {"torch", "numpy", "adbutils", "executorch"} & set(sys.modules)
+        """
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # other installed plugins import numpy
+        result = project.runpytest_subprocess("-p", "pytest_qnn.plugin")
+    result.assert_outcomes(passed=1)
+    assert "qnn:" not in result.stdout.str()
+
+
+@pytest.mark.parametrize("owner", ["conftest", "nested/conftest", "theirs"])
+def test_another_owner_of_device_and_profile(project, run_pytest, owner):
+    project.makepyfile(**{owner: THEIR_OPTIONS, "nested/test_it": "def test_it(qnn_soc): pass"})
+    project.syspathinsert()
+    plugin = ["-p", "theirs"] if owner == "theirs" else []
+    run_pytest(*plugin).assert_outcomes(passed=1)
+    result = run_pytest(*plugin, "nested", "--device", "cuda", "--profile", "--soc", "v73")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["warning: --device belongs to another plugin or a conftest*Use --qnn-device*"])
+
+
+@needs_qnn
+def test_a_passing_run_is_quiet_under_the_strictest_flags(project):
+    project.makepyfile(
+        """
+        import torch
+        def test_block(export_and_verify):
+            export_and_verify(torch.nn.Conv2d(3, 4, 3), (torch.randn(1, 3, 8, 8),))
+        """
+    )
+    flags = [
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "no:xdist",
+        "--strict-markers",
+        "-W",
+        "error",
+        "-s",
+        "-q",
+        "--qnn-no-cache",
+    ]
+    result = project.runpytest_subprocess("--soc", "SM8750", *flags)
+    result.assert_outcomes(passed=1)
+    assert result.errlines == []
+    result.stdout.fnmatch_lines(
+        [
+            ".",
+            "=* qnn =*",
+            "qnn: SM8750 (v79), on the HTP emulator; QNN 2.*, executorch 1.6*",
+            "SM8750: 1 passed",
+            "1 passed*",
+        ],
+        consecutive=True,
+    )
+    assert len(result.outlines) == 5

@@ -1,0 +1,99 @@
+"""Properties of the comparison, on made-up outputs."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_qnn import Close, Cosine, InputError, Sqnr, Steps
+from pytest_qnn.accuracy.defaults import Scale
+from pytest_qnn.accuracy.difference import Difference
+from pytest_qnn.accuracy.explain import compare
+from pytest_qnn.accuracy.verdict import Expectation, refuse_vacuous_checks
+
+
+@st.composite
+def cases(draw):
+    """A float output, its rounded twin and their expectation, from a single op up to a whole model."""
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
+    exact = torch.randn(draw(st.integers(32, 4000)), generator=generator) * 10 ** draw(st.floats(-3, 3))
+    bits, depth = draw(st.sampled_from([8, 16, None])), draw(st.integers(1, 2000))
+    if bits is None:
+        return Expectation([(exact,)], None, [], Scale(None, None, depth)), exact.half().float()
+    step = float(exact.max() - exact.min()) / (2**bits - 1)
+    rounded = (exact / step).round() * step
+    scale = Scale(bits, draw(st.sampled_from([None, 2, 4, 8])), depth)
+    return Expectation([(exact,)], [(rounded,)], [step], scale), rounded
+
+
+def mismatch(expectation, output):
+    return compare(expectation, [(output,)])[1]
+
+
+@given(cases())
+def test_rounding_passes(case):
+    expectation, output = case
+    off_by_one = output + (expectation.steps[0] if expectation.steps else 0) * (torch.arange(len(output)) % 3 - 1)
+    assert mismatch(expectation, off_by_one) is None
+
+
+@given(cases(), st.sampled_from([0.0, 0.5, 0.9, 1.1, -1.0]))
+def test_a_scaled_output_fails(case, factor):
+    expectation, output = case
+    assert mismatch(expectation, output * factor).blame == "backend"
+
+
+@given(cases(), st.integers(1, 31))
+def test_a_shuffled_output_fails(case, shift):
+    expectation, output = case
+    assert mismatch(expectation, output.roll(shift))
+    assert mismatch(expectation, output.flip(0))
+
+
+@given(cases(), st.integers(0, 31), st.sampled_from([0.5, -1.0, torch.nan, torch.inf]))
+def test_one_wild_element_fails_and_is_shown(case, index, size):
+    expectation, output = case
+    output = output.clone()
+    output[index] += size * output.abs().max()
+    assert f"\n  [{index}] " in mismatch(expectation, output).message
+
+
+@given(cases(), st.sampled_from([Sqnr(90), Cosine(1), Close(rtol=1e-3)]), st.floats(0.01, 0.3))
+def test_a_fitted_check_passes(case, check, noise):
+    _, output = case
+    difference = Difference(output + noise * output.roll(1), output)
+    assert check.fitted(difference).passes(difference)
+
+
+@given(st.lists(st.integers(-(2**31), 2**31 - 2), min_size=1, max_size=20), st.sampled_from([(), (Sqnr(1),)]))
+def test_integers_are_exact_whatever_the_check(values, checks):
+    exact = torch.tensor(values)
+    expectation = Expectation([(exact,)], [(exact,)], [None], Scale(8, 8, 500), checks)
+    assert mismatch(expectation, exact) is None
+    assert mismatch(expectation, exact + (torch.arange(len(exact)) == 0)).blame == "backend"
+
+
+def test_count_shape_and_dtype():
+    exact = torch.ones(2, 3)
+    expectation = Expectation([(exact,)], None, [], Scale(None, None, 1))
+    assert "returned 2 outputs" in compare(expectation, [(exact, exact)])[1].message
+    assert "float32[3, 2] on the target" in mismatch(expectation, exact.t()).message
+    assert "float16[2, 3] on the target" in mismatch(expectation, exact.half()).message
+
+
+def test_an_all_zero_reference_wants_zeros():
+    expectation = Expectation([(torch.zeros(4),)], None, [], Scale(None, None, 1))
+    assert mismatch(expectation, torch.zeros(4)) is None
+    assert mismatch(expectation, torch.full((4,), 1e-3))
+
+
+def test_a_step_so_coarse_that_zeros_are_near_blames_quantization():
+    expectation = Expectation([(torch.full((8,), 0.1),)], [(torch.zeros(8),)], [1.0], Scale(8, None, 1))
+    assert mismatch(expectation, torch.zeros(8)).blame == "quantization"
+
+
+@pytest.mark.parametrize("check", [Close(rtol=1), Close(atol=2), Sqnr(0), Cosine(0), Steps(300)], ids=repr)
+def test_a_check_that_zeros_pass_is_refused(check):
+    exact = torch.linspace(-1, 1, 9)
+    with pytest.raises(InputError, match="zeros would pass"):
+        refuse_vacuous_checks(Expectation([(exact,)], [(exact,)], [2 / 255], Scale(8, None, 1), (check,)))
