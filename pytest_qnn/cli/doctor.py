@@ -1,0 +1,84 @@
+"""Check the host, the toolchain and the devices, and run one op on each."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
+from pytest_qnn.errors import QnnError, SetupError
+from pytest_qnn.settings import resolve_arguments
+from pytest_qnn.socs import DEFAULT_SOC
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, *TARGET_SETTINGS)
+
+
+def main(options: argparse.Namespace) -> int:
+    given = given_settings(options)
+    settings = resolve_arguments(given)
+    given.pop("soc", None)
+    if not (_step("host", _host) and _step("toolchain", _toolchain)):
+        return 1
+    on_emulator = given | {"device": (), "shared_buffer": False}
+    passed = [_step(f"emulator, {soc}", _one_op, soc, on_emulator) for soc in settings.soc or (DEFAULT_SOC,)]
+    if not settings.device:
+        print("skip  devices: none was asked for; pass --device all, or a serial")
+        return 0 if all(passed) else 1
+
+    from pytest_qnn.targets.preflight import check_devices
+
+    devices: dict[str, str] = {}
+
+    def preflight() -> str:
+        found, passed_over = check_devices(settings)
+        devices.update(found)
+        if passed_over:
+            raise SetupError("\n".join(passed_over))
+        return ", ".join(found)
+
+    passed.append(_step("devices", preflight))
+    for serial, soc in devices.items():
+        passed.append(_step(f"device {serial}, {soc}", _one_op, soc, given | {"device": serial}))
+    return 0 if all(passed) else 1
+
+
+def _step(name: str, check: Callable[..., str], *arguments: Any) -> bool:
+    try:
+        print(f"ok    {name}: {check(*arguments)}", flush=True)
+    except QnnError as error:
+        print(f"FAIL  {name}: {error}".replace("\n", "\n      "), flush=True)
+        return False
+    return True
+
+
+def _host() -> str:
+    from pytest_qnn.toolchain.sdk import unsupported_host
+
+    if reason := unsupported_host():
+        raise SetupError(reason)
+    return f"Linux {platform.machine()}, {' '.join(platform.libc_ver())}, Python {sys.version.split()[0]}"
+
+
+def _toolchain() -> str:
+    from pytest_qnn.toolchain import loading, sdk, shortcuts
+
+    source = sdk.find_sdk().root or "the onnxruntime-qnn wheel"
+    loading.load_toolchain(True)
+    slower = "" if shortcuts.available() else "; the speed-ups were not checked on these versions, and are off"
+    return f"{sdk.describe_versions(sdk.versions())}; QNN from {source}{slower}"
+
+
+def _one_op(soc: str, settings: dict[str, Any]) -> str:
+    import torch
+
+    from pytest_qnn.verify import Pipeline
+
+    with contextlib.closing(Pipeline(soc, **settings)) as pipeline:
+        accuracy = pipeline.export_and_verify(torch.sigmoid, (torch.linspace(-4, 4, 64),), no_cache=True).accuracy
+    return f"sigmoid at 8a8w is right ({accuracy.sqnr_db:.0f} dB)" if accuracy else "compiled only"

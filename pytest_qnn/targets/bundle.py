@@ -1,0 +1,94 @@
+"""The runner and the libraries that a device needs: finding them on the host, and installing them by content."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+from pathlib import Path
+from shlex import quote
+
+from pytest_qnn.errors import DeviceError
+from pytest_qnn.settings import DEVICE_TARGETS, Settings
+from pytest_qnn.targets.adb import Link
+from pytest_qnn.toolchain.sdk import HOST_LIBRARIES, Sdk, build_id
+
+RUNNER = "qnn_executor_runner"
+_BUILT = (Path("examples/qualcomm/executor_runner", RUNNER), Path("backends/qualcomm/libqnn_executorch_backend.so"))
+
+
+class Bundle:
+    def __init__(self, settings: Settings, sdk: Sdk, htp: int | None) -> None:
+        """With `htp` unknown, the bundle leaves out the stub and the skel."""
+        self._settings, self._sdk = settings, sdk
+        self._build = settings.build_dir
+        if self._build and (self._build / DEVICE_TARGETS[settings.device_target]).is_dir():
+            self._build /= DEVICE_TARGETS[settings.device_target]  # the checkout was given, not the build inside it
+        names = [f"{settings.device_target}/libQnn{name}.so" for name in ("Htp", "HtpPrepare", "System")]
+        if htp:
+            names.append(f"{settings.device_target}/libQnnHtpV{htp}Stub.so")
+            names.append(f"hexagon-v{htp}/unsigned/libQnnHtpV{htp}Skel.so")
+        self._built = [self._build / path for path in _BUILT] if self._build else []
+        self._libraries = [sdk.root / "lib" / name for name in names] if sdk.root else []
+
+    def problems(self) -> list[str]:
+        found = []
+        how = "Build it with ExecuTorch's backends/qualcomm/scripts/build.sh, and pass --qnn-build-dir=<its folder>."
+        if not self._built:
+            found.append(f"no build of {RUNNER} was given. {how}")
+        if not self._libraries:
+            found.append("the onnxruntime-qnn wheel has no device libraries. Set QNN_SDK_ROOT to a full QNN SDK.")
+        found += [f"{path} is missing. {how}" for path in self._built if not path.is_file()]
+        for path in self._libraries:
+            if not path.is_file():
+                found.append(f"{path} is missing. Use an SDK with this HTP version, and check --qnn-device-target.")
+            elif (other := build_id(path)) and other != self._sdk.version:
+                found.append(f"{path} is from QNN {other}, but the compiler is {self._sdk.version}. Reinstall the SDK.")
+        if (other := self._built_against()) and other != self._sdk.version:
+            found.append(
+                f"the runner was built against QNN {other}, but the compiler is {self._sdk.version}. Rebuild it."
+            )
+        return found
+
+    def install(self, link: Link) -> None:
+        """Push what the device lacks. A file gets its final name only once it has arrived whole."""
+        files = {self._remote(path): path for path in (*self._built, *self._libraries)}
+        sizes = "; ".join(f"{{ wc -c < {quote(remote)}; }} 2>/dev/null || echo 0" for remote in files)
+        found = link.shell(sizes, "looking for the libraries")[1].split()
+        for index, (remote, path) in enumerate(files.items()):
+            size = str(path.stat().st_size)
+            if found[index : index + 1] != [size]:
+                partial = f"{remote}.{os.urandom(4).hex()}.partial"
+                link.push(path, partial)
+                whole = f"[ $(wc -c < {quote(partial)}) -eq {size} ] && chmod 755 {quote(partial)}"
+                status, log = link.shell(f"{whole} && mv {quote(partial)} {quote(remote)}", "installing a library")
+                if status:
+                    raise DeviceError(f"{path.name} did not arrive whole on {link.serial}. Check its disk. {log}")
+
+    @property
+    def runner(self) -> str:
+        return self._remote(self._built[0])
+
+    @property
+    def environment(self) -> str:
+        folders = [self._remote(path).rpartition("/")[0] for path in (*self._built, *self._libraries)]
+        # The DSP's loader reads a path with ':' in it as one name, so it gets the skel's folder alone.
+        return f"LD_LIBRARY_PATH={quote(':'.join(folders))} ADSP_LIBRARY_PATH={quote(folders[-1])}"
+
+    def _remote(self, path: Path) -> str:
+        return f"{self._settings.device_dir}/qnn-lib/{_content_hash(path, path.stat().st_mtime_ns)}/{path.name}"
+
+    def _built_against(self) -> str | None:
+        """The runner does not name its SDK, but CMake remembers which one it was given."""
+        cache = self._build / "CMakeCache.txt" if self._build else None
+        text = cache.read_text(errors="replace") if cache and cache.is_file() else ""
+        root = re.search(r"(?m)^QNN_SDK_ROOT:\w+=(.+)$", text)
+        library = Path(root[1].strip(), HOST_LIBRARIES, "libQnnHtp.so") if root else None
+        return build_id(library) if library and library.is_file() else None
+
+
+@functools.cache
+def _content_hash(path: Path, _modified: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:20]

@@ -1,0 +1,103 @@
+"""Checking the devices and the files they need before the first test, and reporting all that is wrong at once."""
+
+from __future__ import annotations
+
+import re
+from shlex import quote
+
+from pytest_qnn.errors import DeviceError, SetupError
+from pytest_qnn.names import plural
+from pytest_qnn.settings import Settings
+from pytest_qnn.socs import SOCS, Soc
+from pytest_qnn.tables import printable
+from pytest_qnn.targets.adb import Link, Server
+from pytest_qnn.targets.bundle import Bundle
+from pytest_qnn.toolchain.sdk import find_sdk
+
+# /sys/devices/soc0/soc_id, for boards and for phones before Android 12. These are the kernel's numbers, not QNN's.
+_SOC_IDS = {
+    **dict.fromkeys(("457", "482", "552"), "SM8450"),
+    **dict.fromkeys(("530", "531", "540"), "SM8475"),
+    "519": "SM8550",
+    "557": "SM8650",
+    "614": "SM8635",
+    "618": "SM8750",
+    "660": "SM8850",
+    "667": "QCS9100",
+}
+_STATES = {
+    "offline": "it is offline. Plug it in again, or run `adb reconnect offline`.",
+    "unauthorized": "it is unauthorized. Accept the USB debugging prompt on its screen.",
+    "no": "this user may not open it. Add a udev rule for it.",  # adb says "no permissions"
+}
+
+
+def check_devices(settings: Settings) -> tuple[dict[str, str], list[str]]:
+    """Each usable device's SoC by serial, and why `all` passed over the others. Raises if anything is wrong."""
+    problems: list[str] = []
+    passed_over: list[str] = []
+    found: dict[str, Soc] = {}
+    server = Server(settings)
+    try:
+        states = server.states()
+    except DeviceError as error:
+        states = None
+        problems.append(f"the adb server at {server.address} does not answer: {error}. Start it, or fix its address.")
+    named = [serial for serial in settings.device if serial != "all"]
+    for serial in dict.fromkeys([*named, *(states or () if "all" in settings.device else ())]):
+        try:
+            if states is not None:
+                found[serial] = _check_device(Link(server, serial), states, settings)
+        except DeviceError as error:
+            (problems if serial in named else passed_over).append(f"{printable(serial)}: {error}")
+    unserved = [soc for soc in settings.soc if soc not in found.values()]
+    if not problems and (unserved or not found):
+        lacking = f"no device is {' or '.join(unserved)}" if unserved else "no usable device is attached"
+        problems += [f"{lacking}. Attach one, and check `adb devices`.", *passed_over]
+    sdk = find_sdk()
+    versions: list[int | None] = [*sorted({soc.htp for soc in (*found.values(), *settings.soc)})]
+    problems += dict.fromkeys(text for htp in versions or [None] for text in Bundle(settings, sdk, htp).problems())
+    if problems:
+        listed = "".join(f"\n  - {problem}" for problem in problems)
+        raise SetupError(f"cannot run on a device; {plural(len(problems), 'thing')} to fix:{listed}")
+    return {serial: soc.name for serial, soc in found.items()}, passed_over
+
+
+def identify(reported: str) -> Soc | None:
+    """The SoC behind a name that a device reports. "SM8650P" and "SM8650-AB" are variants of SM8650."""
+    name = _SOC_IDS.get(reported.strip(), reported.strip().upper())
+    return SOCS.get(name) or SOCS.get(re.sub(r"^(SM[0-9]{4})P?(-[A-Z0-9-]+)?$", r"\1", name))
+
+
+def _check_device(link: Link, states: dict[str, str], settings: Settings) -> Soc:
+    state = states.get(link.serial)
+    if state is None:
+        attached = ", ".join(map(printable, states)) or "none"
+        raise DeviceError(f"adb knows no such device (attached: {attached}). Check the serial, or `adb connect` it.")
+    if state != "device":
+        raise DeviceError(_STATES.get(state, f"it is in the state {state!r}. Boot it normally."))
+    runs = quote(f"{settings.device_dir}/qnn-run")
+    script = [
+        *(f'echo "soc=$(getprop {name} 2>/dev/null)"' for name in ("ro.soc.model", "ro.vendor.qti.soc_model")),
+        *(f'echo "soc=$(cat /sys/devices/soc0/{name} 2>/dev/null)"' for name in ("soc_id", "machine")),
+        "for tool in tar timeout env wc; do command -v $tool >/dev/null || echo lacks=$tool; done",
+        f"mkdir -p {runs} 2>/dev/null && [ -w {runs} ] || echo unwritable=1",
+        # What a killed run left behind. A day's grace protects runs from other hosts.
+        f"find {runs} -mindepth 1 -maxdepth 1 -mtime +0 -exec rm -rf {{}} + 2>/dev/null",
+        f"find {quote(f'{settings.device_dir}/qnn-lib')} -name '*.partial' -mtime +0 -exec rm -f {{}} + 2>/dev/null",
+    ]
+    answer = link.shell("\n".join(script), "asking what it is")[1]
+    reported = re.findall(r"(?m)^soc=(.+)$", answer)
+    soc = settings.device_soc[0] if settings.device_soc else next(filter(None, map(identify, reported)), None)
+    problems = [f"it has no `{tool}` command. Install busybox." for tool in re.findall(r"(?m)^lacks=(.+)$", answer)]
+    if "unwritable=1" in answer:
+        problems.append(f"{settings.device_dir} is not writable on it. Set --qnn-device-dir.")
+    if soc is None:
+        said = f"reports {printable(reported[0])!r}, which the backend does not know" if reported else "names no SoC"
+        problems.append(f"it {said}. If it is compatible with a known one, pass --qnn-device-soc.")
+    elif settings.soc and soc not in settings.soc:
+        asked = ", ".join(settings.soc)
+        problems.append(f"it is {soc}, not {asked}. Pass --soc {soc}, or override the device with --qnn-device-soc.")
+    if problems or soc is None:
+        raise DeviceError(" Also, ".join(problems))
+    return soc

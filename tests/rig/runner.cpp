@@ -1,0 +1,178 @@
+// A stand-in for qnn_executor_runner. It keeps the stock runner's flags, files and exit codes, including the
+// ways in which that one exits with 0 after failing, and really executes the program on the HTP emulator.
+// A file named "runner-fault" in $RIG_ROOT makes it misbehave.
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <fstream>
+#include <iostream>
+#include <map>
+#include <sstream>
+
+#include <executorch/devtools/etdump/etdump_flatcc.h>
+#include <executorch/extension/module/module.h>
+#include <executorch/extension/tensor/tensor.h>
+#include <executorch/runtime/backend/interface.h>
+#include <executorch/runtime/platform/runtime.h>
+
+using namespace executorch;
+using std::string;
+using Strings = std::vector<string>;
+
+std::map<string, string> flags = {
+    {"model_path", "model.pte"}, {"input_list_path", "input_list.txt"}, {"output_folder_path", "outputs"},
+    {"iteration", "1"}, {"warm_up", "0"}, {"method_index", "0"}, {"etdump_path", "etdump.etdp"},
+    {"performance_output_path", "inference_speed.txt"}, {"debug_output_path", "debug_output.bin"},
+    {"debug_buffer_size", "100000000"}, {"input_shape_path", ""}, {"output_shape_path", ""},
+    {"shared_buffer", "false"}, {"dump_intermediate_outputs", "false"},
+    {"log_level", ""}, {"htp_performance_mode", ""}, {"profile_level", ""}};
+
+void note(const string& text) { std::cerr << "I 00:00:00.000000 executorch:runner.cpp:0] " << text << std::endl; }
+
+void require(bool condition, const string& text) {
+  if (condition) return;
+  std::cerr << "F 00:00:00.000000 executorch:runner.cpp:0] " << text << std::endl;
+  abort();
+}
+
+string slurp(const string& path) {
+  std::stringstream content;
+  content << std::ifstream(path, std::ios::binary).rdbuf();
+  return content.str();
+}
+
+void spill(const string& path, const void* data, size_t size) {
+  std::ofstream(path, std::ios::binary).write(static_cast<const char*>(data), size);
+}
+
+Strings cut(const string& text, char separator) {
+  Strings parts(1);
+  for (char letter : text) letter == separator ? parts.push_back("") : parts.back().push_back(letter);
+  return parts;
+}
+
+Strings lines_of(const string& path) {
+  Strings lines = cut(slurp(path), '\n');
+  if (lines.back().empty()) lines.pop_back();
+  for (string& line : lines) if (!line.empty() && line.back() == '\r') line.pop_back();
+  return lines;
+}
+
+std::vector<std::vector<int32_t>> shapes_in(const string& path) {
+  std::vector<std::vector<int32_t>> shapes;
+  for (const string& line : lines_of(path)) {
+    shapes.emplace_back();
+    for (const string& size : cut(line, ',')) shapes.back().push_back(std::stoi(size));
+  }
+  return shapes;
+}
+
+string variable(const char* name) { return getenv(name) ? getenv(name) : ""; }
+
+bool found(const string& library, const Strings& folders) {
+  for (const string& folder : folders) if (access((folder + "/" + library).c_str(), R_OK) == 0) return true;
+  return false;
+}
+
+bool read_flags(int count, char** words) {
+  for (int i = 1; i < count; i++) {
+    string word = words[i], name = word.substr(std::min<size_t>(2, word.size()), word.find('=') - 2);
+    if (word.rfind("--", 0) != 0 || !flags.count(name)) return false;
+    if (word.find('=') != string::npos) flags[name] = word.substr(word.find('=') + 1);
+    else if (flags[name] == "false") flags[name] = "true";
+    else if (++i < count) flags[name] = words[i];
+    else return false;
+  }
+  return true;
+}
+
+// The pushed libraries are placeholders, but they must be where a phone would look for them.
+void load_libraries(const string& fault) {
+  Strings path = cut(variable("LD_LIBRARY_PATH"), ':');
+  string arch = "libQnnHtpV" + variable("RIG_HTP");
+  for (const char* name : {"libqnn_executorch_backend.so", "libQnnHtp.so", "libQnnSystem.so"})
+    require(found(name, path), string("Cannot Open QNN library ") + name);
+  require(found(arch + "Stub.so", path), "Failed in loading stub: dlopen failed: " + arch + "Stub.so not found");
+  require(found(arch + "Skel.so", {variable("ADSP_LIBRARY_PATH")}) && fault != "skel", "Failed to load skel, error: 4000");
+  for (const char* name : {"/libQnnHtp.so", "/libQnnSystem.so"})
+    require(dlopen((variable("RIG_EMULATOR") + name).c_str(), RTLD_NOW), "the rig cannot load the emulator");
+}
+
+int main(int count, char** words) {
+  if (!read_flags(count, words)) return std::cerr << "ERROR: unknown command line flag\n", 1;
+  string root = variable("RIG_ROOT"), fault = slurp(root + "/runner-fault");
+  std::ofstream commands(root + "/runner-commands", std::ios::app);
+  commands << getpid();
+  for (int i = 1; i < count; i++) commands << " " << words[i];
+  commands << std::endl;
+  require(fault != "abort", "Aborted on request");
+  runtime::runtime_init();
+  load_libraries(fault);
+
+  runtime::BackendOptions<3> options;
+  if (!flags["log_level"].empty()) (void)options.set_option("qnn_runtime_log_level", std::stoi(flags["log_level"]));
+  if (!flags["profile_level"].empty())
+    (void)options.set_option("qnn_runtime_profile_level", std::stoi(flags["profile_level"]));
+  if (!flags["htp_performance_mode"].empty())
+    (void)options.set_option("qnn_runtime_htp_performance_mode", std::stoi(flags["htp_performance_mode"]));
+  require(runtime::set_option("QnnBackend", options.view()) == runtime::Error::Ok, "Failed to set runtime options.");
+
+  require(access(flags["model_path"].c_str(), R_OK) == 0, "FileDataLoader::from() failed");
+  auto* tracer = new etdump::ETDumpGen();
+  extension::Module module(flags["model_path"], extension::Module::LoadMode::File,
+                           std::unique_ptr<runtime::EventTracer>(tracer));
+  if (module.load() != runtime::Error::Ok) return std::cerr << "Failed to parse model file\n", 1;
+  auto name = module.program()->get_method_name(std::stoi(flags["method_index"]));
+  require(name.ok(), "Program has no methods");
+  require(module.load_method(*name) == runtime::Error::Ok, string("Loading of method ") + *name + " failed");
+  note("Method loaded.");
+  require(flags["shared_buffer"] == "false", "Failed to allocate custom memory: libcdsprpc.so cannot be opened");
+  std::vector<uint8_t> debug(flags["dump_intermediate_outputs"] == "true" ? std::stoul(flags["debug_buffer_size"]) : 0);
+  if (!debug.empty()) {
+    (void)tracer->set_debug_buffer({debug.data(), debug.size()});
+    tracer->set_event_tracer_debug_level(runtime::EventTracerDebugLogLevel::kIntermediateOutputs);
+  }
+
+  bool reshaped = !flags["input_shape_path"].empty() && !flags["output_shape_path"].empty();
+  auto input_shapes = shapes_in(flags["input_shape_path"]), output_shapes = shapes_in(flags["output_shape_path"]);
+  auto meta = module.method_meta(*name).get();
+  Strings lines = lines_of(flags["input_list_path"]);
+  double milliseconds = 0;
+  for (size_t line = 0; line < lines.size(); line++) {
+    Strings files = cut(lines[line], ' '), contents(files.size());
+    require(files.size() == meta.num_inputs(), "Number of inputs mismatch with input files");
+    std::vector<extension::TensorPtr> inputs;
+    for (size_t i = 0; i < files.size(); i++) {
+      auto info = meta.input_tensor_meta(i);
+      require(info.ok(), "Input is not a tensor");
+      contents[i] = slurp(files[i]);
+      require(reshaped || contents[i].size() == info->nbytes(), "Input size mismatch.");
+      contents[i].resize(info->nbytes());
+      auto shape = reshaped ? input_shapes.at(i) : std::vector<int32_t>(info->sizes().begin(), info->sizes().end());
+      inputs.push_back(extension::from_blob(contents[i].data(), shape, info->scalar_type()));
+      require(module.set_input(*name, inputs.back(), i) == runtime::Error::Ok, "Failed to set input tensor");
+    }
+    for (int i = 0; i < std::stoi(flags["warm_up"]); i++) (void)module.execute(*name);
+    note("Start inference (" + std::to_string(line) + ")");
+    while (fault == "hang" && slurp(root + "/runner-fault") == "hang") usleep(50000);
+    bool succeeded = fault != "execute";
+    auto started = std::chrono::steady_clock::now();
+    for (int i = 0; i < std::stoi(flags["iteration"]); i++) succeeded = module.execute(*name).ok() && fault != "execute";
+    milliseconds += std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - started).count();
+    require(succeeded, string("Execution of method ") + *name + " failed with status 0x1");
+    auto outputs = module.get_outputs(*name).get();
+    for (size_t i = 0; i < outputs.size() && fault != "silent"; i++) {
+      const auto& tensor = outputs[i].toTensor();
+      size_t size = reshaped ? tensor.element_size() : tensor.nbytes();
+      if (reshaped) for (int32_t length : output_shapes.at(i)) size *= length;
+      string file = "/output_" + std::to_string(line) + "_" + std::to_string(i) + ".raw";
+      spill(flags["output_folder_path"] + file, tensor.const_data_ptr(), fault == "short" ? size / 2 : size);
+    }
+  }
+  if (access(flags["input_list_path"].c_str(), R_OK) == 0)
+    std::ofstream(flags["performance_output_path"]) << milliseconds / lines.size();
+  auto dump = tracer->get_etdump_data();
+  spill(flags["etdump_path"], dump.buf, dump.size);
+  if (!debug.empty()) spill(flags["debug_output_path"], debug.data(), debug.size());
+}
