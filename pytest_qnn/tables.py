@@ -1,7 +1,9 @@
-"""Plain-text tables for terminals and messages."""
+"""Tables as plain text and as CSV. Whatever is in a cell stays text."""
 
 from __future__ import annotations
 
+import csv
+import io
 from collections.abc import Iterable, Sequence
 
 
@@ -13,6 +15,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int 
         indent + "  ".join(c.ljust(widths[i]) if i < left else c.rjust(widths[i]) for i, c in enumerate(row)).rstrip()
         for row in cells
     ]
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A spreadsheet would run a cell that starts like a formula, so such a cell gets a leading apostrophe."""
+
+    def inert(value: object) -> object:
+        risky = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in tuple("\t\r"))
+        return f"'{value}" if risky else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows([header, *([inert(value) for value in row] for row in rows)])
+    return text.getvalue()
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,5 @@
+import sys
+
+from pytest_qnn.cli import main
+
+sys.exit(main())

@@ -1,0 +1,108 @@
+"""Run a QNN .pte, or replay a failed test's folder, on the emulator or a device."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
+from pytest_qnn.errors import InputError
+from pytest_qnn.files import read_bytes, write_atomically, write_document
+from pytest_qnn.names import plural
+from pytest_qnn.progress import progress
+from pytest_qnn.pte import Method, read_method, read_methods
+from pytest_qnn.settings import Settings, resolve_arguments
+from pytest_qnn.socs import Soc
+
+if TYPE_CHECKING:
+    from pytest_qnn.targets.base import Job, Target
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.pte|FOLDER")
+    parser.add_argument("-i", "--input-list", "--input_list", type=Path, metavar="FILE", help="a line per inference")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("qnn-output"), metavar="DIR", help="default: qnn-output"
+    )
+    parser.add_argument("--method", help="default: forward, or the only one")
+    add_settings(parser, *TARGET_SETTINGS, "profile", "iterations", "warmup", "profile_level")
+
+
+def main(options: argparse.Namespace) -> int:
+    replay = options.model.is_dir()
+    pte = read_bytes(options.model / "model.pte" if replay else options.model, "program")
+    methods = read_methods(pte)
+    if not (replay or options.input_list):
+        raise InputError("pass --input-list FILE, with one line of .pt or raw files per inference.")
+    with progress("loading torch"):
+        import torch
+
+        from pytest_qnn.accuracy.explain import compare
+        from pytest_qnn.cli.input_list import read_input_list
+        from pytest_qnn.evidence import read_case
+        from pytest_qnn.targets.base import Job
+        from pytest_qnn.targets.select import open_target
+        from pytest_qnn.tensors import describe
+
+    name, expectation = read_case(options.model) if replay else (None, None)
+    if options.input_list or options.method:
+        expectation = None  # it belongs to the test's own inputs
+    only = [method.name for method in methods.values() if method.partitions]
+    method = read_method(pte, options.method or name or (only[0] if len(only) == 1 else "forward"))
+    given = given_settings(options)
+    soc = _soc(method, resolve_arguments(given))
+    settings = resolve_arguments(given | {"soc": soc})
+    names = methods["input_order"].strings if "input_order" in methods else ()
+    calls = read_input_list(options.input_list or options.model / "input_list.txt", method, names)
+    shapes = [[tensor.shape for tensor in call] for call in expectation.floats] if expectation else None
+    job = Job(pte, method, calls, soc, shapes)
+
+    with contextlib.closing(open_target(settings)) as target:
+        with progress(f"running {plural(len(calls), 'input')} on the {settings.target}"):
+            execution = target.run(job, settings)
+        for line, outputs in enumerate(execution.outputs):
+            (folder := options.output / f"Result_{line}").mkdir(parents=True, exist_ok=True)
+            for index, tensor in enumerate(outputs):
+                torch.save(tensor, folder / f"output_{index}.pt")
+        where = f"device {execution.device}" if execution.device else "the emulator"
+        print(f"ran {plural(len(calls), 'input')} for {soc} on {where}")
+        print(f"outputs: {', '.join(map(describe, execution.outputs[0]))} in {options.output / 'Result_*'}")
+        if settings.profile:
+            _profile(target, job, settings, options.output)
+    if expectation is None:
+        print("the outputs were not compared with anything")
+    elif mismatch := compare(expectation, execution.outputs)[1]:
+        raise mismatch
+    else:
+        print("the outputs match the test's references")
+    return 0
+
+
+def _soc(method: Method, settings: Settings) -> Soc:
+    if not method.socs:
+        raise InputError(f"method {method.name!r} has no QNN partition for a known SoC. Lower it with the QNN backend.")
+    soc, *others = settings.soc or method.socs[:1]
+    if others or soc not in method.socs:
+        raise InputError(
+            f"the program was compiled for {', '.join(method.socs)}. Pass one of those to --soc, or omit it."
+        )
+    return soc
+
+
+def _profile(target: Target, job: Job, settings: Settings, folder: Path) -> None:
+    from pytest_qnn.measure import measure
+    from pytest_qnn.profiling import export, latency
+    from pytest_qnn.profiling.dump import ETDump
+    from pytest_qnn.records import plain
+    from pytest_qnn.toolchain.sdk import versions
+
+    with progress("profiling the first input"):
+        profile, dump = measure(target, job, settings)
+    write_atomically(folder / "etdump.etdp", dump)
+    content = {"soc": job.soc.name, "toolchain": versions(), **plain(profile)}
+    write_document(
+        folder / "performance.json", "performance", 1, content | export.to_plain(ETDump(dump), profile.warmup)
+    )
+    print(latency.describe(profile), f"profile: {folder / 'performance.json'}, {folder / 'etdump.etdp'}", sep="\n")

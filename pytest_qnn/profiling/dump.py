@@ -1,0 +1,182 @@
+"""Reading an ETDump. Field numbers follow ExecuTorch's `etdump_schema_flatcc.fbs`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_qnn.errors import InputError
+from pytest_qnn.files import read_bytes
+from pytest_qnn.flatbuffer import Buffer, Damaged, Table
+from pytest_qnn.profiling.debug_values import read_value
+from pytest_qnn.profiling.statistics import Row, Stats, Summary
+
+MAX_BYTES = 256 * 2**20
+EXECUTE, DELEGATE_CALL = "Method::execute", "DELEGATE_CALL"
+_KERNEL = "native_call_"
+_UNIT = re.compile(r" \(([a-z/]{1,20})\)$")
+# The number after OpId changes from one lowering to the next.
+_QNN_OP = re.compile(r"[: ]OpId_[0-9]+$")
+
+
+class ETDumpError(InputError):
+    """The file is missing, empty, damaged, too large, or not an ETDump."""
+
+
+class Event(NamedTuple):
+    """`value` is raw, in `unit`. `start` is in the dump's clock, or None if the backend gave only an amount."""
+
+    name: str
+    value: int
+    unit: str
+    start: int | None
+    instruction_id: int
+    delegated: bool
+
+
+class Run(NamedTuple):
+    """One block of a dump: the loading, or one execution. Values are read only when a debug buffer is given."""
+
+    name: str
+    events: tuple[Event, ...]
+    outputs: tuple[Any, ...]
+    intermediates: tuple[tuple[str, Any], ...]
+
+    def total(self, name: str) -> int:
+        return sum(event.value for event in self.events if event.name == name)
+
+
+class ETDump:
+    """A dump from a file or from bytes. It does not say what its clock counts: nanoseconds, or on DSPs "cycles"."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | bytes,
+        debug_buffer: str | os.PathLike[str] | bytes | None = None,
+        *,
+        clock: str = "ns",
+    ) -> None:
+        if clock not in ("ns", "cycles"):
+            raise InputError(f"clock must be 'ns' or 'cycles', not {clock!r}.")
+        self.clock = clock
+        name = "the dump" if isinstance(source, bytes) else str(source)
+        data = source if isinstance(source, bytes) else _read_within_limit(Path(source))
+        if debug_buffer is not None and not isinstance(debug_buffer, bytes):
+            debug_buffer = read_bytes(Path(debug_buffer), "debug buffer")
+        _check_frame(name, data)
+        try:
+            self.runs = tuple(self._run(block, debug_buffer) for block in Buffer(data).root(4).tables(1))
+        except Damaged as error:
+            raise ETDumpError(f"{name} is damaged: {error}. Copy it again, or repeat the run.") from None
+
+    def executions(self, warmup: int = 0) -> tuple[Run, ...]:
+        """The runs that executed a method, without the first `warmup`: a dump does not mark its warm-ups."""
+        runs = [run for run in self.runs if any(event.name == EXECUTE for event in run.events)]
+        if not 0 <= warmup < len(runs):
+            raise ETDumpError(
+                f"the dump holds {len(runs)} executions, which leaves none after {warmup} warm-ups. "
+                "Drop fewer, or record more."
+            )
+        return tuple(runs[warmup:])
+
+    def events(self, warmup: int = 0) -> list[Row]:
+        return self._table(warmup, lambda event: event.name)
+
+    def ops(self, warmup: int = 0) -> list[Row]:
+        """CPU kernels, and the ops that a delegate reports. QNN counts a fused op's cycles on one of its parts."""
+        return self._table(warmup, self._op_name)
+
+    def partitions(self, warmup: int = 0) -> list[Row]:
+        """Each delegate call, and what the delegate says about itself as a whole."""
+        return self._table(
+            warmup, lambda e: e.name if e.name == DELEGATE_CALL or (e.delegated and not self._op_name(e)) else None
+        )
+
+    def summary(self, warmup: int = 0) -> Summary:
+        runs = self.executions(warmup)
+        totals = [run.total(EXECUTE) for run in runs]
+        kernels = [sum(event.value for event in run.events if event.name.startswith(_KERNEL)) for run in runs]
+        ops = [
+            (own or run.total("OPERATOR_CALL")) + run.total(DELEGATE_CALL)
+            for run, own in zip(runs, kernels, strict=True)
+        ]
+        framework = Stats.of(total - inside for total, inside in zip(totals, ops, strict=True))
+        loads = (sum(run.total(name) for run in self.runs) for name in ("Program::load_method", "Method::init"))
+        return Summary(self.clock, Stats.of(totals), Stats.of(ops), framework, next(filter(None, loads), None))
+
+    def _table(self, warmup: int, name_of: Callable[[Event], str | None]) -> list[Row]:
+        samples: dict[tuple[str, int, str], dict[int, int]] = defaultdict(lambda: defaultdict(int))
+        for index, run in enumerate(self.executions(warmup)):
+            for event in run.events:
+                if name := name_of(event):
+                    samples[name, event.instruction_id, event.unit][index] += event.value
+        return [Row(*key, Stats.of(by_run.values())) for key, by_run in samples.items()]
+
+    def _op_name(self, event: Event) -> str | None:
+        if not event.delegated:
+            return event.name.removeprefix(_KERNEL) if event.name.startswith(_KERNEL) else None
+        if event.start is not None:
+            return event.name
+        return event.name[: match.start()] if (match := _QNN_OP.search(event.name)) else None
+
+    def _run(self, block: Table, buffer: bytes | None) -> Run:
+        events, outputs, intermediates = [], [], []
+        for entry in block.tables(3):
+            if profile := entry.table(0):
+                events.append(self._event(profile))
+            elif buffer is not None and (debug := entry.table(2)) and (value := debug.table(2)):
+                if (is_output := value.table(7)) and is_output.number(0, "?"):
+                    outputs.append(read_value(value, buffer))
+                else:
+                    name = _delegate_id(debug, 3, 4) or debug.text(5) or f"instruction {debug.number(1, 'i', -1)}"
+                    intermediates.append((name, read_value(value, buffer)))
+        return Run(block.text(0), tuple(events), tuple(outputs), tuple(intermediates))
+
+    def _event(self, table: Table) -> Event:
+        label, instruction = _delegate_id(table, 3, 4), table.number(2, "i", -1)
+        start, end = table.number(6, "Q"), table.number(7, "Q")
+        if label and start == 0:  # QNN puts an amount in the end time, and its unit after the name
+            unit = _UNIT.search(label)
+            return Event(
+                label[: unit.start()] if unit else label, end, unit[1] if unit else "unknown", None, instruction, True
+            )
+        if end < start:
+            if start >= 2**32:
+                raise Damaged("an event ends before it starts")
+            end += 2**32  # a DSP's 32-bit counter wrapped
+        return Event(label or table.text(0), end - start, self.clock, start, instruction, bool(label))
+
+
+def _delegate_id(table: Table, number_field: int, text_field: int) -> str:
+    number = table.number(number_field, "i", -1)
+    return table.text(text_field) or ("" if number == -1 else str(number))
+
+
+def _read_within_limit(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                raise ETDumpError(_too_large(str(path)))
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ETDumpError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _too_large(name: str) -> str:
+    return f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB. Record fewer iterations."
+
+
+def _check_frame(name: str, data: bytes) -> None:
+    if len(data) > MAX_BYTES:
+        raise ETDumpError(_too_large(name))
+    if not data:
+        raise ETDumpError(f"{name} is empty. The runner writes its dump only at the end of a successful run.")
+    if data[8:12] != b"ED00":
+        kind = " It is a .pte; `pytest-qnn run --profile` makes a dump of it." if data[4:8] == b"ET12" else ""
+        raise ETDumpError(f"{name} is not an ETDump: it lacks the ED00 mark. Check the path.{kind}")
+    if (size := int.from_bytes(data[:4], "little") + 4) > len(data):
+        raise ETDumpError(f"{name} is truncated: it has {len(data)} of {size} bytes. Copy it again.")
