@@ -1,0 +1,103 @@
+"""The first op that the backend gets wrong.
+
+The graph is lowered again with every op's result as an extra output. Each op is then redone on the CPU from the
+target's own inputs, which tells an op that errs from one that inherits an error. Unlike QNN's tensor dump, this
+needs no guessing at layouts and renamed nodes. Extra outputs can undo a fusion; if that hides the fault, the
+graph is bisected instead.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import dataclasses
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from pytest_qnn.accuracy.difference import Difference
+from pytest_qnn.accuracy.references import step_of
+from pytest_qnn.accuracy.verdict import judge
+from pytest_qnn.diagnosis.trace import Finding, Tap, Trace
+from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated
+from pytest_qnn.tensors import Tensors
+from pytest_qnn.toolchain import graphs
+
+# An op is a culprit if it is nearly as bad as the worst one: a milder error before it is not the cause.
+_NEAR_THE_WORST_DB = 10
+
+
+def find(trace: Trace, deadline: float) -> Finding:
+    subject, taps = trace.subject, trace.taps
+    if len({tap.op for tap in taps}) == 1:
+        return Finding(taps[0], "it is the only op", {})
+    outputs = graphs.outputs(subject.graph)
+    extra = [tap.node for tap in taps if tap.node not in outputs]
+    with contextlib.suppress(LoweringError, NotDelegated, ExecutionError):
+        calls = _run(trace, [*outputs, *extra], deadline)
+        if judge(subject.expectation, [call[: len(outputs)] for call in calls])[1]:
+            return _from_taps(trace, dict(zip([*outputs, *extra], calls[trace.call], strict=True)))
+    return _by_bisection(trace, deadline)
+
+
+def _from_taps(trace: Trace, on_target: dict[Node, torch.Tensor]) -> Finding:
+    def from_the_target(node: Node, value: Any) -> Any:
+        source = node if node in on_target else None
+        if source is None and graphs.is_dequantize(node):  # each consumer has a dequantize of its own
+            source = next((twin for twin in node.all_input_nodes[0].users if twin in on_target), None)
+        return value if source is None else on_target[source].clone()
+
+    redone = trace.evaluate(trace.subject.graph, from_the_target)
+    alone = {tap: Difference(on_target[tap.node], redone[tap.node], step_of(tap.node)) for tap in trace.taps}
+    figures: dict[Tap, tuple[float, float | None]] = {
+        tap: (Difference(on_target[tap.node], trace.values[tap.node]).sqnr_db, alone[tap].sqnr_db) for tap in trace.taps
+    }
+    wrong = {tap: alone[tap].sqnr_db for tap in trace.taps if not _is_rounding(trace, tap, alone[tap], len(tap.parts))}
+    if not wrong:
+        return Finding(None, "each op is within rounding on its own inputs, and the small errors add up", figures)
+    first = next(tap for tap, db in wrong.items() if db <= max(min(wrong.values()), 0) + _NEAR_THE_WORST_DB)
+    reason = f"given the target's own inputs, its output is off by {wrong[first]:.1f} dB: a step change, not rounding"
+    others = [tap.label for tap in wrong if tap.op is not first.op]
+    advice = f"also beyond rounding: {', '.join(others[:3])}{' and more' if others[3:] else ''}" if others else ""
+    return Finding(first, reason, figures, advice)
+
+
+def _by_bisection(trace: Trace, deadline: float) -> Finding:
+    seen: dict[Tap, float] = {}
+
+    def wrong_up_to(index: int) -> bool:
+        tap = trace.taps[index]
+        try:
+            (output,) = _run(trace, [tap.node], deadline)[trace.call]
+        except NotDelegated:  # nothing but views so far
+            return False
+        difference = Difference(output, trace.values[tap.node], step_of(tap.node))
+        seen[tap] = difference.sqnr_db
+        return not _is_rounding(trace, tap, difference, index + 1)
+
+    index = bisect.bisect_left(range(len(trace.taps)), True, key=wrong_up_to)
+    figures: dict[Tap, tuple[float, float | None]] = {tap: (seen[tap], None) for tap in trace.taps if tap in seen}
+    if index == len(trace.taps):
+        return Finding(None, "the fault does not show when the graph is cut short", figures)
+    tap = trace.taps[index]
+    if index and seen.get(trace.taps[index - 1], 200) - seen[tap] < _NEAR_THE_WORST_DB:
+        return Finding(None, "the error grows a little at each op", figures)
+    return Finding(tap, "the graph is right up to the op before, and wrong with this one; they may be fused", figures)
+
+
+def _is_rounding(trace: Trace, tap: Tap, difference: Difference, depth: int) -> bool:
+    if not trace.values[tap.node].is_floating_point():
+        return difference.max_error == 0
+    scale = dataclasses.replace(trace.subject.expectation.scale, depth=depth)
+    return scale.backend_rule(None).passes(difference)
+
+
+def _run(trace: Trace, outputs: list[Node], deadline: float) -> list[Tensors]:
+    graph, copies = Graph(), dict[Node, Node]()
+    graph.graph_copy(trace.subject.graph.graph, copies)
+    graph.output(tuple(copies[node] for node in outputs))
+    module = GraphModule(trace.subject.graph, graph)
+    graph.eliminate_dead_code()
+    module.recompile()
+    return trace.subject.run(module, deadline)

@@ -1,0 +1,117 @@
+"""The tensor in which quantization lost the signal, and what would keep it. This needs only the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from typing import Any
+
+from torch.fx import Node
+
+from pytest_qnn.accuracy.difference import Difference
+from pytest_qnn.accuracy.references import expect
+from pytest_qnn.accuracy.verdict import judge
+from pytest_qnn.diagnosis.subject import Subject
+from pytest_qnn.diagnosis.trace import Finding, Tap, Trace, parameters, producer
+from pytest_qnn.errors import QnnError
+from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.socs import Soc
+from pytest_qnn.toolchain import graphs, quantize
+from pytest_qnn.toolchain.quantize import Scheme
+
+_STEP_CHANGE_DB = 10
+_LADDER = ("8a8w", "16a8w", "16a16w")
+
+
+def find(trace: Trace, deadline: float) -> Finding:
+    so_far = {tap: Difference(trace.values[tap.node], trace.floats[tap.origin]).sqnr_db for tap in trace.taps}
+    varying = graphs.input_dependent(trace.subject.graph)
+    # What each activation loses as it is quantized, whatever it had lost before.
+    losses = {
+        node: Difference(trace.values[node], _unrounded(trace, node)).sqnr_db
+        for node in trace.subject.graph.graph.nodes
+        if node in varying and graphs.is_dequantize(node) and graphs.is_quantize(node.all_input_nodes[0])
+    }
+    figures = {tap: (so_far[tap], losses.get(tap.node)) for tap in trace.taps}
+    advice = _remedy(trace.subject, deadline)
+    worst, reached = min(losses.values(), default=200), min(so_far.values())
+    typical = sorted(losses.values())[len(losses) // 2] if losses else 200
+    floor = trace.subject.expectation.scale.quantization_rule().db
+    if worst < min(reached + _STEP_CHANGE_DB, max(floor, typical - _STEP_CHANGE_DB)):
+        lossy = next(node for node, db in losses.items() if db <= worst + 3)
+        return Finding(*_explain_tensor(trace, lossy, losses[lossy]), figures, advice)
+    # No activation explains it, so look for an op that is much noisier than all before it.
+    best_before, weights = typical, quantize.weight_bits(trace.subject.graph)
+    for tap in trace.taps:
+        if so_far[tap] < min(best_before - _STEP_CHANGE_DB, reached + _STEP_CHANGE_DB):
+            bits = next(filter(None, map(weights.get, tap.parts)), None)
+            # A few outliers can keep a tensor's SQNR high while all its other values fall within one step.
+            order = list(trace.values)
+            upstream = [node for node in losses if order.index(node) < order.index(tap.node)]
+            if not bits and (coarse := next((node for node in upstream if _bulk_db(trace, node) < floor), None)):
+                return Finding(*_explain_tensor(trace, coarse, _bulk_db(trace, coarse)), figures, advice)
+            cause = f"its {bits}-bit weights are too coarse" if bits else "it magnifies the rounding of its inputs"
+            return Finding(tap, f"{cause}: the signal falls to {so_far[tap]:.1f} dB here", figures, advice)
+        best_before = min(best_before, so_far[tap])
+    return Finding(None, "no tensor loses much by itself, and the rounding adds up", figures, advice)
+
+
+def _unrounded(trace: Trace, dequantize: Node) -> Any:
+    return trace.values[dequantize.all_input_nodes[0].all_input_nodes[0]]
+
+
+def _bulk_db(trace: Trace, dequantize: Node) -> float:
+    """SQNR without the largest hundredth of the values."""
+    value = _unrounded(trace, dequantize).flatten()
+    bulk = value.abs().argsort()[: max(1, len(value) * 99 // 100)]
+    return Difference(trace.values[dequantize].flatten()[bulk], value[bulk]).sqnr_db
+
+
+def _explain_tensor(trace: Trace, dequantize: Node, db: float) -> tuple[Tap | None, str]:
+    given, source = graphs.arguments(dequantize), producer(dequantize)
+    value = _unrounded(trace, dequantize)
+    low, high = ((given[end] - given["zero_point"]) * given["scale"] for end in ("quant_min", "quant_max"))
+    maker = next((tap for tap in trace.taps if source in tap.parts or producer(tap.node) is source), None)
+    reader = next((tap for tap in trace.taps if any(dequantize in part.all_input_nodes for part in tap.parts)), None)
+    placeholders = trace.subject.graph.graph.find_nodes(op="placeholder")
+    name = (
+        f"input {placeholders.index(source)}"
+        if source in placeholders
+        else f"the output of {maker.label if maker else source}"
+    )
+    clipping = Difference(value.clamp(low, high), value).sqnr_db
+    if clipping < db + 3:
+        how = f"is clipped: it spans {value.min():.3g} to {value.max():.3g}, and its range is {low:.3g} to {high:.3g}"
+    else:
+        how = f"has too wide a range: a step is {given['scale']:.3g}, and its median size is {value.abs().median():.3g}"
+    # Some ops force one range on all their operands; then it is their doing.
+    if reader and len(reader.op.all_input_nodes) > 1 and parameters(reader.node) == parameters(dequantize):
+        return reader, f"{name} {how}, which this op shares among its operands ({db:.1f} dB)"
+    return maker or reader, f"{name} {how} ({db:.1f} dB)"
+
+
+def _remedy(subject: Subject, deadline: float) -> str:
+    """The first of the finer settings whose fake-quantized module passes."""
+    request, wanted = subject.request, subject.expectation
+    last_resort = "precision='fp16'" if request.soc.fp16 else "other calibration data"
+    for setting, scheme in _finer(subject.scheme, request.soc).items():
+        if not request.can_calibrate_again or scheme.quantizer is not None or time.monotonic() > deadline:
+            return f"try: a finer precision, or {last_resort}; neither was tried"
+        with contextlib.suppress(QnnError):
+            graph = request.quantize(request.capture()[0], scheme)
+            trial = expect(wanted.floats, graph, request.calls, scheme.precision, wanted.checks)
+            if trial.quantized and not judge(trial, trial.quantized)[1]:
+                return f"try: {setting}, with which the fake-quantized module passes"
+    return f"try: {last_resort}; no finer quantization passes"
+
+
+def _finer(scheme: Scheme, soc: Soc) -> dict[str, Scheme]:
+    schemes = {"observer=MinMaxObserver": scheme.for_several_batches()} if scheme.observer is None else {}
+    current = scheme.precision
+    for other in map(PRECISIONS.__getitem__, _LADDER):
+        activations, weights = other.activation_bits or 0, other.weight_bits or 0
+        no_coarser = activations >= (current.activation_bits or 16) and weights >= (current.weight_bits or 0)
+        if other != current and no_coarser and not other.missing_on(soc):
+            schemes[f"precision={other.name!r}"] = dataclasses.replace(scheme, precision=other)
+    return schemes

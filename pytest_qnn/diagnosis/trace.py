@@ -1,0 +1,175 @@
+"""Lining up the graph that was lowered with the user's float graph, op by op, with the values of both."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from pytest_qnn.accuracy.difference import Difference
+from pytest_qnn.diagnosis.subject import Subject
+from pytest_qnn.records import Culprit
+from pytest_qnn.tensors import dense_copy, describe
+from pytest_qnn.toolchain import graphs
+from pytest_qnn.toolchain.capture import ORIGIN, restored, state_of
+from pytest_qnn.toolchain.loading import quiet
+
+_FRAME = re.compile(r'File "([^"<]+)", line ([0-9]+)')
+_NOT_THE_USERS = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, str(Path(__file__).parent)))
+_SAME_TENSOR_DB = 10
+
+
+@dataclass(eq=False)
+class Tap:
+    """A result of one of the user's ops: `origin` in the float graph, `node` in the lowered one."""
+
+    origin: Node
+    node: Node
+    parts: list[Node] = field(default_factory=list)  # the ops that the backend's passes made of it
+
+    @property
+    def op(self) -> Node:
+        return self.origin.all_input_nodes[0] if self.origin.target is operator.getitem else self.origin
+
+    @property
+    def label(self) -> str:
+        path = graphs.module_path(self.op)
+        return graphs.op_name(self.op.target).split(".")[-2:][0] + (f" ({path[-40:]})" if path else "")
+
+
+class Finding(NamedTuple):
+    tap: Tap | None
+    reason: str
+    figures: dict[Tap, tuple[float, float | None]]  # SQNR so far, and of the op alone
+    advice: str = ""
+
+
+class Trace:
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.call = subject, subject.wrong_call()
+        self.float_graph = subject.request.capture()[0]
+        self.floats = self.evaluate(self.float_graph)
+        self.values = self.evaluate(subject.graph)
+        self.taps = self._align()
+
+    def evaluate(self, graph: GraphModule, replace: Callable[[Node, Any], Any] = lambda _, x: x) -> dict[Node, Any]:
+        """Every node's value in the call that went wrong. `replace` decides what later nodes see in its place."""
+        values: dict[Node, Any] = {}
+
+        class Recorder(Interpreter):
+            def run_node(self, node: Node) -> Any:
+                value = super().run_node(node)
+                values[node] = value.clone() if isinstance(value, torch.Tensor) else value  # ops may work in place
+                return replace(node, value)
+
+        with torch.no_grad(), quiet(), restored(state_of(graph)):
+            for earlier in self.subject.request.calls[: self.call]:
+                graph(*map(dense_copy, earlier))
+            Recorder(graph).run(*map(dense_copy, self.subject.request.calls[self.call]), enable_io_processing=False)
+        return values
+
+    def describe(self, tap: Tap, reason: str) -> Culprit:
+        inputs = [self.floats[node] for node in tap.op.all_input_nodes]
+        shapes = ", ".join(describe(value) for value in inputs if isinstance(value, torch.Tensor))
+        sources = [node for part in tap.parts for node in part.all_input_nodes if not made_by(node, tap.parts)]
+        sides = {"in": ", ".join(dict.fromkeys(filter(None, map(parameters, sources)))), "out": parameters(tap.node)}
+        return Culprit(
+            op=graphs.op_name(tap.op.target),
+            module=graphs.module_path(tap.op),
+            location=_location(tap.op, self.subject.request.module),
+            shapes=f"{shapes} -> {describe(self.floats[tap.origin])}",
+            quantization="; ".join(f"{side}: {text}" for side, text in sides.items() if text),
+            reason=reason,
+        )
+
+    def _align(self) -> list[Tap]:
+        """Most nodes carry their origin's name. Passes put new nodes where the replaced one stood."""
+        origins = _results(self.float_graph, self.floats)
+        position = {node.name: index for index, node in enumerate(origins)}
+        nodes = _results(self.subject.graph, self.values)
+        marked = [position.get(node.meta.get(ORIGIN, "")) for node in nodes]
+        taps: dict[int, Tap] = {}
+        upcoming, parts = 0, []
+        for index, node in enumerate(nodes):
+            parts.append(node)
+            own, later = marked[index], [at for at in marked[index + 1 :] if at is not None]
+            if own in later:
+                continue  # more parts of the same op follow
+            # A folded BatchNorm leaves its convolution with the value of the node after it.
+            candidates = range(upcoming if own is None else own, later[0] if later else len(origins))
+            scores = {at: _likeness(self.values[node], self.floats[origins[at]]) for at in candidates[:8]}
+            best = max(scores, key=scores.__getitem__, default=None)
+            if best is None or scores[best] < _SAME_TENSOR_DB:
+                closes_a_gap = own is None and scores and (index + 1 == len(nodes) or marked[index + 1] is not None)
+                best = candidates[-1] if closes_a_gap else own
+            elif own is not None and scores[own] >= _SAME_TENSOR_DB and not _is_norm(origins[best]):
+                best = own
+            if best is not None and self.values[node].shape == self.floats[origins[best]].shape:
+                ops = [part.all_input_nodes[0] if part.target is operator.getitem else part for part in parts]
+                taps[best] = Tap(origins[best], _dequantized(node), ops)
+                upcoming, parts = best + 1, []
+        return list(taps.values())
+
+
+def parameters(node: Node) -> str:
+    if not graphs.is_dequantize(node):
+        return ""
+    given, bits = graphs.arguments(node), graphs.quantized_bits(node)
+    if not isinstance(given.get("scale"), float):
+        return f"{bits} bits per channel"
+    return f"{bits} bits, scale {given['scale']:.3g}, zero point {given['zero_point']}"
+
+
+def producer(node: Node) -> Node:
+    """The node behind a chain of quantize and dequantize."""
+    while graphs.is_quantize(node) or graphs.is_dequantize(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def made_by(node: Node, ops: list[Node]) -> bool:
+    return producer(node) in ops
+
+
+def _results(graph: GraphModule, values: dict[Node, Any]) -> list[Node]:
+    varying = graphs.input_dependent(graph)
+    return [
+        node
+        for node in graph.graph.nodes
+        if node in varying
+        and node.users
+        and (graphs.is_op(node) or node.target is operator.getitem)
+        and isinstance(values[node], torch.Tensor)
+    ]
+
+
+def _dequantized(node: Node) -> Node:
+    """Where an op's result can be read without changing how the op is quantized."""
+    users = list(node.users)
+    return next(iter(users[0].users)) if len(users) == 1 and graphs.is_quantize(users[0]) else node
+
+
+def _is_norm(node: Node) -> bool:
+    return "batch_norm" in graphs.op_name(node.target)
+
+
+def _likeness(one: torch.Tensor, other: torch.Tensor) -> float:
+    return Difference(one, other).sqnr_db if one.shape == other.shape and one.numel() else -1000
+
+
+def _location(node: Node, model: Any) -> str:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    if code := getattr(inspect.unwrap(getattr(model, "forward", model)), "__code__", None):
+        frames.insert(0, (code.co_filename, code.co_firstlineno))
+    for file, line in reversed(frames):
+        if not file.startswith(_NOT_THE_USERS):
+            return f"{os.path.relpath(file) if Path(file).is_relative_to(Path.cwd()) else file}:{line}"
+    return ""

@@ -1,0 +1,82 @@
+import pytest
+import torch
+from torch import nn
+
+from pytest_qnn import OutputMismatch, Sqnr
+from pytest_qnn.diagnosis import backend
+from tests.diagnosis.planted import CASES, PLACES, network
+from tests.faulty import FAULTS
+from tests.helpers import on_sm8750_emulator
+
+pytestmark = on_sm8750_emulator
+QUICK = {
+    ("pad", "8a8w", "middle"),
+    ("nearest", "fp16", "start"),
+    ("log2", "16a8w", "end"),
+    ("slice_scatter", "8a8w", "middle"),
+}
+
+
+def mismatch_of(export_and_verify, *args, **options):
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(*args, **options)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "place"),
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.qnn_extended) for case in CASES],
+)
+def test_a_planted_op_is_named_and_its_reproducer_fails_alike(export_and_verify, name, precision, place):
+    mismatch = mismatch_of(export_and_verify, *network(name, place), precision=precision)
+    print(mismatch)
+    assert (mismatch.culprit.op.split(".")[1], mismatch.blame) == (FAULTS[name].op, FAULTS[name].blame)
+    assert mismatch.culprit.module == str(PLACES.index(place))
+    assert "planted.py:" in mismatch.culprit.location
+    assert len(str(mismatch).splitlines()) <= 30
+
+    path = mismatch.artifacts / "reproducer.py"
+    exec(path.read_text(), reproducer := {"__file__": str(path)})
+    again = mismatch_of(next(test for key, test in reproducer.items() if key.startswith("test_")), export_and_verify)
+    assert (again.culprit.op, again.blame) == (mismatch.culprit.op, mismatch.blame)
+
+
+def test_bisection_finds_it_too(export_and_verify, monkeypatch):
+    monkeypatch.setattr(backend, "judge", lambda *_: (None, []))  # as if the extra outputs had hidden the fault
+    mismatch = mismatch_of(export_and_verify, *network("pad", "middle"))
+    assert (mismatch.culprit.op, "may be fused" in mismatch.message) == ("aten.pad.default", True)
+
+
+def test_rounding_that_adds_up_has_no_culprit(export_and_verify):
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(6)))
+    mismatch = mismatch_of(export_and_verify, model, torch.randn(8, 32), precision="fp16", check=Sqnr(68))
+    assert mismatch.culprit is None
+    assert "no single op; each op is within rounding" in mismatch.message
+
+
+def test_too_wide_a_range_is_named_with_the_precision_that_passes(export_and_verify):
+    x = torch.randn(4, 32)
+    x[0, 0] = 500
+    mismatch = mismatch_of(export_and_verify, lambda x: (x * 2).tanh(), x)
+    assert "input 0 has too wide a range" in mismatch.culprit.reason
+    assert "try: precision='16a8w'" in mismatch.message
+    export_and_verify(lambda x: (x * 2).tanh(), x, precision="16a8w")
+
+
+def test_a_failing_search_does_not_hide_the_mismatch(export_and_verify, monkeypatch):
+    monkeypatch.setattr("pytest_qnn.diagnosis._AT_LEAST_SECONDS", 0)
+    monkeypatch.setattr("pytest_qnn.diagnosis._TIMES_THE_TEST", 0)
+    mismatch = mismatch_of(export_and_verify, *network("pad", "end"))
+    assert mismatch.culprit is None
+    assert "is wrong. blame: backend" in mismatch.message and "it ran out of time" in mismatch.message
+
+
+def test_it_can_be_switched_off(export_and_verify):
+    assert "culprit" not in mismatch_of(export_and_verify, *network("pad", "end"), no_diagnosis=True).message
+
+
+@pytest.mark.qnn_xfail(raises=OutputMismatch, reason="the pad value is clipped")
+def test_it_costs_nothing_on_a_pass_or_an_expected_failure(export_and_verify, monkeypatch):
+    monkeypatch.setattr("pytest_qnn.verify.diagnose", lambda *_: pytest.fail("it searched"))
+    export_and_verify(torch.relu, torch.randn(8))
+    export_and_verify(*network("pad", "end"))
