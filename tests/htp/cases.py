@@ -1,0 +1,157 @@
+"""The vocabulary of the op suite. `docs/adding-an-op.md` shows it in use."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+from pytest_qnn import NotDelegated, OutputMismatch
+from pytest_qnn.precision import PRECISIONS
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """A tensor that is made only when its test runs, under that test's seed."""
+
+    make: Callable
+    is_float: bool = True
+
+
+def randn(*shape, scale=1.0, shift=0.0):
+    return Draw(lambda: torch.randn(shape) * scale + shift)
+
+
+def uniform(low, high, *shape):
+    return Draw(lambda: torch.rand(shape) * (high - low) + low)
+
+
+def _shuffled(values, shape):
+    count = math.prod(shape)
+    return values.repeat(count // len(values) + 1)[:count][torch.randperm(count)].view(shape)
+
+
+def among(values, *shape):
+    """These values, each about equally often. For ops with jumps, where rounding an input must not cross one."""
+    return Draw(lambda: _shuffled(torch.tensor(values), shape), torch.tensor(values).is_floating_point())
+
+
+def distinct(*shape):
+    """Evenly spaced values in random order, so that 8 bits keep them apart and an argmax has one answer."""
+    return Draw(lambda: _shuffled(torch.linspace(-2, 3, math.prod(shape)), shape))
+
+
+def integers(low, high, *shape, dtype=torch.int32):
+    return Draw(lambda: torch.randint(low, high, shape, dtype=dtype), is_float=False)
+
+
+def indices(count, *shape):
+    return integers(0, count, *shape, dtype=torch.int64)
+
+
+def bools(*shape):
+    return among([True, False], *shape)
+
+
+def tensor(values):
+    return Draw(lambda: torch.tensor(values), torch.tensor(values).is_floating_point())
+
+
+X = randn(2, 3, 4, 5)
+IMAGE = randn(1, 4, 8, 8)
+VOLUME = randn(1, 2, 6, 6, 6)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    args: tuple
+    kwargs: dict
+    op: Callable | None = None
+    options: dict = dataclasses.field(default_factory=dict)
+    precisions: tuple = ()
+
+    def of(self, op):
+        """Run this instead of the test's op."""
+        return dataclasses.replace(self, op=op)
+
+    def using(self, **options):
+        """Arguments for export_and_verify."""
+        return dataclasses.replace(self, options=self.options | options)
+
+    def at(self, *precisions):
+        return dataclasses.replace(self, precisions=precisions)
+
+
+def given(*args, **kwargs):
+    """The op's arguments. For a module class, the keywords go to its constructor."""
+    return Case(args, kwargs)
+
+
+def ranks(draw=randn, *which):
+    """Variants of a one-input op over odd sizes and ranks."""
+    shapes = {1: (37,), 2: (5, 7), 3: (3, 1, 11), 5: (2, 1, 3, 5, 3)}
+    return {f"rank{rank}": given(draw(*shapes[rank])) for rank in which or (1, 5)}
+
+
+def weights(case, without=()):
+    """Variants of a weighted op: every precision that all SoCs have, per channel and per tensor."""
+    names = [name for name, p in PRECISIONS.items() if p.weight_bits and p.since_htp == 68 and name not in without]
+    return {"per_channel": case.at(*names), "per_tensor": case.using(per_channel=False).at(*names)}
+
+
+def cases(**variants):
+    """One test per variant and precision. All but `main` run only with --qnn-extended."""
+    return pytest.mark.cases({name: case if isinstance(case, Case) else given(case) for name, case in variants.items()})
+
+
+def fault(variants, reason, *, raises=OutputMismatch, **where):
+    """A strict qnn_xfail for the named variants. A wrong output has been seen only on the emulator."""
+    if raises.stage in ("run", "compare"):
+        where.setdefault("target", "emulator")
+    return pytest.mark.fault(variants=variants.split(), raises=raises, reason=reason, **where)
+
+
+def refusal(variants, match, *, raises=NotDelegated, precision=tuple(PRECISIONS), htp=">=v68"):
+    """The named variants are turned down by design, with an error that says `match`."""
+    return pytest.mark.refusal(variants=variants.split(), match=match, raises=raises, precision=precision, htp=htp)
+
+
+@dataclasses.dataclass
+class BoundCase:
+    """What the `case` fixture gives."""
+
+    case: Case
+    export_and_verify: Callable
+    golden: Callable
+    refusal: dict | None
+
+    def verify(self, op):
+        __tracebackhide__ = True
+        if self.refusal:
+            with pytest.raises(self.refusal["raises"], match=self.refusal["match"]):
+                self._run(op)
+            return
+        try:
+            result = self._run(op)
+        except OutputMismatch as mismatch:  # a wrong op still lowers to something worth watching
+            self.golden(mismatch.result)
+            raise
+        self.golden(result)
+
+    def _run(self, op):
+        __tracebackhide__ = True
+        op = self.case.op or op
+        args, kwargs = pytree.tree_map_only(Draw, lambda draw: draw.make(), (self.case.args, self.case.kwargs))
+        if isinstance(op, type):
+            op, kwargs = _with_varied_weights(op(**kwargs).eval()), {}
+        return self.export_and_verify(op, args, kwargs, **self.case.options)
+
+
+def _with_varied_weights(module):
+    """A norm starts with weight 1 and bias 0, which would hide a backend that ignores them."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_floating_point() and (tensor == tensor.flatten()[0]).all():
+            tensor.data += torch.rand_like(tensor) - 0.5 if tensor.flatten()[0] else torch.randn_like(tensor) * 0.3
+    return module

@@ -1,0 +1,126 @@
+"""Activations."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_qnn import (
+    ExecutionError,
+    InputError,
+    LoweringError,
+    NotDelegated,
+    OutputMismatch,
+    QuantizeError,
+    Sqnr,
+    Steps,
+)
+from tests.htp.cases import (
+    IMAGE,
+    VOLUME,
+    X,
+    among,
+    bools,
+    cases,
+    distinct,
+    fault,
+    given,
+    indices,
+    integers,
+    randn,
+    ranks,
+    refusal,
+    tensor,
+    uniform,
+    weights,
+)
+
+WIDE = randn(2, 3, 4, 5, scale=3)
+
+
+@cases(main=WIDE, alpha=given(WIDE, alpha=0.3))
+def test_elu(case):
+    case.verify(F.elu)
+
+
+@cases(main=WIDE, tanh=given(WIDE, approximate="tanh"), **ranks(randn, 5))
+def test_gelu(case):
+    case.verify(F.gelu)
+
+
+@cases(main=randn(2, 3, 8), dim1=given(IMAGE, dim=1))
+def test_glu(case):
+    case.verify(F.glu)
+
+
+@cases(main=WIDE, **ranks(randn, 1))
+def test_hardsigmoid(case):
+    case.verify(F.hardsigmoid)
+
+
+@cases(main=WIDE, **ranks(randn, 5))
+def test_hardswish(case):
+    case.verify(F.hardswish)
+
+
+@cases(main=WIDE, asymmetric=given(WIDE, -0.25, 2.0))
+def test_hardtanh(case):
+    case.verify(F.hardtanh)
+
+
+@cases(main=given(WIDE, 0.2), default_slope=WIDE, rank2=given(randn(5, 7), 0.2))
+def test_leaky_relu(case):
+    case.verify(F.leaky_relu)
+
+
+@cases(main=given(X, -1), dim1=given(X, 1))
+def test_log_softmax(case):
+    case.verify(torch.log_softmax)
+
+
+@cases(main=given(IMAGE, num_parameters=4), shared_slope=IMAGE, rank2=given(randn(5, 7), num_parameters=7))
+def test_prelu(case):
+    case.verify(nn.PReLU)
+
+
+@cases(main=X, **ranks(randn, 1, 2, 3, 5))
+def test_relu(case):
+    case.verify(torch.relu)
+
+
+@cases(main=randn(2, 3, 4, 5, scale=5))
+def test_relu6(case):
+    case.verify(F.relu6)
+
+
+@cases(main=WIDE, saturated=randn(4, 16, scale=10), **ranks(randn, 5))
+def test_sigmoid(case):
+    case.verify(torch.sigmoid)
+
+
+@cases(main=WIDE, **ranks(randn, 1))
+def test_silu(case):
+    case.verify(F.silu)
+
+
+@cases(
+    main=given(X, -1),
+    dim0=given(X, 0),
+    dim1=given(X, 1),
+    rank1=given(randn(9), 0),
+    rank5=given(randn(2, 1, 3, 5, 3), -2),
+)
+def test_softmax(case):
+    case.verify(torch.softmax)
+
+
+@cases(main=X, **ranks(randn, 5))
+def test_tanh(case):
+    case.verify(torch.tanh)
+
+
+@cases(
+    main=given(among([-2.0, -0.5, 0.2, 0.9, 1.5], 4, 8), 0.5, -1.0),
+    value_outside_range=given(among([0.1, 0.3, 0.7, 1.0], 4, 8), 0.5, 6.0),
+)
+def test_threshold(case):
+    case.verify(F.threshold)

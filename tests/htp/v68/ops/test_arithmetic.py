@@ -1,0 +1,148 @@
+"""Elementwise arithmetic on two operands."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_qnn import (
+    ExecutionError,
+    InputError,
+    LoweringError,
+    NotDelegated,
+    OutputMismatch,
+    QuantizeError,
+    Sqnr,
+    Steps,
+)
+from tests.htp.cases import (
+    IMAGE,
+    VOLUME,
+    X,
+    among,
+    bools,
+    cases,
+    distinct,
+    fault,
+    given,
+    indices,
+    integers,
+    randn,
+    ranks,
+    refusal,
+    tensor,
+    uniform,
+    weights,
+)
+
+DIVISOR = uniform(0.5, 2, 2, 3, 4, 5)
+# No quotient is near a whole number, where rounding an operand would change the answer.
+DIVIDENDS, DIVISORS = among([-7.0, -4.6, -1.0, 0.9, 3.1, 5.0, 6.9], 4, 7), among([-2.0, 2.0], 4, 7)
+WHOLE = (integers(-20, 20, 4, 7), among([-3, 2, 5], 4, 7))
+
+
+@cases(
+    main=given(X, X),
+    alpha=given(X, X, alpha=-2.5),
+    broadcast=given(randn(2, 1, 4, 1), randn(3, 1, 5)),
+    different_ranges=given(randn(4, 8, scale=30), randn(4, 8, scale=0.5)),
+    int32=given(integers(-99, 99, 4, 7), integers(-99, 99, 4, 7)),
+    int64=given(indices(99, 4, 7), indices(99, 7)),
+    rank5=given(randn(2, 1, 3, 5, 3), randn(3)),
+    scalar=given(X, 1.5),
+    zero_dim=given(X, tensor(0.75)),
+)
+def test_add(case):
+    case.verify(torch.add)
+
+
+@cases(
+    main=given(among([-2.0, -0.7, 0.4, 1.5], 4, 8), among([-1.8, -0.6, 0.5, 2.0], 4, 8)),
+    right_half_plane=given(X, DIVISOR),
+)
+def test_atan2(case):
+    case.verify(torch.atan2)
+
+
+@cases(
+    main=given(X, DIVISOR),
+    broadcast=given(X, uniform(0.5, 2, 3, 1, 1)),
+    negative_divisor=given(X, uniform(-2, -0.5, 5)),
+    scalar=given(X, 3.0),
+)
+def test_div(case):
+    case.verify(torch.div)
+
+
+@cases(main=given(DIVIDENDS, DIVISORS, rounding_mode="floor"), scalar=given(DIVIDENDS, 2.0, rounding_mode="floor"))
+def test_div_floor(case):
+    case.verify(torch.div)
+
+
+@cases(main=given(DIVIDENDS, DIVISORS, rounding_mode="trunc"), scalar=given(DIVIDENDS, 2.0, rounding_mode="trunc"))
+def test_div_trunc(case):
+    case.verify(torch.div)
+
+
+@cases(main=given(DIVIDENDS, DIVISORS), integers=given(*WHOLE), scalar=given(DIVIDENDS, 2.0))
+def test_floor_divide(case):
+    case.verify(torch.floor_divide)
+
+
+@cases(
+    main=given(X, X), broadcast=given(X, randn(5)), different_ranges=given(uniform(0, 1, 4, 8), randn(4, 8, scale=4))
+)
+def test_maximum(case):
+    case.verify(torch.maximum)
+
+
+@cases(main=given(X, X), different_ranges=given(uniform(0, 1, 4, 8), randn(4, 8, scale=4)))
+def test_minimum(case):
+    case.verify(torch.minimum)
+
+
+@cases(
+    main=given(X, X),
+    broadcast=given(randn(3, 1, 5), randn(4, 1)),
+    by_mask=given(X, bools(4, 5)),
+    int32=given(integers(-9, 9, 4, 7), integers(-9, 9, 4, 7)),
+    scalar=given(X, -0.3),
+)
+def test_mul(case):
+    case.verify(torch.mul)
+
+
+@cases(
+    main=given(DIVISOR, 2),
+    cube_of_negatives=given(X, 3),
+    fractional=given(DIVISOR, 0.5),
+    negative_exponent=given(DIVISOR, -1.5),
+    tensor_exponent=given(DIVISOR, uniform(0.5, 2, 5)),
+)
+def test_pow(case):
+    case.verify(torch.pow)
+
+
+@cases(main=given(2.0, tensor([-1.0, 0.0, 1.0, 2.0])))
+def test_pow_scalar_base(case):
+    case.verify(torch.pow)
+
+
+@cases(main=given(DIVIDENDS, DIVISORS), scalar=given(DIVIDENDS, 2.0))
+def test_remainder(case):
+    case.verify(torch.remainder)
+
+
+@cases(main=given(X, 1.0))
+def test_rsub(case):
+    case.verify(torch.rsub)
+
+
+@cases(
+    main=given(X, X),
+    alpha=given(X, X, alpha=3),
+    broadcast=given(randn(5), X),
+    int32=given(integers(-99, 99, 4, 7), integers(-99, 99, 4, 7)),
+    scalar=given(X, 10.0),
+)
+def test_sub(case):
+    case.verify(torch.sub)

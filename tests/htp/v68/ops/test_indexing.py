@@ -1,0 +1,133 @@
+"""Reading and writing by index."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_qnn import (
+    ExecutionError,
+    InputError,
+    LoweringError,
+    NotDelegated,
+    OutputMismatch,
+    QuantizeError,
+    Sqnr,
+    Steps,
+)
+from tests.htp.cases import (
+    IMAGE,
+    VOLUME,
+    X,
+    among,
+    bools,
+    cases,
+    distinct,
+    fault,
+    given,
+    indices,
+    integers,
+    randn,
+    ranks,
+    refusal,
+    tensor,
+    uniform,
+    weights,
+)
+
+# No element is written twice, which would leave the result undefined.
+SLOTS = tensor([[0, 2], [1, 3], [2, 0]])
+ROWS = tensor([3, 0])
+# Whether a wider source is clipped has variants of its own, so the others' operands span the same range.
+TARGET, SOURCE, NARROW = distinct(3, 4), distinct(3, 2), uniform(0, 0.1, 3, 4)
+
+
+@cases(
+    main=given(indices(20, 2, 7), num_embeddings=20, embedding_dim=8),
+    int32=given(integers(0, 20, 9), num_embeddings=20, embedding_dim=5).at("8a8w", "16a8w", "fp16"),
+)
+def test_embedding(case):
+    case.verify(nn.Embedding)
+
+
+@cases(
+    main=given(randn(3, 6), 1, indices(6, 3, 4)),
+    dim0=given(X, 0, indices(2, 2, 3, 4, 5)),
+    negative_dim=given(randn(2, 3, 6), -1, indices(6, 2, 3, 2)),
+)
+def test_gather(case):
+    case.verify(torch.gather)
+
+
+@cases(
+    main=given(randn(6, 5), indices(6, 4)),
+    dim1=given(X, indices(3, 2, 2)).of(lambda x, i: x[:, i]),
+    negative_indices=given(randn(6, 5), tensor([-1, 2, -3])),
+    two_indices=given(randn(6, 5), indices(6, 4), indices(5, 4)).of(lambda x, i, j: x[i, j]),
+)
+def test_index(case):
+    case.verify(lambda x, i: x[i])
+
+
+@cases(
+    main=given(distinct(5, 8), 0, ROWS, distinct(2, 8)),
+    dim2=given(distinct(2, 3, 4, 5), 2, ROWS, distinct(2, 3, 2, 5)),
+    source_of_wider_range=given(NARROW, 0, tensor([2, 0]), distinct(2, 4)),
+)
+def test_index_copy(case):
+    case.verify(torch.index_copy)
+
+
+@cases(
+    main=given(distinct(5, 8), (ROWS,), distinct(2, 8)),
+    accumulate=given(distinct(5, 8), (ROWS,), distinct(2, 8), accumulate=True),
+    source_of_wider_range=given(NARROW, (tensor([2, 0]),), distinct(2, 4)),
+    two_indices=given(distinct(5, 8), (ROWS, ROWS), distinct(2)),
+)
+def test_index_put(case):
+    case.verify(torch.index_put)
+
+
+@cases(main=given(X, 1, indices(3, 4)), negative_dim=given(X, -1, indices(5, 2)))
+def test_index_select(case):
+    case.verify(torch.index_select)
+
+
+@cases(
+    main=given(TARGET, 1, SLOTS, SOURCE),
+    negative_dim=given(TARGET, -1, SLOTS, SOURCE),
+    source_of_wider_range=given(NARROW, 1, SLOTS, SOURCE),
+)
+def test_scatter(case):
+    case.verify(torch.scatter)
+
+
+@cases(
+    main=given(TARGET, 1, SLOTS, SOURCE),
+    repeated_indices=given(TARGET, 1, indices(2, 3, 4), TARGET),
+)
+def test_scatter_add(case):
+    case.verify(torch.scatter_add)
+
+
+@cases(main=given(TARGET, 1, SLOTS, SOURCE, "sum"), product=given(TARGET, 1, SLOTS, SOURCE, "prod"))
+def test_scatter_reduce(case):
+    case.verify(torch.scatter_reduce)
+
+
+@cases(main=given(randn(3, 4), 1, SLOTS, 0.5))
+def test_scatter_value(case):
+    case.verify(torch.scatter)
+
+
+@cases(main=given(X, randn(2, 4, 5), 1, 1), negative_index=given(X, randn(2, 3, 4), -1, -1))
+def test_select_scatter(case):
+    case.verify(torch.select_scatter)
+
+
+@cases(
+    main=given(distinct(8, 16), distinct(2, 16), 0, 1, 3),
+    source_of_wider_range=given(uniform(0, 0.1, 4, 4), randn(2, 4), 0, 1, 3),
+    step=given(distinct(8, 16), distinct(8, 8), 1, 0, 16, 2),
+)
+def test_slice_scatter(case):
+    case.verify(torch.slice_scatter)

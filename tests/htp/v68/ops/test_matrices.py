@@ -1,0 +1,119 @@
+"""Matrix products and attention."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_qnn import (
+    ExecutionError,
+    InputError,
+    LoweringError,
+    NotDelegated,
+    OutputMismatch,
+    QuantizeError,
+    Sqnr,
+    Steps,
+)
+from tests.htp.cases import (
+    IMAGE,
+    VOLUME,
+    X,
+    among,
+    bools,
+    cases,
+    distinct,
+    fault,
+    given,
+    indices,
+    integers,
+    randn,
+    ranks,
+    refusal,
+    tensor,
+    uniform,
+    weights,
+)
+
+LINEAR = given(randn(4, 32), in_features=32, out_features=16)
+HEADS = randn(1, 2, 6, 8)
+
+
+class Hadamard(nn.Linear):
+    """The backend recognizes this weight, and replaces the product with a transform."""
+
+    def __init__(self):
+        super().__init__(16, 16, bias=False)
+        block = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+        self.weight.data = torch.kron(torch.kron(block, block), torch.kron(block, block)) / 4
+
+
+class SelfAttention(nn.MultiheadAttention):
+    def forward(self, x):
+        return super().forward(x, x, x, need_weights=False)[0]
+
+
+class UsedTwice(nn.Linear):
+    def forward(self, x):
+        return super().forward(super().forward(x))
+
+
+@cases(
+    main=given(randn(4, 6), randn(4, 8), randn(8, 6)),
+    alpha_beta=given(randn(4, 6), randn(4, 8), randn(8, 6), alpha=0.5, beta=-2),
+    broadcast_bias=given(randn(6), randn(4, 8), randn(8, 6)),
+)
+def test_addmm(case):
+    case.verify(torch.addmm)
+
+
+@cases(main=given(randn(2, 4, 8), randn(2, 8, 5)))
+def test_bmm(case):
+    case.verify(torch.bmm)
+
+
+@cases(main=given("bij,bjk->bik", randn(2, 4, 8), randn(2, 8, 5)), outer=given("i,j->ij", randn(5), randn(7)))
+def test_einsum(case):
+    case.verify(torch.einsum)
+
+
+@cases(main=randn(4, 16))
+def test_hadamard(case):
+    case.verify(Hadamard)
+
+
+@cases(
+    main=LINEAR,
+    no_bias=given(randn(3, 5, 7), in_features=7, out_features=9, bias=False),
+    rank1=given(randn(7), in_features=7, out_features=9),
+    rank4=given(X, in_features=5, out_features=3),
+    shared_weight=given(randn(4, 8), in_features=8, out_features=8).of(UsedTwice),
+    weight_as_input=given(randn(4, 8), randn(6, 8), randn(6)).of(F.linear),
+    **weights(LINEAR),
+)
+def test_linear(case):
+    case.verify(nn.Linear)
+
+
+@cases(main=given(X, randn(2, 3, 5, 6)), broadcast=given(X, randn(5, 6)), vector=given(randn(4, 8), randn(8)))
+def test_matmul(case):
+    case.verify(torch.matmul)
+
+
+@cases(main=given(randn(5, 8), randn(8, 7)))
+def test_mm(case):
+    case.verify(torch.mm)
+
+
+@cases(main=given(randn(1, 6, 16), embed_dim=16, num_heads=2, batch_first=True))
+def test_multi_head_attention(case):
+    case.verify(SelfAttention)
+
+
+@cases(
+    main=given(HEADS, HEADS, HEADS),
+    additive_mask=given(HEADS, HEADS, HEADS, among([0.0, 0.0, -3.0], 6, 6)),
+    causal=given(HEADS, HEADS, HEADS, is_causal=True),
+    scale=given(HEADS, HEADS, HEADS, scale=0.1),
+)
+def test_scaled_dot_product_attention(case):
+    case.verify(F.scaled_dot_product_attention)

@@ -1,0 +1,94 @@
+"""Pooling."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_qnn import (
+    ExecutionError,
+    InputError,
+    LoweringError,
+    NotDelegated,
+    OutputMismatch,
+    QuantizeError,
+    Sqnr,
+    Steps,
+)
+from tests.htp.cases import (
+    IMAGE,
+    VOLUME,
+    X,
+    among,
+    bools,
+    cases,
+    distinct,
+    fault,
+    given,
+    indices,
+    integers,
+    randn,
+    ranks,
+    refusal,
+    tensor,
+    uniform,
+    weights,
+)
+
+SEQUENCE = randn(1, 4, 12)
+
+
+@cases(main=given(SEQUENCE, 4))
+def test_adaptive_avg_pool1d(case):
+    case.verify(F.adaptive_avg_pool1d)
+
+
+@cases(main=given(IMAGE, (2, 4)), overlapping_windows=given(IMAGE, 3), to_one=given(randn(1, 16, 7, 7), 1))
+def test_adaptive_avg_pool2d(case):
+    case.verify(F.adaptive_avg_pool2d)
+
+
+@cases(main=given(VOLUME, (2, 3, 3)))
+def test_adaptive_avg_pool3d(case):
+    case.verify(F.adaptive_avg_pool3d)
+
+
+@cases(main=given(IMAGE, (2, 4)), overlapping_windows=given(IMAGE, 3))
+def test_adaptive_max_pool2d(case):
+    case.verify(F.adaptive_max_pool2d)
+
+
+@cases(main=given(SEQUENCE, 2), padding=given(SEQUENCE, 3, 2, 1))
+def test_avg_pool1d(case):
+    case.verify(F.avg_pool1d)
+
+
+@cases(
+    main=given(IMAGE, 2),
+    ceil_mode=given(randn(1, 2, 8, 8), 3, 2, 1, ceil_mode=True),
+    divisor=given(IMAGE, 2, divisor_override=3),
+    padding=given(IMAGE, 3, 2, 1),
+    padding_not_counted=given(IMAGE, 3, 1, 1, count_include_pad=False),
+)
+def test_avg_pool2d(case):
+    case.verify(F.avg_pool2d)
+
+
+@cases(main=given(VOLUME, 2), padding=given(VOLUME, 3, 2, 1))
+def test_avg_pool3d(case):
+    case.verify(F.avg_pool3d)
+
+
+@cases(
+    main=given(IMAGE, 2),
+    ceil_mode=given(IMAGE, 3, 2, ceil_mode=True),
+    dilation=given(IMAGE, 2, 1, dilation=2),
+    padding_of_negatives=given(uniform(-3, -1, 1, 4, 8, 8), 3, 2, 1),
+    rectangular=given(randn(2, 3, 7, 9), (2, 3), (1, 2)),
+)
+def test_max_pool2d(case):
+    case.verify(F.max_pool2d)
+
+
+@cases(main=given(VOLUME, 2), padding=given(VOLUME, 3, 2, 1))
+def test_max_pool3d(case):
+    case.verify(F.max_pool3d)

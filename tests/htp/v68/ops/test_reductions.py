@@ -1,0 +1,122 @@
+"""Reductions, scans and sorting."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_qnn import (
+    ExecutionError,
+    InputError,
+    LoweringError,
+    NotDelegated,
+    OutputMismatch,
+    QuantizeError,
+    Sqnr,
+    Steps,
+)
+from tests.htp.cases import (
+    IMAGE,
+    VOLUME,
+    X,
+    among,
+    bools,
+    cases,
+    distinct,
+    fault,
+    given,
+    indices,
+    integers,
+    randn,
+    ranks,
+    refusal,
+    tensor,
+    uniform,
+    weights,
+)
+
+RANKED = distinct(2, 4, 6)
+
+
+@cases(main=given(X, 1), all_dims=X, two_dims=given(X, (-1, -2), keepdim=True))
+def test_amax(case):
+    case.verify(torch.amax)
+
+
+@cases(main=given(X, 1), negative_dim=given(X, -1, keepdim=True))
+def test_amin(case):
+    case.verify(torch.amin)
+
+
+@cases(main=given(RANKED, 1), flattened=RANKED, keepdim=given(RANKED, -1, keepdim=True))
+def test_argmax(case):
+    case.verify(torch.argmax)
+
+
+@cases(main=given(RANKED, 1), flattened=RANKED, negative_dim=given(RANKED, -3))
+def test_argmin(case):
+    case.verify(torch.argmin)
+
+
+@cases(main=given(randn(2, 5, 8), randn(2, 6, 8)))
+def test_cdist(case):
+    case.verify(torch.cdist)
+
+
+@cases(main=given(X, 1), int32=given(integers(0, 9, 4, 7), 1, dtype=torch.int32), negative_dim=given(X, -1))
+def test_cumsum(case):
+    case.verify(torch.cumsum)
+
+
+@cases(main=given(X, dim=-1), l1=given(X, ord=1, dim=1, keepdim=True), whole=X)
+def test_linalg_vector_norm(case):
+    case.verify(torch.linalg.vector_norm)
+
+
+@cases(main=given(RANKED, 1), keepdim=given(RANKED, -1, keepdim=True))
+def test_max(case):
+    case.verify(torch.max)
+
+
+@cases(
+    main=given(X, (2, 3), keepdim=True),
+    all_dims=randn(2, 3, 4, shift=1),
+    negative_dim=given(X, -1),
+    rank5=given(randn(2, 1, 3, 5, 3), (0, 3)),
+)
+def test_mean(case):
+    case.verify(torch.mean)
+
+
+@cases(main=given(RANKED, 1), keepdim=given(RANKED, 0, keepdim=True))
+def test_min(case):
+    case.verify(torch.min)
+
+
+@cases(main=randn(6, 8))
+def test_pdist(case):
+    case.verify(F.pdist)
+
+
+@cases(main=RANKED, descending=given(RANKED, descending=True), dim1=given(RANKED, 1))
+def test_sort(case):
+    case.verify(torch.sort)
+
+
+@cases(
+    main=given(X, 1),
+    all_dims=randn(2, 3, 4, shift=1),
+    int32=given(integers(-9, 9, 4, 7), 1, dtype=torch.int32),
+    two_dims=given(X, (0, -1), keepdim=True),
+)
+def test_sum(case):
+    case.verify(torch.sum)
+
+
+@cases(main=given(RANKED, 3), dim1=given(RANKED, 2, 1), smallest=given(RANKED, 2, largest=False))
+def test_topk(case):
+    case.verify(torch.topk)
+
+
+@cases(main=given(X, -1), biased=given(X, (1, 2), correction=0, keepdim=True), whole=X)
+def test_var(case):
+    case.verify(torch.var)

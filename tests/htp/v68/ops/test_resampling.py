@@ -1,0 +1,127 @@
+"""Padding, resizing, and cutting into patches."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_qnn import (
+    ExecutionError,
+    InputError,
+    LoweringError,
+    NotDelegated,
+    OutputMismatch,
+    QuantizeError,
+    Sqnr,
+    Steps,
+)
+from tests.htp.cases import (
+    IMAGE,
+    VOLUME,
+    X,
+    among,
+    bools,
+    cases,
+    distinct,
+    fault,
+    given,
+    indices,
+    integers,
+    randn,
+    ranks,
+    refusal,
+    tensor,
+    uniform,
+    weights,
+)
+
+GRID = uniform(-1, 1, 1, 5, 6, 2)
+
+
+@cases(main=given(randn(1, 8, 9), (6, 6), 2, stride=2))
+def test_fold(case):
+    case.verify(F.fold)
+
+
+@cases(
+    main=given(IMAGE, GRID, align_corners=False),
+    align_corners=given(IMAGE, GRID, align_corners=True),
+    border=given(IMAGE, uniform(-1.3, 1.3, 1, 5, 6, 2), padding_mode="border", align_corners=False),
+)
+def test_grid_sample(case):
+    case.verify(F.grid_sample)
+
+
+@cases(main=given(VOLUME, uniform(-1, 1, 1, 3, 4, 5, 3), align_corners=False))
+def test_grid_sample_3d(case):
+    case.verify(F.grid_sample)
+
+
+@cases(
+    main=given(IMAGE, scale_factor=2, mode="bicubic"),
+    align_corners=given(IMAGE, (11, 13), mode="bicubic", align_corners=True),
+)
+def test_interpolate_bicubic(case):
+    case.verify(F.interpolate)
+
+
+@cases(
+    main=given(IMAGE, scale_factor=2, mode="bilinear"),
+    align_corners=given(IMAGE, (11, 13), mode="bilinear", align_corners=True),
+    downscale=given(IMAGE, (5, 3), mode="bilinear"),
+    fractional_scale=given(IMAGE, scale_factor=1.7, mode="bilinear"),
+)
+def test_interpolate_bilinear(case):
+    case.verify(F.interpolate)
+
+
+@cases(
+    main=given(IMAGE, scale_factor=2), downscale=given(IMAGE, (4, 2)), fractional_scale=given(randn(1, 2, 5, 5), (7, 7))
+)
+def test_interpolate_nearest(case):
+    case.verify(F.interpolate)
+
+
+@cases(
+    main=given(IMAGE, (1, 2, 0, 1)),
+    channels=given(IMAGE, (0, 0, 0, 0, 2, 1), value=-0.5),
+    negative=given(IMAGE, (-1, 1)),
+    value_outside_range=given(uniform(0, 1, 1, 2, 4, 4), (1, 1, 1, 1), value=4.5),
+)
+def test_pad_constant(case):
+    case.verify(F.pad)
+
+
+@cases(main=given(IMAGE, (1, 2, 2, 1), mode="reflect"))
+def test_pad_reflect(case):
+    case.verify(F.pad)
+
+
+@cases(main=given(randn(1, 4, 9), padding=(2, 3)))
+def test_reflection_pad1d(case):
+    case.verify(nn.ReflectionPad1d)
+
+
+@cases(main=given(IMAGE, padding=2), width_only=given(IMAGE, padding=(3, 1, 0, 0)))
+def test_reflection_pad2d(case):
+    case.verify(nn.ReflectionPad2d)
+
+
+@cases(main=given(VOLUME, padding=1))
+def test_reflection_pad3d(case):
+    case.verify(nn.ReflectionPad3d)
+
+
+@cases(
+    main=given(randn(1, 64), n_fft=16, hop_length=8, center=False), centered=given(randn(1, 64), n_fft=16, hop_length=4)
+)
+def test_stft(case):
+    case.verify(
+        lambda x, **how: torch.view_as_real(
+            torch.stft(x, window=torch.hann_window(how["n_fft"]), return_complex=True, **how)
+        )
+    )
+
+
+@cases(main=given(IMAGE, 2, stride=2))
+def test_unfold(case):
+    case.verify(F.unfold)
