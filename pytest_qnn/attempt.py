@@ -10,6 +10,8 @@ from pathlib import Path
 from pytest_qnn.errors import QnnError, UnsupportedPrecision
 from pytest_qnn.evidence import Evidence
 from pytest_qnn.precision import DEFAULT_PRECISION, Precision
+from pytest_qnn.profiling.baseline import Entries
+from pytest_qnn.progress import progress
 from pytest_qnn.records import Record
 from pytest_qnn.socs import Soc
 
@@ -24,7 +26,8 @@ class Caller:
     rerun: str | None = None
     # Told the precision of each attempt; answers whether a failure is expected.
     expects_failure: Callable[[str], bool] = lambda _: False
-    progress: Callable[[str], contextlib.AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
+    progress: Callable[[str], contextlib.AbstractContextManager[None]] = progress
+    baseline: Entries = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)
     _reported: int = 0
 
@@ -39,8 +42,8 @@ class Caller:
         __tracebackhide__ = True
         if reason := precision.missing_on(soc):
             raise UnsupportedPrecision(reason)
-        expected = self.expects_failure(precision.name)
-        evidence = Evidence(Record(soc.name, precision.name, target))
+        name = f"{self.name} #{len(self.records) + 1}" if self.records else self.name
+        evidence = Evidence(Record(soc.name, precision.name, target, name), self.expects_failure(precision.name))
         try:
             yield evidence
         except QnnError as error:
@@ -48,7 +51,7 @@ class Caller:
             record.stage = error.stage
             error.where = f"{soc}, {precision.name}, {target}{f' {record.device}' if record.device else ''}"
             error.rerun = self.rerun
-            if self.folder and not expected:
+            if self.folder and not evidence.failure_expected:
                 self._keep(evidence, error, self.folder)
             self.records.append(record)
             raise

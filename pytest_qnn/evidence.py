@@ -29,6 +29,7 @@ class Evidence:
     """Whatever an attempt has made so far."""
 
     record: Record
+    failure_expected: bool = False
     method: str = "forward"
     calls: Sequence[Tensors] = ()
     program: Program | None = None
@@ -69,13 +70,13 @@ class Evidence:
         }
 
 
-def read_case(folder: Path) -> tuple[str, str, Expectation | None]:
-    """The SoC, the method and the expectation that a failed test's folder holds."""
+def read_case(folder: Path) -> tuple[str, Expectation | None]:
+    """The method and the expectation that a failed test's folder holds."""
     case = read_document(folder / CASE_FILE, "case", _VERSION)
     try:
         verdict = case["verdict"]
         if verdict is None:
-            return case["soc"], case["method"], None
+            return case["method"], None
 
         def load(kind: str) -> list[Tensors]:
             indices, calls = range(verdict["outputs"]), range(verdict["calls"])
@@ -84,7 +85,7 @@ def read_case(folder: Path) -> tuple[str, str, Expectation | None]:
         explicit = tuple(_CHECKS[check.pop("kind")](**check) for check in verdict["checks"])
         quantized = load("quantized") if verdict["quantized"] else None
         expectation = Expectation(load("float"), quantized, verdict["steps"], Scale(**verdict["scale"]), explicit)
-        return case["soc"], case["method"], expectation
+        return case["method"], expectation
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder / CASE_FILE} is damaged ({summarize(error)}). Run the test again.") from None
 

@@ -35,6 +35,14 @@ class Accuracy:
     max_error: float | None = None  # target against float
     max_steps: float | None = None  # target against the fake-quantized module
 
+    def __str__(self) -> str:
+        figures = {
+            "target~float": self.sqnr_db,
+            "target~quantized": self.backend_sqnr_db,
+            "quantized~float": self.quantization_sqnr_db,
+        }
+        return ", ".join(f"{name} {db:.1f} dB" for name, db in figures.items() if db is not None) or "no float output"
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -99,6 +107,7 @@ class Record:
     soc: str
     precision: str
     target: str
+    name: str = ""  # the test without its SoC, and a number from its second module on
     device: str | None = None
     stage: str | None = None  # where it failed
     ops: tuple[str, ...] = ()

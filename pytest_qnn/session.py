@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from pytest_qnn.files import user_cache_dir
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
-from pytest_qnn.targets.base import Target
-from pytest_qnn.targets.emulator import Emulator
+from pytest_qnn.targets.select import open_target
 from pytest_qnn.toolchain.cache import ProgramCache
 from pytest_qnn.toolchain.fingerprint import fingerprint, layout, toolchain_fingerprint
 from pytest_qnn.toolchain.loading import load_toolchain
@@ -14,10 +15,10 @@ from pytest_qnn.toolchain.lower import Compilation, Lowerer, Source
 
 
 class Session:
-    def __init__(self, settings: Settings, target: Target | None = None) -> None:
+    def __init__(self, settings: Settings, devices: Mapping[str, str] | None = None) -> None:
         load_toolchain(not settings.no_speedups)
         self.settings = settings
-        self.target = target or Emulator()
+        self.target = open_target(settings, devices)
         self.lowerer = Lowerer(speedups=not settings.no_speedups)
         self.cache = ProgramCache(settings.cache_dir or user_cache_dir() / "programs", settings.cache_size * 2**20)
 

@@ -208,6 +208,15 @@ def flag_of(name: str) -> str:
     return "--qnn-" + name.replace("_", "-")
 
 
+def argparse_keywords(name: str) -> dict[str, Any]:
+    """A flag that was not typed gives None, so that the next layer can speak."""
+    metadata = FIELDS[name].metadata
+    keywords = {"default": None, "help": metadata["help"].replace("%", "%%"), "action": "store_true"}
+    if metadata["metavar"]:
+        keywords |= {"action": "append" if name in REPEATABLE else "store", "metavar": metadata["metavar"]}
+    return keywords
+
+
 def from_environment() -> dict[str, str]:
     values = {name: os.environ.get(f"PYTEST_QNN_{name.upper()}") for name in FIELDS}
     return {name: value for name, value in values.items() if value}

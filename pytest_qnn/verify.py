@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,17 +18,20 @@ from pytest_qnn.accuracy.checks import as_checks
 from pytest_qnn.accuracy.explain import compare
 from pytest_qnn.accuracy.references import expect
 from pytest_qnn.attempt import Caller
-from pytest_qnn.errors import InputError, NothingRuns, QnnError
+from pytest_qnn.diagnosis import Subject, diagnose
+from pytest_qnn.errors import InputError, NothingRuns, OutputMismatch, QnnError
 from pytest_qnn.evidence import Evidence
 from pytest_qnn.files import read_bytes
+from pytest_qnn.measure import record_latency
 from pytest_qnn.precision import Precision, find_precision
+from pytest_qnn.profiling.baseline import group_of
 from pytest_qnn.pte import read_method
 from pytest_qnn.records import Program, Result
+from pytest_qnn.request import Request
 from pytest_qnn.session import Session
 from pytest_qnn.settings import FIELDS, Settings, override, resolve_arguments
 from pytest_qnn.socs import Soc, find_soc
 from pytest_qnn.targets.base import Execution, Job
-from pytest_qnn.tensors import Tensors
 from pytest_qnn.toolchain import graphs, lowered, quantize
 from pytest_qnn.toolchain.capture import capture, run_eagerly
 from pytest_qnn.toolchain.inputs import Signature
@@ -42,6 +46,8 @@ class Pipeline:
 
     def __init__(self, soc: str, **settings: Any) -> None:
         resolved = resolve_arguments({"soc": find_soc(soc), **settings})
+        if resolved.baseline or resolved.save_baseline:
+            raise InputError("baselines are keyed by test, so they need pytest. Compare `result.profile` yourself.")
         self._session, self._settings, self._soc = Session(resolved), resolved, resolved.soc[0]
         keeps_files = "artifacts_dir" in settings
         self._caller = Caller(folder=resolved.artifacts_dir / self._soc if keeps_files else None)
@@ -82,34 +88,37 @@ class Pipeline:
         __tracebackhide__ = True
         this, wanted = self._using(settings), self._precision(precision)
         with this._attempt(wanted) as evidence:
-            checks, on_cpu = as_checks(check), lowered.named_ops(allow_cpu)
+            started, checks, on_cpu = time.monotonic(), as_checks(check), lowered.named_ops(allow_cpu)
             signature = Signature(inputs, kwargs)
             dims = signature.dynamic_dims(module, dynamic_shapes)
             evidence.calls = calls = signature.calls(more_inputs, same_shapes=dims is None)
-            with this._caller.progress("exporting"):
-                graph, shared = capture(module, signature, dims, speedups=not this._settings.no_speedups)
+            speedups = not self._settings.no_speedups
+            request = Request(module, signature, dims, calls, calibration, lowering_options or {}, self._soc, speedups)
+            scheme = quantize.Scheme(wanted, per_channel, block_size, observer, quantizer)
+            if calibration is not None or len(calls) > 1:
+                scheme = scheme.for_several_batches()
+            with self._caller.progress("exporting"):
+                graph, shared = request.capture()
                 eager = run_eagerly(module, signature, calls, shared)
             evidence.record.ops = graphs.op_names(graph)
             if wanted.weight_bits is not None:
-                if calibration is None:
-                    batches: Iterable[Tensors] = [signature.finite(call, "the calibration data") for call in calls]
-                else:
-                    batches = signature.calibration(calibration, same_shapes=dims is None)
-                scheme = quantize.Scheme(wanted, per_channel, block_size, observer, quantizer)
-                if calibration is not None or len(calls) > 1:
-                    scheme = scheme.for_several_batches()
-                with this._caller.progress("quantizing"):
-                    graph = quantize.convert(quantize.prepare(graph, self._soc, scheme), batches)
+                with self._caller.progress("quantizing"):
+                    graph = request.quantize(graph, scheme)
                 exempt = lowered.covered(graphs.op_names(graph), on_cpu | lowered.named_ops(allow_float))
                 quantize.check_quantized(graph, wanted, custom=quantizer is not None, exempt=exempt)
             elif quantizer is not None:
                 raise InputError("a quantizer was given with precision fp16. Pass the precision that it produces.")
             evidence.expectation = expect(eager, graph, calls, wanted, checks)
-            options = {**(lowering_options or {}), **({"dynamic_shapes": dims} if dims else {})}
-            source = Source(graph, signature.example, options)
             compilation = Compilation(self._soc, wanted, compiler_options or {})
-            this._lower(evidence, source, compilation, on_cpu)
-            return this._run_and_judge(evidence, eager[0], max_latency_ms)
+            this._lower(evidence, request.source(graph), compilation, on_cpu)
+            try:
+                return this._run_and_judge(evidence, eager[0], max_latency_ms)
+            except OutputMismatch as mismatch:
+                if not (evidence.failure_expected or this._settings.no_diagnosis):
+                    subject = Subject(request, scheme, graph, compilation, evidence, self._session, this._settings)
+                    with self._caller.progress("looking for the culprit"):
+                        diagnose(mismatch, subject, time.monotonic() - started)
+                raise
 
     def prepare(
         self,
@@ -261,7 +270,10 @@ class Pipeline:
         return execution
 
     def _profile(self, evidence: Evidence, max_latency_ms: float | None) -> None:
-        pass
+        record = evidence.record
+        before = self._caller.baseline.get(group_of(record.soc, record.target), {}).get(record.name)
+        with self._caller.progress("profiling"):
+            record_latency(record, self._session.target, self._job(evidence), self._settings, before, max_latency_ms)
 
     def _run_and_judge(self, evidence: Evidence, leaves: Sequence[Any], max_latency_ms: float | None) -> Result:
         __tracebackhide__ = True

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import shutil
 import sys
 import time
 import traceback
@@ -9,6 +11,7 @@ from hypothesis import settings
 
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.sdk import unsupported_host
+from tests.rig import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -37,17 +40,21 @@ def toolchain():
     if unsupported_host():
         pytest.skip(unsupported_host())
     load_toolchain(True)
-    from pytest_qnn import verify
     from pytest_qnn.toolchain.lower import _warm_up
 
     _warm_up()
 
 
 @pytest.fixture
-def project(toolchain, pytester, monkeypatch):
-    """A user's project: pytester, with none of this run's QNN settings in the environment."""
+def clean_environment(toolchain, monkeypatch):
+    """None of this run's own settings."""
     for name in [name for name in os.environ if name.startswith(("PYTEST_QNN_", "PYTEST_XDIST_"))]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def project(clean_environment, pytester, monkeypatch):
+    """A user's project."""
     monkeypatch.setenv("XDG_CACHE_HOME", _REAL_CACHE_HOME)  # pytester moves HOME
     monkeypatch.setenv("COLUMNS", "160")
     return pytester
@@ -88,3 +95,14 @@ def _be_pytest(out, err, args):
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+@pytest.fixture
+def rig(clean_environment, tmp_path_factory, monkeypatch):
+    """An adb server with no devices yet, and the environment that points at it."""
+    if not shutil.which("g++"):
+        pytest.skip("needs the program g++ to build the rig's runner: apt install g++")
+    with contextlib.closing(Rig(tmp_path_factory.mktemp("rig"))) as rig:
+        for name, value in rig.environment.items():
+            monkeypatch.setenv(name, value)
+        yield rig

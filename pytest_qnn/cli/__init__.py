@@ -1,1 +1,35 @@
-def main() -> int: ...
+"""The `pytest-qnn` command. Each subcommand imports what it needs when it runs, so that the quick ones stay quick."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from pytest_qnn.cli import coverage, doctor, etdump, report, run, socs
+from pytest_qnn.errors import InputError, QnnError, SetupError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit status: 0 if all is well, 1 if what was tested failed, 2 for bad input or set-up."""
+    parser = argparse.ArgumentParser(prog="pytest-qnn", description="Test PyTorch ops and models on Qualcomm's NPU.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (doctor, socs, coverage, run, etdump, report):
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    options = parser.parse_args(arguments)
+    try:
+        status: int = options.main(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (QnnError, OSError) as error:
+        print(f"pytest-qnn: {type(error).__name__}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError | SetupError | OSError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return status

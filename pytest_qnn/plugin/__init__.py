@@ -7,6 +7,7 @@ import pytest
 from pytest_qnn.plugin import fixtures, markers, outcomes, scheduling, seeds
 from pytest_qnn.plugin.golden import Goldens
 from pytest_qnn.plugin.options import pytest_addoption, pytest_load_initial_conftests
+from pytest_qnn.plugin.profiles import Profiles
 from pytest_qnn.plugin.reporting import Reporter
 from pytest_qnn.plugin.state import STATE, State
 
@@ -18,6 +19,16 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(state.close)
     markers.register(config)
     plugins: dict[str, object] = {"fixtures": fixtures, "markers": markers, "outcomes": outcomes, "seeds": seeds}
-    plugins |= {"scheduling": scheduling, "state": state, "goldens": Goldens(state), "reporter": Reporter(state)}
+    plugins |= {
+        "scheduling": scheduling,
+        "state": state,
+        "goldens": Goldens(state),
+        "profiles": Profiles(state),
+        "reporter": Reporter(state),
+    }
+    if state.settings.report and not (state.is_worker or config.getoption("help") or config.getoption("collectonly")):
+        from pytest_qnn.plugin.results import ResultsWriter
+
+        plugins["results"] = ResultsWriter(state.settings.report, state.settings.target)
     for name, plugin in plugins.items():
         config.pluginmanager.register(plugin, f"qnn-{name}")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, cast
 
 import pytest
 
@@ -18,9 +18,11 @@ from pytest_qnn.socs import Soc, find_soc
 if TYPE_CHECKING:
     from pytest_qnn.attempt import Caller
     from pytest_qnn.records import Result
+    from pytest_qnn.targets.device import Device
+    from pytest_qnn.targets.pool import Pool
     from pytest_qnn.verify import Pipeline
 
-CALLER = pytest.StashKey["Caller"]()
+CALLER: pytest.StashKey[Caller] = pytest.StashKey()
 
 
 @pytest.hookimpl(trylast=True)
@@ -53,8 +55,14 @@ def qnn_precision(request: pytest.FixtureRequest, qnn_soc: Soc) -> str:
 
 
 @pytest.fixture
-def qnn_device(qnn_soc: Soc) -> None:
-    """None on the emulator."""
+def qnn_device(request: pytest.FixtureRequest, qnn_soc: Soc) -> Iterator[Device | None]:
+    """A device with this SoC, held for the whole test; None on the emulator."""
+    state = request.config.stash[STATE]
+    if not state.settings.device:
+        yield None
+        return
+    with cast("Pool", state.session.target).hold(find_soc(qnn_soc)) as device:
+        yield device
 
 
 @pytest.fixture
@@ -63,6 +71,7 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
     item, state = request.node, request.config.stash[STATE]
     session = state.session
     from pytest_qnn.attempt import Caller
+    from pytest_qnn.progress import progress
     from pytest_qnn.verify import Pipeline
 
     # Different ids can look alike once they are made safe for a file name.
@@ -74,6 +83,8 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
         precision=parameter(item, "qnn_precision") or DEFAULT_PRECISION,
         folder=state.settings.artifacts_dir / folder,
         rerun=rerun_command(item),
+        baseline=state.baseline,
+        progress=lambda doing: progress(f"{doing}: {item.name}", state.say),
         expects_failure=lambda precision: markers.expect_failure(item, precision),
     )
     return Pipeline._within(session, markers.settings_for(item), find_soc(qnn_soc), caller)

@@ -9,27 +9,23 @@ from typing import Any
 import pytest
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.settings import FIELDS, REPEATABLE, Settings, flag_of, from_environment, resolve
+from pytest_qnn.settings import FIELDS, REPEATABLE, Settings, argparse_keywords, flag_of, from_environment, resolve
 
 SHORT = ("soc", "device", "profile")
 # Short flags that were typed, but belong to another plugin or a conftest.
 FOREIGN_FLAGS = pytest.StashKey[list[str]]()
 
 
-def _add(parser: pytest.Parser, name: str, flag: str, text: str) -> None:
-    metavar = FIELDS[name].metadata["metavar"]
-    kind: dict[str, Any] = {"action": "store_true"}
-    if metavar:
-        kind = {"action": "append" if name in REPEATABLE else "store", "metavar": metavar}
-    group = parser.getgroup("qnn", "Qualcomm NPU (pytest-qnn)")
-    group.addoption(flag, dest=f"qnn_{name}", default=None, help=text.replace("%", "%%"), **kind)
+def _add(parser: pytest.Parser, name: str, flag: str, note: str = "") -> None:
+    keywords = argparse_keywords(name)
+    keywords["help"] += note
+    parser.getgroup("qnn", "Qualcomm NPU (pytest-qnn)").addoption(flag, dest=f"qnn_{name}", **keywords)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     for name, field in FIELDS.items():
-        text = field.metadata["help"]
-        _add(parser, name, flag_of(name), text + (f". Also --{name}, if nothing else owns it" if name in SHORT else ""))
-        parser.addini(f"qnn_{name}", text, type=_ini_type(name), default=None)
+        _add(parser, name, flag_of(name), f". Also --{name}, if nothing else owns it" if name in SHORT else "")
+        parser.addini(f"qnn_{name}", field.metadata["help"], type=_ini_type(name), default=None)
 
 
 def _ini_type(name: str) -> Any:
@@ -52,7 +48,7 @@ def pytest_load_initial_conftests(
         unknown = _flags(parser.parse_known_and_unknown_args(args)[1])
         for name in typed:
             if f"--{name}" in unknown:
-                _add(parser, name, f"--{name}", f"short for {flag_of(name)}")
+                _add(parser, name, f"--{name}")
         early_config.stash[FOREIGN_FLAGS] = [name for name in typed if f"--{name}" not in unknown]
     return result
 

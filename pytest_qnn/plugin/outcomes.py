@@ -6,7 +6,7 @@ import contextlib
 import platform
 import shutil
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -15,6 +15,9 @@ from pytest_qnn.plugin.cases import parameter, rerun_command, soc_of, without_so
 from pytest_qnn.plugin.fixtures import CALLER
 from pytest_qnn.plugin.markers import UNSUPPORTED
 from pytest_qnn.plugin.state import STATE
+
+if TYPE_CHECKING:
+    from pytest_qnn.records import Record
 
 _MESSAGE_LIMIT = 4000
 
@@ -51,14 +54,15 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
             "rerun": rerun_command(item),
             "host": platform.node(),
             "toolchain": versions(),
-            "ran": bool(records),
             "records": shown,
         }
     )
-    for record in report.qnn["records"]:
+    for record in shown:
         properties = _properties(record, sum(name.startswith("qnn.soc") for name, _ in item.user_properties))
         item.user_properties += properties
         report.user_properties += properties
+        if record.profile or (record.accuracy and not record.stage):
+            report.sections.append((f"qnn: {record.soc}, {record.precision}, {record.target}", _section(record)))
     return report
 
 
@@ -95,9 +99,21 @@ def _short_traceback(item: pytest.Item, failure: pytest.ExceptionInfo[BaseExcept
     return failure.getrepr(style="short" if style == "auto" else style, tbfilter=users_frames, chain=False)
 
 
-def _properties(record: dict[str, Any], number: int) -> list[tuple[str, Any]]:
+def _properties(record: Record, number: int) -> list[tuple[str, Any]]:
     """Flat values for JUnit. A test's second module gets `qnn.soc.2`, and so on."""
-    values = {name: record[name] for name in ("soc", "target", "precision", "device")}
-    values["sqnr_db"] = (record["accuracy"] or {}).get("sqnr_db")
+    from pytest_qnn.profiling import latency
+    from pytest_qnn.records import plain
+
+    values = {name: getattr(record, name) for name in ("soc", "target", "precision", "device")}
+    values["sqnr_db"] = record.accuracy and record.accuracy.sqnr_db
+    values |= latency.properties(record.profile) if record.profile else {}
     suffix = f".{number + 1}" if number else ""
-    return [(f"qnn.{name}{suffix}", value) for name, value in values.items() if value not in (None, "")]
+    return [(f"qnn.{name}{suffix}", plain(value)) for name, value in values.items() if value not in (None, "")]
+
+
+def _section(record: Record) -> str:
+    from pytest_qnn.profiling import latency
+
+    lines = [f"accuracy: {record.accuracy}"] if record.accuracy else []
+    lines += [latency.describe(record.profile)] if record.profile else []
+    return "\n".join(lines + ([f"baseline: {record.baseline}"] if record.baseline else []))

@@ -39,6 +39,8 @@ class Reporter:
         write = terminalreporter.write_line
         terminalreporter.section("qnn")
         write(self._headline([test["toolchain"] for test in self.tests]))
+        for reason in self._state.passed_over:
+            write(f"not used: {reason}", yellow=True)
         for soc in self._state.socs:
             counts = Counter(test["outcome"] for test in self.tests if test["records"][0]["soc"] == soc)
             if counts:
@@ -57,4 +59,6 @@ class Reporter:
         settings = self._state.settings
         socs = ", ".join(f"{soc} (v{soc.htp})" for soc in self._state.socs)
         where = "compile-only: nothing is run or compared" if settings.compile_only else "on the HTP emulator"
+        if settings.device:
+            where = "on " + ", ".join(f"device {serial}" for serial in self._state.devices or settings.device)
         return f"qnn: {socs}, {where}; " + " | ".join(dict.fromkeys(map(describe_versions, toolchains)))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_qnn.errors import QnnError
+from pytest_qnn.errors import InputError, QnnError
 from pytest_qnn.plugin.options import read_settings
 from pytest_qnn.settings import resolve
-from pytest_qnn.socs import DEFAULT_SOC, Soc
+from pytest_qnn.socs import DEFAULT_SOC, Soc, parse_socs
 
 if TYPE_CHECKING:
     from pytest_qnn.session import Session
@@ -23,18 +24,24 @@ class State:
         self.config = config
         told = getattr(config, "workerinput", {}).get("qnn")
         self.is_worker = told is not None
+        self.devices: dict[str, str] = {}  # SoCs by serial
+        self.passed_over: list[str] = []
+        self.baseline: dict[str, Any] = {}
         try:
             if told:
+                self.devices, self.baseline = told["devices"], told["baseline"]
                 self.settings, self.configured = resolve((told["settings"], config.rootpath)), True
             else:
                 self.settings, self.configured = read_settings(config)
-                self._check_host()
+                self._check_setup()
+                self._read_baseline()
         except QnnError as error:
             raise pytest.UsageError(str(error)) from None
+        self._terminal = os.dup(2)  # capturing is suspended while plugins are configured
 
     @property
     def socs(self) -> tuple[Soc, ...]:
-        return self.settings.soc or (DEFAULT_SOC,)
+        return self.settings.soc or parse_socs(self.devices.values()) or (DEFAULT_SOC,)
 
     @functools.cached_property
     def session(self) -> Session:
@@ -43,17 +50,48 @@ class State:
         load_toolchain(not self.settings.no_speedups)  # before the next import, which would bring in torch noisily
         from pytest_qnn.session import Session
 
-        return Session(self.settings)
+        return Session(self.settings, self.devices)
+
+    def say(self, line: str) -> None:
+        """Write to the terminal now, past pytest's capturing. A worker's stderr is the controller's."""
+        os.write(self._terminal, f"\n{line}".encode(errors="replace"))
 
     def close(self) -> None:
+        os.close(self._terminal)
         if "session" in vars(self):
             self.session.close()
 
+    def pytest_runtest_teardown(self, item: pytest.Item) -> None:
+        if "session" in vars(self) and getattr(self.session.target, "exhausted", False):
+            item.session.shouldfail = "no QNN device is left"
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["qnn"] = {"settings": self.settings.to_plain(self.config.rootpath)}
+        node.workerinput["qnn"] = {
+            "settings": self.settings.to_plain(self.config.rootpath),
+            "devices": self.devices,
+            "baseline": self.baseline,
+        }
 
-    def _check_host(self) -> None:
+    def _read_baseline(self) -> None:
+        settings = self.settings
+        if not (settings.baseline or settings.save_baseline):
+            return
+        from pytest_qnn.profiling.baseline import group_of, read_baseline
+
+        if settings.save_baseline and settings.save_baseline.exists():
+            read_baseline(settings.save_baseline)  # find out now, not after the run, that it is some other file
+        if settings.baseline:
+            self.baseline = read_baseline(settings.baseline)
+            if missing := [
+                group for soc in self.socs if (group := group_of(soc, settings.target)) not in self.baseline
+            ]:
+                raise InputError(
+                    f"{settings.baseline} has figures for {', '.join(self.baseline) or 'nothing'}, and none for "
+                    f"{', '.join(missing)}. Record them first, with --qnn-save-baseline."
+                )
+
+    def _check_setup(self) -> None:
         """Asking for a SoC or a device where QNN cannot run is an error; merely having QNN tests is not."""
         asked = self.config.getoption("qnn_soc") or self.settings.device
         remote = any(not spec.endswith("popen") for spec in self.config.getoption("tx", None) or ())
@@ -61,3 +99,8 @@ class State:
             from pytest_qnn.toolchain.sdk import find_sdk
 
             find_sdk()
+        only_listing = self.config.getoption("help") or (self.config.getoption("collectonly") and self.settings.soc)
+        if self.settings.device and not only_listing:
+            from pytest_qnn.targets.preflight import check_devices
+
+            self.devices, self.passed_over = check_devices(self.settings)

@@ -95,10 +95,14 @@ def describe_lowering(
     ops: Iterable[str], delegated: Iterable[str], cpu: Iterable[str], count: int, precision: str
 ) -> str:
     def names(group: Iterable[str]) -> str:
-        return " ".join(name.removeprefix("aten.").removesuffix(".default") for name in group)
+        return " ".join(map(short_name, group))
 
     on_cpu = f"; on the CPU: {names(cpu)}" if names(cpu) else ""
     return f"{names(ops) or '?'} -> {names(delegated) or 'nothing'}; {plural(count, 'partition')}; {precision}{on_cpu}"
+
+
+def short_name(op: str) -> str:
+    return op.removeprefix("aten.").removesuffix(".default")
 
 
 def ops_in(line: str) -> tuple[list[str], list[str]]:

@@ -39,7 +39,8 @@ class ProgramCache:
             facts: dict[str, Any] = {
                 name: tuple(v) if isinstance(v, list) else v for name, v in json.loads(header).items()
             }
-            program = Program(**facts | {"pte": pte, "soc": find_soc(facts["soc"]), "cached": True})
+            facts.update(pte=pte, soc=find_soc(facts["soc"]), cached=True)
+            program = Program(**facts)
         except (OSError, ValueError, TypeError):
             return None
         with contextlib.suppress(OSError):

@@ -16,6 +16,9 @@ from pytest_qnn.toolchain import graphs, shortcuts
 from pytest_qnn.toolchain.inputs import Signature, check_tensor, output_leaves
 from pytest_qnn.toolchain.loading import quiet
 
+# In a node's meta: the name that it had when it was captured. Most of the quantizer's passes hand it on.
+ORIGIN = "qnn_origin"
+
 
 class _TensorsOnly(torch.nn.Module):
     """The model behind a flat signature: a device's runner takes and returns nothing but tensors."""
@@ -99,6 +102,8 @@ def capture(
     shared = _take_ownership(module)
     if not training and graphs.mutated_roots(module):
         module = _write_state_last(module, signature.example, dims)
+    for node in module.graph.nodes:
+        node.meta[ORIGIN] = node.name
     return module, shared
 
 

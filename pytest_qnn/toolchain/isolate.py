@@ -15,6 +15,7 @@ import pickle
 import signal
 import sys
 import tempfile
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
@@ -33,6 +34,11 @@ class ChildFailure(Exception):
         super().__init__(message)
         self.log = log
         self.timed_out = timed_out
+
+
+def _reap(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
 
 
 class Child:
@@ -83,9 +89,9 @@ class Child:
 
     def close(self) -> None:
         if self._pid and self._owner == os.getpid():
-            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+            with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
-                os.waitpid(self._pid, 0)
+            threading.Thread(target=_reap, args=[self._pid], daemon=True).start()  # freeing its memory takes 50 ms
         self._pid = 0
         self._pipe.close()
         self._log.close()

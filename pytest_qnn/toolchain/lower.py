@@ -7,6 +7,7 @@ import functools
 import gc
 import inspect
 import re
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from pytest_qnn.records import Program
 from pytest_qnn.socs import Soc, find_soc
 from pytest_qnn.toolchain import lowered, nativelog, shortcuts
 from pytest_qnn.toolchain.isolate import Child, ChildFailure
+from pytest_qnn.toolchain.loading import quiet
 
 Recipe = Callable[[Any], Any]
 _PARTITIONER_OPTIONS = ("skip_node_id_set", "skip_node_op_set", "skip_mutable_buffer")
@@ -34,6 +36,9 @@ class Compilation:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def specs(self) -> Any:
+        return self._make_specs() if self.options else list(_plain_specs(self.soc, self.precision))
+
+    def _make_specs(self) -> Any:
         from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 
         for_htp, for_qnn = _spec_functions()
@@ -81,32 +86,51 @@ class Lowerer:
         """`graph_key` is the source's fingerprint: only equal graphs and weights share an edge program."""
         if not (self._speedups and graph_key):
             return self.lower_with(source.lower, compilation, timeout)
+        if not compilation.options:
+            with quiet():
+                shortcuts.decode_ahead(compilation.specs())
         if graph_key not in self._kept or not self._kept[graph_key].alive:
             self.close()
             options = {name: value for name, value in source.all_options.items() if name in _PARTITIONER_OPTIONS}
             edge = shortcuts.SharedEdge(source.lower, options)
-            self._kept[graph_key] = self._fork(lambda wanted: edge.lower(wanted.specs()), defer_code=True)
+
+            def lower(wanted: Compilation) -> dict[str, Any]:
+                with shortcuts.deferred_code():
+                    return _finish(_compile(edge.lower, wanted))
+
+            self._kept[graph_key] = self._fork(lower)
         return _ask(self._kept[graph_key], compilation, compilation, timeout)
 
     def lower_with(self, recipe: Recipe, compilation: Compilation, timeout: float) -> Program:
-        # A user's recipe may print or pickle graphs, which needs their code.
-        with contextlib.closing(self._fork(lambda _: recipe(compilation.specs()), defer_code=False)) as child:
+        """A user's recipe may print or pickle graphs, so their code is not deferred."""
+        with contextlib.closing(self._fork(lambda _: _finish(_compile(recipe, compilation)))) as child:
             return _ask(child, None, compilation, timeout)
 
     def close(self) -> None:
         while self._kept:
             self._kept.popitem()[1].close()
 
-    def _fork(self, lower: Callable[[Any], Any], *, defer_code: bool) -> Child:
+    def _fork(self, lower: Callable[[Any], Any]) -> Child:
         def speed_up() -> None:
             gc.set_threshold(200_000)
             shortcuts.patch_child()
-            if defer_code:
-                shortcuts.defer_code_generation()
 
         if self._speedups:
             _warm_up()
-        return Child(lambda request: _finish(lower(request)), speed_up if self._speedups else None)
+        return Child(lower, speed_up if self._speedups else None)
+
+
+@functools.cache
+def _plain_specs(soc: Soc, precision: Precision) -> Any:
+    return Compilation(soc, precision)._make_specs()
+
+
+def _compile(recipe: Recipe, compilation: Compilation) -> Any:
+    if not (compilation.options.get("online_prepare") or compilation.options.get("more_socs")):
+        return recipe(compilation.specs())
+    # These pass through a forward.dlc in the working directory, which parallel workers would overwrite.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        return recipe(compilation.specs())
 
 
 def _ask(child: Child, request: Any, compilation: Compilation, timeout: float) -> Program:
@@ -165,8 +189,6 @@ def _warm_up() -> None:
     from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
     from executorch.backends.qualcomm.utils.utils import qnn_edge_config
     from executorch.exir import to_edge
-
-    from pytest_qnn.toolchain.loading import quiet
 
     with quiet(), torch.random.fork_rng(devices=[]):
         model = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.ReLU())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 
 # All of these appear in healthy runs.
 _NOISE = re.compile(
@@ -13,10 +14,12 @@ _NOISE = re.compile(
 _NATIVE_ERROR = re.compile(r"\[ERROR\] \[Qnn ExecuTorch\]:\s*(?:<E>)?\s*(.*)")
 _DECISION = re.compile(r"\[QnnPartitioner\] (\S+) \| (.*)")
 _BOILERPLATE = re.compile(r"validateOpConfig failed|Failed to validate op|validation failed")
+_SUPPORTED_TYPES = re.compile(r"Supported I/O datatype sets.*")  # it runs to pages
 _ADVICE = {
     "expected >= 73": "this needs HTP v73 or later; use 8-bit weights and matmuls on this SoC",
     "doesn't support FP16": "this SoC has no fp16; quantize the op",
-    "incorrect Rank": "HTP limits this op's rank; reshape the tensor to fewer dimensions",
+    "incorrect Rank": "HTP takes only some ranks for this op; reshape the tensor",
+    "Unsupported input/output datatypes": "HTP lacks this op for these types; cast the operands, or change precision",
     "only have static dimensions": "HTP takes only static shapes for this op",
     "bad scale": "a tensor's range is infinite; check the calibration data",
     "could not create op": "the op passed validation, but HTP could not build it; rewrite it or keep it on the CPU",
@@ -51,7 +54,8 @@ def rejections(log: str) -> dict[str, str]:
             op, outcome = decision.groups()
             if outcome == "False":
                 specific = [error for error in errors if not _BOILERPLATE.search(error)]
-                reason = " ".join(dict.fromkeys(specific or errors))[:300] or "the backend's op builder declined it"
+                reason = " ".join(dict.fromkeys(specific or errors)) or "the backend's op builder declined it"
+                reason = textwrap.shorten(_SUPPORTED_TYPES.sub("", reason), 300)
                 meaning = advice(reason)
                 reasons.setdefault(op, f"{reason} ({meaning})" if meaning else reason)
             elif outcome.startswith(("Skipped", "No node visitor", "Forced Fallback")):

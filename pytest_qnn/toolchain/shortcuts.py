@@ -1,16 +1,17 @@
 """Everything that reaches into torch's or ExecuTorch's internals to save time.
 
 None of it changes what is compiled; `benchmarks/equivalence.py` compares it with the stock path. It applies
-only to the releases in CHECKED. The patches are made in the forked child that lowers one module and dies, so
+only to the releases in CHECKED. Lasting patches are made in the forked child that lowers one module and dies, so
 they never touch the user's process, and what they remember cannot outlive a custom op registered later.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ _MATCHED_BY_SOURCE = tuple(
 )
 _ARITHMETIC = ("aten.add", "aten.sub", "aten.rsub", "aten.mul", "aten.div")
 _FP16_MAX = 65504
+_decoded_options: dict[bytes, Any] = {}
 
 
 def available() -> bool:
@@ -52,6 +54,14 @@ def lowers_like_strict_export(module: Any) -> bool:
     return available()
 
 
+def decode_ahead(specs: Any) -> None:
+    """Each decoding starts flatc. What is decoded here, the children that are forked later inherit."""
+    from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+
+    if (data := specs[0].value) not in _decoded_options:
+        _decoded_options[data] = flatbuffer_to_option(data)
+
+
 def patch_child() -> None:
     """Scan the op registry and decode the compiler options once, not dozens of times."""
     import torch
@@ -60,8 +70,14 @@ def patch_child() -> None:
 
     utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
 
-    decode = functools.cache(qc_schema_serialize._convert_to_object)  # each call starts flatc
-    qc_schema_serialize._convert_to_object = lambda *args: copy.deepcopy(decode(*args))
+    decode = qc_schema_serialize._convert_to_object
+
+    def decode_once(data: bytes, *schema: Any) -> Any:
+        if data not in _decoded_options:
+            _decoded_options[data] = decode(data, *schema)
+        return copy.deepcopy(_decoded_options[data])
+
+    qc_schema_serialize._convert_to_object = decode_once
 
     stock_py_impl = torch._ops.OperatorBase.py_impl
 
@@ -80,12 +96,13 @@ def patch_child() -> None:
     torch._ops.OperatorBase.py_impl = py_impl  # type: ignore[assignment]
 
 
-def defer_code_generation() -> None:
+@contextlib.contextmanager
+def deferred_code(wanted: bool = True) -> Iterator[None]:
     """Passes regenerate a graph's Python code some 440 times per lowering, and hardly any of it is run."""
     from torch.fx import GraphModule
     from torch.fx.graph import _PyTreeCodeGen
 
-    generate = GraphModule.recompile
+    generate, stock_code = GraphModule.recompile, GraphModule.code
 
     def run_fresh(module: Any, *args: Any, **kwargs: Any) -> Any:
         generate(module)
@@ -102,8 +119,12 @@ def defer_code_generation() -> None:
             generate(module)
         return module._code
 
-    GraphModule.recompile = recompile  # type: ignore[assignment]
-    GraphModule.code = property(code)  # type: ignore[assignment]
+    if wanted and available():
+        GraphModule.recompile, GraphModule.code = recompile, property(code)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        GraphModule.recompile, GraphModule.code = generate, stock_code  # type: ignore[method-assign]
 
 
 class SharedEdge:

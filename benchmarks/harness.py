@@ -1,0 +1,43 @@
+"""Running a benchmark's parts in processes of their own."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).parent.parent
+
+
+class Finished(NamedTuple):
+    seconds: float
+    peak_gb: float  # of the largest process
+
+
+def start(log: Path, *arguments: object) -> subprocess.Popen[bytes]:
+    with log.open("wb") as file:
+        return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, stdout=file, stderr=file)
+
+
+def run(folder: Path, *arguments: object, expect: int = 0) -> Finished:
+    """Run Python with these arguments. A part that fails ends the benchmark, with its log."""
+    started, process = time.monotonic(), start(folder / "log", *arguments)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != expect:
+        sys.exit(f"{(folder / 'log').read_text()[-4000:]}\n{arguments} exited with {process.returncode}")
+    return Finished(time.monotonic() - started, usage.ru_maxrss / 2**20)
+
+
+def pytest_arguments(folder: Path, *arguments: object) -> list[object]:
+    places = [f"--qnn-cache-dir={folder / 'cache'}", f"--qnn-artifacts-dir={folder / 'artifacts'}"]
+    return ["-m", "pytest", "-q", "-p", "no:cacheprovider", *places, *arguments]
+
+
+def time_tests(folder: Path, *arguments: object) -> dict[str, float]:
+    """Each test's seconds from set-up to teardown, as pytest reports them."""
+    run(folder, *pytest_arguments(folder, f"--junitxml={folder / 'junit.xml'}", *arguments))
+    cases = ElementTree.parse(folder / "junit.xml").iter("testcase")
+    return {case.attrib["name"]: float(case.attrib["time"]) for case in cases}

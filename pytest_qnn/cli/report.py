@@ -1,0 +1,59 @@
+"""Merge the results of several jobs into one page, a Markdown summary and CSV; or compare them with an earlier run."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections import Counter
+from pathlib import Path
+
+from pytest_qnn.cli.flags import add_settings, given_settings
+from pytest_qnn.errors import InputError
+from pytest_qnn.files import write_atomically
+from pytest_qnn.reports import page, summary
+from pytest_qnn.reports.changes import KINDS, REGRESSIONS, find_changes
+from pytest_qnn.reports.results import FILE, read_results, write_results
+from pytest_qnn.settings import resolve_arguments
+from pytest_qnn.tables import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="what --qnn-report wrote")
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="where the merged report goes")
+    parser.add_argument(
+        "--compare", nargs="+", type=Path, metavar="DIR", help="an earlier run; a regression exits with 1"
+    )
+    parser.add_argument("--max-sqnr-drop", type=float, default=3.0, metavar="DB", help="default: 3")
+    add_settings(parser, "max_slowdown")
+
+
+def main(options: argparse.Namespace) -> int:
+    output, inputs = options.output, [*options.folders, *(options.compare or ())]
+    if not (output or options.compare):
+        raise InputError("pass --output DIR to write a report, or --compare DIR to list what changed.")
+    if output and any(path.resolve() in (output.resolve(), output.resolve() / FILE) for path in inputs):
+        raise InputError(
+            f"{output} is one of the inputs, and its results would be overwritten. Choose another --output."
+        )
+    if not 0 <= options.max_sqnr_drop < math.inf:
+        raise InputError("--max-sqnr-drop must be a number of at least 0.")
+    results, changes = read_results(options.folders), None
+    for source in results.incomplete:
+        print(f"warning: {source} is from a run that did not reach its end")
+    if options.compare:
+        earlier = read_results(options.compare).rows
+        if not {(r["soc"], r["target"]) for r in earlier} & {(r["soc"], r["target"]) for r in results.rows}:
+            raise InputError("the two runs share no SoC and target, so nothing can be compared. Check the folders.")
+        threshold = resolve_arguments(given_settings(options)).max_slowdown
+        changes = find_changes(earlier, results.rows, options.max_sqnr_drop, threshold)
+        for change in changes:
+            print(printable(f"{change.kind}: {change.name} ({change.soc}, {change.target}): {change.detail}"))
+        counts = Counter(change.kind for change in changes)
+        print(", ".join(f"{counts[kind]} {kind}" for kind in KINDS))
+    if output:
+        write_results(output, results.rows, complete=not results.incomplete)
+        write_atomically(output / "index.html", page.render(results, changes))
+        write_atomically(output / "summary.md", summary.markdown(results, changes))
+        write_atomically(output / "results.csv", summary.csv(results.rows))
+        print(f"{len(results.rows)} results in {output / 'index.html'}, with summary.md, results.csv and {FILE}")
+    return 1 if any(change.kind in REGRESSIONS for change in changes or ()) else 0

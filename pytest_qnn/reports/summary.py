@@ -1,0 +1,67 @@
+"""Results as Markdown for a job page, and as CSV."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from pytest_qnn.reports.changes import KINDS, Change
+from pytest_qnn.reports.results import OUTCOMES, Results, Row
+from pytest_qnn.tables import csv_text
+from pytest_qnn.toolchain.sdk import describe_versions
+
+# A job page takes at most 1 MiB.
+_LISTED = 50
+
+
+def markdown(results: Results, changes: list[Change] | None) -> str:
+    rows = results.rows
+    counts = Counter((row["target"], row["soc"], row["outcome"]) for row in rows)
+    present = [outcome for outcome in OUTCOMES if any(key[2] == outcome for key in counts)]
+    places = sorted({key[:2] for key in counts})
+    toolchains = dict.fromkeys(describe_versions(row["toolchain"]) for row in rows if row["toolchain"])
+    parts = ["## QNN results", *(f"Toolchain: {as_text(toolchain)}" for toolchain in toolchains)]
+    parts += [f"**Incomplete run:** {as_text(source)}" for source in results.incomplete]
+    parts.append(_table(["target", "SoC", *present], ([*at, *(counts[*at, o] for o in present)] for at in places)))
+    if failed := [[r["name"], r["soc"], r["target"], r["message"]] for r in rows if r["outcome"] == "failed"]:
+        parts += _listing("Failed", failed)
+    for kind in KINDS:
+        if some := [change[1:] for change in changes or () if change.kind == kind]:
+            parts += _listing(f"Since the earlier run: {kind}", some)
+    if changes == []:
+        parts.append("Nothing changed since the earlier run.")
+    return "\n\n".join(parts) + "\n"
+
+
+def csv(rows: Iterable[Row]) -> str:
+    plain = ("name", "op", "soc", "precision", "target", "device", "outcome", "stage", "partitions")
+    return csv_text(
+        [*plain, "ops", "sqnr_db", "latency_p50_ms", "toolchain", "message"],
+        (
+            [
+                *(row[name] for name in plain),
+                " ".join(map(str, row["ops"])),
+                (row["accuracy"] or {}).get("sqnr_db"),
+                (row["profile"] or {}).get("p50_ms"),
+                describe_versions(row["toolchain"]),
+                row["message"],
+            ]
+            for row in rows
+        ),
+    )
+
+
+def as_text(value: object) -> str:
+    """One line that Markdown shows as it is: no markup, links or mentions."""
+    line = str(value).strip().partition("\n")[0].replace("\r", " ")[:200]
+    return re.sub(r"[!#$&*:<>@\[\\\]_`|~]|(?<=www)\.", lambda match: f"&#{ord(match[0])};", line)
+
+
+def _listing(title: str, rows: Sequence[Sequence[object]]) -> list[str]:
+    more = [f"... and {len(rows) - _LISTED} more"] if len(rows) > _LISTED else []
+    return [f"### {title} ({len(rows)})", _table(["test", "SoC", "target", "detail"], rows[:_LISTED]), *more]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(as_text, row)) + " |" for row in (header, ["---"] * len(header), *rows))
