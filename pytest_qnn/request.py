@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +41,8 @@ class Request:
             batches: Iterable[Tensors] = [self.signature.finite(call, "the calibration data") for call in self.calls]
         else:
             batches = self.signature.calibration(self.calibration, same_shapes=self.dims is None)
-        with shortcuts.deferred_code(self.speedups and scheme.quantizer is None):
+        quick = self.speedups and shortcuts.available() and scheme.quantizer is None
+        with shortcuts.quick_quantization() if quick else contextlib.nullcontext():
             converted = quantize.convert(quantize.prepare(graph, self.soc, scheme), batches)
         for part in converted.modules():
             if isinstance(part, GraphModule):

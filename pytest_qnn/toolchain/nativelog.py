@@ -14,7 +14,7 @@ _NOISE = re.compile(
 _NATIVE_ERROR = re.compile(r"\[ERROR\] \[Qnn ExecuTorch\]:\s*(?:<E>)?\s*(.*)")
 _DECISION = re.compile(r"\[QnnPartitioner\] (\S+) \| (.*)")
 _BOILERPLATE = re.compile(r"validateOpConfig failed|Failed to validate op|validation failed")
-_SUPPORTED_TYPES = re.compile(r"Supported I/O datatype sets.*")  # it runs to pages
+_SUPPORTED_TYPES = re.compile(r" There is a mismatch for the combination.*")  # their list runs to pages
 _ADVICE = {
     "expected >= 73": "this needs HTP v73 or later; use 8-bit weights and matmuls on this SoC",
     "doesn't support FP16": "this SoC has no fp16; quantize the op",

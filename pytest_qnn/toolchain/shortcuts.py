@@ -97,7 +97,31 @@ def patch_child() -> None:
 
 
 @contextlib.contextmanager
-def deferred_code(wanted: bool = True) -> Iterator[None]:
+def quick_quantization() -> Iterator[None]:
+    """For as long as our own quantizer works in the user's process."""
+    from unittest import mock
+
+    from torchao.quantization.pt2e import qat_utils
+
+    fold = qat_utils._fold_conv_bn_qat_helper
+
+    def idle(*_: Any, **__: Any) -> list[Any]:
+        return []
+
+    # For any BatchNorm, torchao spends a minute exporting QAT patterns. In each, it follows a division or a sum.
+    def fold_only_what_can_match(module: Any, *args: Any, **kwargs: Any) -> Any:
+        sources = [str(node.args[0].target) for node in module.graph.nodes if qat_utils._is_bn_node(node)]
+        if any(source.startswith(_ARITHMETIC) for source in sources):
+            return fold(module, *args, **kwargs)
+        with mock.patch.multiple(qat_utils, _get_aten_graph_module_for_pattern=idle, replace_pattern_with_filters=idle):
+            return fold(module, *args, **kwargs)
+
+    with deferred_code(), mock.patch.object(qat_utils, "_fold_conv_bn_qat_helper", fold_only_what_can_match):
+        yield
+
+
+@contextlib.contextmanager
+def deferred_code() -> Iterator[None]:
     """Passes regenerate a graph's Python code some 440 times per lowering, and hardly any of it is run."""
     from torch.fx import GraphModule
     from torch.fx.graph import _PyTreeCodeGen
@@ -119,8 +143,7 @@ def deferred_code(wanted: bool = True) -> Iterator[None]:
             generate(module)
         return module._code
 
-    if wanted and available():
-        GraphModule.recompile, GraphModule.code = recompile, property(code)  # type: ignore[assignment]
+    GraphModule.recompile, GraphModule.code = recompile, property(code)  # type: ignore[assignment]
     try:
         yield
     finally:

@@ -45,6 +45,8 @@ def _precisions(name, case, asked):
 def pytest_itemcollected(item):
     if since := re.search(r"(?:^|/)htp/(v\d\d)/", item.path.as_posix()):
         item.add_marker(pytest.mark.qnn_requires(htp=f">={since[1]}"))
+    if item.path.parent.name == "utils":
+        item.add_marker(pytest.mark.filterwarnings("ignore"))  # ExecuTorch's utilities warn about their own internals
 
 
 @pytest.fixture

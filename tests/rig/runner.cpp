@@ -137,6 +137,13 @@ int main(int count, char** words) {
   bool reshaped = !flags["input_shape_path"].empty() && !flags["output_shape_path"].empty();
   auto input_shapes = shapes_in(flags["input_shape_path"]), output_shapes = shapes_in(flags["output_shape_path"]);
   auto meta = module.method_meta(*name).get();
+  std::vector<extension::TensorPtr> unplanned;  // outputs that the program has no memory for
+  for (size_t i = 0; i < meta.num_outputs(); i++) {
+    auto info = meta.output_tensor_meta(i);
+    if (!info.ok() || info->is_memory_planned()) continue;
+    unplanned.push_back(extension::empty({info->sizes().begin(), info->sizes().end()}, info->scalar_type()));
+    require(module.set_output(*name, unplanned.back(), i) == runtime::Error::Ok, "Failed to set output tensor");
+  }
   Strings lines = lines_of(flags["input_list_path"]);
   double milliseconds = 0;
   for (size_t line = 0; line < lines.size(); line++) {

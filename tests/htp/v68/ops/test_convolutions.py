@@ -66,6 +66,7 @@ def test_conv1d(case):
     pointwise=but(CONV2D, kernel_size=1),
     reflect_padding=but(CONV2D, padding=1, padding_mode="reflect"),
     stride=but(CONV2D, kernel_size=(2, 3), stride=(2, 3), padding=(0, 1)),
+    wide_dilation=but(CONV2D, randn(1, 2048, 2, 2), in_channels=2048, dilation=24, padding=24).at("fp16"),
     **weights(CONV2D),
 )
 def test_conv2d(case):

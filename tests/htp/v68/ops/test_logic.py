@@ -54,6 +54,12 @@ def test_bitwise_and(case):
     case.verify(torch.bitwise_and)
 
 
+@cases(main=MASK)
+@refusal("main", "bitwise_not.default: Skipped")
+def test_bitwise_not(case):
+    case.verify(torch.bitwise_not)
+
+
 @cases(main=given(MASK, MASK), int32=given(INTS, INTS))
 def test_bitwise_or(case):
     case.verify(torch.bitwise_or)

@@ -1,0 +1,82 @@
+"""Each model at fp16 and at a fitting quantized precision, calibrated on other inputs than the one verified."""
+
+import copy
+
+import pytest
+import torch
+
+from pytest_qnn import OutputMismatch
+from tests.models import zoo
+
+
+def calibration(inputs):
+    return torch.utils.data.DataLoader([inputs(number) for number in range(1, 9)], batch_size=None)
+
+
+def verify(export_and_verify, load):
+    model, inputs = load()
+    result = export_and_verify(model, inputs(0), calibration=calibration(inputs))
+    assert (result.partitions, result.cpu_ops) == (1, ())
+
+
+def at(*precisions):
+    return pytest.mark.parametrize("qnn_precision", precisions, indirect=True)
+
+
+@at("fp16", "16a8w")
+def test_dinov2(export_and_verify, qnn_precision):
+    verify(export_and_verify, zoo.dinov2)
+
+
+@at("fp16", "16a8w")
+def test_gpt2_block(export_and_verify, qnn_precision):
+    verify(export_and_verify, zoo.gpt2_block)
+
+
+@at("fp16", "16a8w")
+def test_minilm(export_and_verify, qnn_precision):
+    verify(export_and_verify, zoo.minilm)
+
+
+@at("fp16", "8a8w")
+def test_resnet50(export_and_verify, qnn_precision):
+    verify(export_and_verify, zoo.resnet50)
+
+
+@at("fp16", "16a8w")
+def test_whisper_encoder(export_and_verify, qnn_precision):
+    verify(export_and_verify, zoo.whisper_encoder)
+
+
+@pytest.mark.parametrize(
+    ("load", "layer", "qnn_precision"),
+    [
+        pytest.param(load, layer, precision, id=f"{load.__name__}-{precision}")
+        for load, layer, quantized in [
+            (zoo.resnet50, "resnet.encoder.stages.2.layers.1.layer.1.convolution", "8a8w"),
+            (zoo.minilm, "encoder.layer.3.attention.self.value", "16a8w"),
+        ]
+        for precision in ("fp16", quantized)
+    ],
+    indirect=["qnn_precision"],
+)
+def test_one_corrupted_layer_on_the_target_fails(qnn_pipeline, load, layer, qnn_precision, monkeypatch):
+    """The references stay healthy: only the graph that is lowered gets one layer's output channels out of order."""
+    from pytest_qnn.request import Request
+    from pytest_qnn.toolchain import graphs
+
+    def corrupted(request, graph):
+        graph = copy.deepcopy(graph)
+        (node,) = [node for node in graph.graph.nodes if graphs.is_op(node) and graphs.module_path(node) == layer]
+        stored = node.args[1].args[0] if graphs.is_dequantize(node.args[1]) else node.args[1]
+        weight = graphs.attribute(graph, stored)
+        weight.data = weight.data.roll(1, 0)
+        return healthy(request, graph)
+
+    healthy = Request.source
+    monkeypatch.setattr(Request, "source", corrupted)
+    model, inputs = load()
+    with pytest.raises(OutputMismatch) as caught:
+        qnn_pipeline.export_and_verify(model, inputs(0), calibration=calibration(inputs))
+    print(caught.value)
+    assert (caught.value.blame, caught.value.culprit.module) == ("backend", layer)
