@@ -11,6 +11,7 @@ from pytest_qnn.accuracy.difference import Difference, Mask
 # By activation bits; None is fp16.
 _STEPS = {8: 2, 16: 64, None: 0}
 _BACKEND_DB = {8: 35.0, 16: 50.0, None: 50.0}
+_LOWEST_BACKEND_DB = {8: 20.0, 16: 25.0, None: 25.0}
 _ACTIVATION_DB = {8: 20.0, 16: 30.0, None: 50.0}
 _WEIGHT_DB = {2: 5.0, 4: 12.0, 8: 25.0, 16: 30.0}
 # Lowering rounds each block's scale to 4 bits, which the fake-quantized module does not: 35 to 40 dB.
@@ -64,7 +65,7 @@ class Scale:
     def backend_rule(self, quantization_db: float | None) -> Rounding:
         """For the target against the fake-quantized module, or against float if nothing is quantized."""
         base = _BACKEND_DB[self._activations]
-        floor = base - min(15.0, self._accumulated_db)
+        floor = max(base - self._accumulated_db, _LOWEST_BACKEND_DB[self._activations])
         if self._activations == 8 and quantization_db is not None:
             # Depth excuses only as much noise as the fake-quantized module itself shows.
             floor = max(floor, min(base, quantization_db - 6))

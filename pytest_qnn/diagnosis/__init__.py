@@ -34,7 +34,7 @@ def diagnose(mismatch: OutputMismatch, subject: Subject, test_seconds: float) ->
 
 
 def _text(mismatch: OutputMismatch, finding: Finding, trace: Trace) -> str:
-    lines = [f"culprit: no single op; {finding.reason}"]
+    lines = [f"culprit: {finding.reason}"]
     if culprit := mismatch.culprit:
         place = " ".join(
             filter(None, [culprit.module and f"in {culprit.module}", culprit.location and f"at {culprit.location}"])

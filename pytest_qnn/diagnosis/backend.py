@@ -55,7 +55,9 @@ def _from_taps(trace: Trace, on_target: dict[Node, torch.Tensor]) -> Finding:
     }
     wrong = {tap: alone[tap].sqnr_db for tap in trace.taps if not _is_rounding(trace, tap, alone[tap], len(tap.parts))}
     if not wrong:
-        return Finding(None, "each op is within rounding on its own inputs, and the small errors add up", figures)
+        return Finding(
+            None, "no single op; each op is within rounding on its own inputs, and the small errors add up", figures
+        )
     first = next(tap for tap, db in wrong.items() if db <= max(min(wrong.values()), 0) + _NEAR_THE_WORST_DB)
     reason = f"given the target's own inputs, its output is off by {wrong[first]:.1f} dB: a step change, not rounding"
     others = [tap.label for tap in wrong if tap.op is not first.op]
@@ -76,13 +78,18 @@ def _by_bisection(trace: Trace, deadline: float) -> Finding:
         seen[tap] = difference.sqnr_db
         return not _is_rounding(trace, tap, difference, index + 1)
 
-    index = bisect.bisect_left(range(len(trace.taps)), True, key=wrong_up_to)
+    try:
+        index = bisect.bisect_left(range(len(trace.taps)), True, key=wrong_up_to)
+    except TimeoutError:
+        index = None
     figures: dict[Tap, tuple[float, float | None]] = {tap: (seen[tap], None) for tap in trace.taps if tap in seen}
+    if index is None:
+        return Finding(None, "not found in time; the fault lies where the figures fall", figures)
     if index == len(trace.taps):
-        return Finding(None, "the fault does not show when the graph is cut short", figures)
+        return Finding(None, "not found; the fault does not show when the graph is cut short", figures)
     tap = trace.taps[index]
     if index and seen.get(trace.taps[index - 1], 200) - seen[tap] < _NEAR_THE_WORST_DB:
-        return Finding(None, "the error grows a little at each op", figures)
+        return Finding(None, "no single op; the error grows a little at each op", figures)
     return Finding(tap, "the graph is right up to the op before, and wrong with this one; they may be fused", figures)
 
 

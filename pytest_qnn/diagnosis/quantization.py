@@ -54,7 +54,7 @@ def find(trace: Trace, deadline: float) -> Finding:
             cause = f"its {bits}-bit weights are too coarse" if bits else "it magnifies the rounding of its inputs"
             return Finding(tap, f"{cause}: the signal falls to {so_far[tap]:.1f} dB here", figures, advice)
         best_before = min(best_before, so_far[tap])
-    return Finding(None, "no tensor loses much by itself, and the rounding adds up", figures, advice)
+    return Finding(None, "no single op; no tensor loses much by itself, and the rounding adds up", figures, advice)
 
 
 def _unrounded(trace: Trace, dequantize: Node) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch.fx import GraphModule
 
 from pytest_qnn.accuracy.verdict import Expectation, judge
+from pytest_qnn.errors import ExecutionError, LoweringError
 from pytest_qnn.evidence import Evidence
 from pytest_qnn.pte import read_method
 from pytest_qnn.request import Request
@@ -43,6 +44,13 @@ class Subject:
 
     def run(self, graph: GraphModule, deadline: float) -> list[Tensors]:
         """Lower another graph as the failed one was lowered, and run it on the same target and inputs."""
+        try:
+            return self._run(graph, deadline)
+        except (LoweringError, ExecutionError):
+            self._until(deadline)  # it is the search's time that is up, and --qnn-timeout would not help
+            raise
+
+    def _run(self, graph: GraphModule, deadline: float) -> list[Tensors]:
         program = self.session.lower(self.request.source(graph), self.compilation, self._until(deadline))
         check_delegated(program, program.cpu_ops)
         calls = self.request.calls

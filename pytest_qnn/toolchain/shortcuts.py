@@ -14,6 +14,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from pytest_qnn.toolchain.sdk import package_version
 
@@ -99,8 +100,6 @@ def patch_child() -> None:
 @contextlib.contextmanager
 def quick_quantization() -> Iterator[None]:
     """For as long as our own quantizer works in the user's process."""
-    from unittest import mock
-
     from torchao.quantization.pt2e import qat_utils
 
     fold = qat_utils._fold_conv_bn_qat_helper
@@ -160,16 +159,20 @@ class SharedEdge:
         self._stock_lowering = stock_lowering
         self._partitioner_options = partitioner_options
         self._edge: Any = None
+        self._annotations: dict[Any, dict[str, Any]] = {}
+        self._weights: object = None
 
     def lower(self, specs: Any) -> Any:
         from executorch.backends.qualcomm.utils import utils
         from executorch.exir.program import _program
 
-        if self._edge is None:
+        if self._edge is None or self._weights != _weight_versions(self._edge):
             return self._lower_and_note(specs)
+        for node, noted in self._annotations.items():  # BatchNorm's builder, for one, rewrites a scale in place
+            node.meta.update({key: copy.copy(value) for key, value in noted.items()})
         methods = self._edge.methods
-        _program._gen_edge_manager_for_partitioners = lambda *_: self._edge
-        with utils.QnnManagerContext(dict.fromkeys(methods, specs)):
+        ready = mock.patch.object(_program, "_gen_edge_manager_for_partitioners", lambda *_: self._edge)
+        with ready, utils.QnnManagerContext(dict.fromkeys(methods, specs)):
             return _program.to_edge_transform_and_lower(
                 {name: self._edge.exported_program(name) for name in methods},
                 partitioner={name: [utils.QnnPartitioner(specs, **self._partitioner_options)] for name in methods},
@@ -182,8 +185,13 @@ class SharedEdge:
         to_backend = EdgeProgramManager.to_backend
 
         def note(edge: Any, partitioner: Any) -> Any:
-            if not _a_pass_sees_the_soc():
-                self._edge = edge
+            if self._edge is None and not _a_pass_sees_the_soc():
+                self._edge, self._weights = edge, _weight_versions(edge)
+                self._annotations = {
+                    node: {key: copy.copy(value) for key, value in node.meta.items() if type(value) in (dict, list)}
+                    for name in edge.methods
+                    for node in edge.exported_program(name).graph.nodes
+                }
             return to_backend(edge, partitioner)
 
         EdgeProgramManager.to_backend = note
@@ -191,6 +199,16 @@ class SharedEdge:
             return self._stock_lowering(specs)
         finally:
             EdgeProgramManager.to_backend = to_backend
+
+
+def _weight_versions(edge: Any) -> object:
+    """It changes if a lowering writes to a weight or drops one, and then the edge program is of no more use."""
+    programs = [edge.exported_program(name) for name in sorted(edge.methods)]
+    return [
+        (name, id(tensor), getattr(tensor, "_version", 0))
+        for program in programs
+        for name, tensor in (*program.state_dict.items(), *program.constants.items())
+    ]
 
 
 def _a_pass_sees_the_soc() -> bool:

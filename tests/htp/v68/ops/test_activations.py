@@ -37,6 +37,11 @@ from tests.htp.cases import (
 WIDE = randn(2, 3, 4, 5, scale=3)
 
 
+class Pooler(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(384, 384), nn.Tanh())
+
+
 @cases(main=WIDE, alpha=given(WIDE, alpha=0.3))
 def test_elu(case):
     case.verify(F.elu)
@@ -113,7 +118,9 @@ def test_softmax(case):
     case.verify(torch.softmax)
 
 
-@cases(main=X, **ranks(randn, 5))
+@cases(
+    main=X, after_linear=given(randn(1, 384, scale=0.1)).of(Pooler), small=randn(4, 16, scale=0.1), **ranks(randn, 5)
+)
 def test_tanh(case):
     case.verify(torch.tanh)
 

@@ -73,14 +73,15 @@ def test_avg_pool2d(case):
     case.verify(F.avg_pool2d)
 
 
-@cases(main=given(VOLUME, 2), padding=given(VOLUME, 3, 2, 1))
+@cases(main=given(VOLUME, 2, 2), default_stride=given(VOLUME, 2), padding=given(VOLUME, 3, 2, 1))
 def test_avg_pool3d(case):
     case.verify(F.avg_pool3d)
 
 
 @cases(
-    main=given(IMAGE, 2),
+    main=given(IMAGE, 2, 2),
     ceil_mode=given(IMAGE, 3, 2, ceil_mode=True),
+    default_stride=given(IMAGE, 2),
     dilation=given(IMAGE, 2, 1, dilation=2),
     padding_of_negatives=given(uniform(-3, -1, 1, 4, 8, 8), 3, 2, 1),
     rectangular=given(randn(2, 3, 7, 9), (2, 3), (1, 2)),
