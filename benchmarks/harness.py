@@ -1,9 +1,12 @@
 """Running a benchmark's parts in processes of their own."""
 
+import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -14,6 +17,12 @@ ROOT = Path(__file__).parent.parent
 class Finished(NamedTuple):
     seconds: float
     peak_gb: float  # of the largest process
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 def start(log: Path, *arguments: object) -> subprocess.Popen[bytes]:
@@ -41,3 +50,10 @@ def time_tests(folder: Path, *arguments: object) -> dict[str, float]:
     run(folder, *pytest_arguments(folder, f"--junitxml={folder / 'junit.xml'}", *arguments))
     cases = ElementTree.parse(folder / "junit.xml").iter("testcase")
     return {case.attrib["name"]: float(case.attrib["time"]) for case in cases}
+
+
+def properties(folder: Path, name: str, *arguments: object) -> dict[str, str]:
+    """The value that each test recorded under `name`."""
+    time_tests(folder, *arguments)
+    cases = ElementTree.parse(folder / "junit.xml").iter("testcase")
+    return {c.attrib["name"]: p.attrib["value"] for c in cases for p in c.iter("property") if p.attrib["name"] == name}

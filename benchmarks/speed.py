@@ -1,49 +1,59 @@
-"""Seconds per case, the plugin beside the stock path: `python -m benchmarks.speed`."""
+"""Seconds per case, the plugin beside the stock path: `python -m benchmarks.speed`.
 
-import json
+The two take turns op by op, so that a machine whose speed drifts slows both alike.
+"""
+
+import multiprocessing
 import statistics
-import sys
-import tempfile
-import time
-from pathlib import Path
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from typing import Any
 
-from benchmarks import harness
-from pytest_qnn.socs import DEFAULT_SOC, FLAGSHIPS
+import pytest
+
+from benchmarks import harness, stock, workload
 from pytest_qnn.tables import table
 
 
-def time_stock(output: str, *socs: str) -> None:
-    from benchmarks import stock, workload
+def _on_the_stock_path(name: str, soc: str) -> None:
+    stock.lower_and_run(*workload.make(name), soc, "8a8w")
 
-    seconds: dict[str, list[float]] = {soc: [] for soc in socs}
-    stock.lower_and_run(*workload.make("warm_up"), socs[0], "8a8w")
-    for name in workload.OPS:
-        for soc in socs:
-            started = time.monotonic()
-            stock.lower_and_run(*workload.make(name), soc, "8a8w")
-            seconds[soc].append(time.monotonic() - started)
-    Path(output).write_text(json.dumps(seconds))
+
+@pytest.fixture(scope="session")
+def stock_process() -> Iterator[Executor]:
+    """A plain Python process: under pytest, torch's trace logging would slow the stock path down."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield process
+
+
+@pytest.mark.parametrize("path", ["stock", "plugin"])
+@pytest.mark.parametrize("name", ["warm_up", *workload.OPS])
+def test_case(export_and_verify: Any, qnn_soc: str, stock_process: Executor, name: str, path: str) -> None:
+    if path == "stock":
+        stock_process.submit(_on_the_stock_path, name, qnn_soc).result()
+    else:
+        export_and_verify(*workload.make(name))
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-
-        def plugin(*arguments: str) -> float:
-            times = harness.time_tests(folder, "benchmarks/cases.py", *arguments)
-            return statistics.mean(seconds for test, seconds in times.items() if test.startswith("test_op"))
-
-        harness.run(folder, "-m", "benchmarks.speed", folder / "stock.json", *FLAGSHIPS.values())
-        stock = json.loads((folder / "stock.json").read_text())
-        one, six = statistics.mean(stock[DEFAULT_SOC]), statistics.mean(map(statistics.mean, stock.values()))
-        rows = [
-            ("cold, one SoC", one, plugin()),
-            ("unchanged rerun", one, plugin()),
-            ("cold, six SoCs", six, plugin("--soc=all", f"--qnn-cache-dir={folder / 'empty'}")),
-        ]
-    print(f"{len(stock[DEFAULT_SOC])} ops at 8a8w, seconds per case")
-    print(*table(["", "stock", "plugin", "ratio"], [(*row, f"{row[1] / row[2]:.1f}x") for row in rows]), sep="\n")
+    rows = []
+    with harness.scratch() as folder:
+        runs = {
+            "cold, one SoC": [],
+            "unchanged rerun": [],
+            "cold, six SoCs": ["--soc=all", f"--qnn-cache-dir={folder / 'empty'}"],
+        }
+        for title, arguments in runs.items():
+            times = harness.time_tests(folder, __file__, *arguments)
+            stock_s, plugin_s = (
+                statistics.mean(s for test, s in times.items() if path in test and "warm_up" not in test)
+                for path in ("stock", "plugin")
+            )
+            rows.append((title, stock_s, plugin_s, f"{stock_s / plugin_s:.1f}x"))
+    print(
+        f"{len(workload.OPS)} ops at 8a8w, seconds per case", *table(["", "stock", "plugin", "ratio"], rows), sep="\n"
+    )
 
 
 if __name__ == "__main__":
-    time_stock(*sys.argv[1:]) if sys.argv[1:] else main()
+    main()

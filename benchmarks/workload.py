@@ -51,8 +51,13 @@ OPS: dict[str, Callable[[], Case]] = {
 }
 
 
+# BatchNorm takes the stock path a minute, which would flatter any ratio.
+FOR_EQUIVALENCE: dict[str, Callable[[], Case]] = {"batch_norm": lambda: (nn.BatchNorm2d(4), (_image(),))}
+_ALL = OPS | FOR_EQUIVALENCE | {"warm_up": lambda: (nn.Conv2d(4, 2, 1), (_image(),))}
+
+
 def make(name: str) -> Case:
     """The same numbers in every process."""
     torch.manual_seed(0)
-    module, inputs = OPS[name]() if name != "warm_up" else (nn.Conv2d(4, 2, 1), (_image(),))
+    module, inputs = _ALL[name]()
     return module.eval(), inputs

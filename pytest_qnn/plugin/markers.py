@@ -79,7 +79,7 @@ def expect_failure(item: pytest.Item, precision: str | None) -> bool:
     soc, target = soc_of(item), item.config.stash[STATE].settings.target
     for mark in item.iter_markers("qnn_xfail"):
         fault = mark.kwargs
-        if soc and repr(fault) not in applied and _applies(fault, soc, precision, target):
+        if soc and repr(fault) not in applied and applies(fault, soc, precision, target):
             applied.add(repr(fault))
             raises = pytest.RaisesExc(fault["raises"], match=fault.get("match"), check=_is_about_the_module)
             strict = fault.get("target") in (None, target) or target == "compile-only"
@@ -91,7 +91,7 @@ def _is_about_the_module(error: BaseException) -> bool:
     return not isinstance(error, SetupError | DeviceError)
 
 
-def _applies(fault: Any, soc: Soc, precision: str | None, target: str) -> bool:
+def applies(fault: Any, soc: Soc, precision: str | None, target: str) -> bool:
     if fault.get("htp") and soc.htp not in htp_versions(fault["htp"]):
         return False
     if fault.get("precision") and precision not in [find_precision(name).name for name in _many(fault["precision"])]:

@@ -1,5 +1,6 @@
 """The vocabulary of the op suite. `docs/adding-an-op.md` shows it in use."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from pytest_qnn import NotDelegated, OutputMismatch
 from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.socs import htp_versions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +120,24 @@ def refusal(variants, match, *, raises=NotDelegated, precision=tuple(PRECISIONS)
     return pytest.mark.refusal(variants=variants.split(), match=match, raises=raises, precision=precision, htp=htp)
 
 
+def refusal_of(item, soc, precision):
+    variant = item.callspec.id.partition("-")[0]
+    for mark in item.iter_markers("refusal"):
+        given = mark.kwargs["precision"]
+        precisions = [given] if isinstance(given, str) else given
+        if (
+            variant in mark.kwargs["variants"]
+            and soc.htp in htp_versions(mark.kwargs["htp"])
+            and precision in precisions
+        ):
+            return mark.kwargs
+    return None
+
+
+def expecting(refused):
+    return pytest.raises(refused["raises"], match=refused["match"]) if refused else contextlib.nullcontext()
+
+
 @dataclasses.dataclass
 class BoundCase:
     """What the `case` fixture gives."""
@@ -129,16 +149,12 @@ class BoundCase:
 
     def verify(self, op):
         __tracebackhide__ = True
-        if self.refusal:
-            with pytest.raises(self.refusal["raises"], match=self.refusal["match"]):
-                self._run(op)
-            return
         try:
-            result = self._run(op)
+            with expecting(self.refusal):
+                self.golden(self._run(op))
         except OutputMismatch as mismatch:  # a wrong op still lowers to something worth watching
             self.golden(mismatch.result)
             raise
-        self.golden(result)
 
     def _run(self, op):
         __tracebackhide__ = True

@@ -7,8 +7,7 @@ from torch.utils import _pytree as pytree
 
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.settings import FIELDS
-from pytest_qnn.socs import htp_versions
-from tests.htp.cases import BoundCase, Draw
+from tests.htp.cases import BoundCase, Draw, refusal_of
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -51,12 +50,4 @@ def pytest_itemcollected(item):
 
 @pytest.fixture
 def case(request, export_and_verify, qnn_golden, qnn_soc, qnn_precision):
-    name, variant = request.param
-    refusals = (
-        mark.kwargs
-        for mark in request.node.iter_markers("refusal")
-        if name in mark.kwargs["variants"]
-        and qnn_soc.htp in htp_versions(mark.kwargs["htp"])
-        and qnn_precision in ([given] if isinstance(given := mark.kwargs["precision"], str) else given)
-    )
-    return BoundCase(variant, export_and_verify, qnn_golden, next(refusals, None))
+    return BoundCase(request.param[1], export_and_verify, qnn_golden, refusal_of(request.node, qnn_soc, qnn_precision))

@@ -2,41 +2,44 @@
 
 import pytest
 import torch
+from torch import nn
 
-from pytest_qnn import NotDelegated
+from tests.htp.cases import expecting, refusal, refusal_of
 
-
-def drawn(pipeline, golden, precision, op):
-    """What `op` adds to an input of zeros, whose calibration leaves room for it."""
-    x = torch.zeros(64, 64)
-
-    class Noise(torch.nn.Module):
-        def forward(self, x):
-            return x + op(x)
-
-    module = Noise() if precision == "fp16" else pipeline.quantize(pipeline.prepare(Noise(), x), [x])
-    golden(program := pipeline.lower(module, (x,)))
-    return pipeline.run(program, x).outputs[0][0]
+NO_SUCH_TYPES = "Unsupported input/output datatypes"
 
 
-def refused(*arguments):
-    with pytest.raises(NotDelegated, match="Unsupported input/output datatypes"):
-        drawn(*arguments)
+class Noise(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def forward(self, x):
+        return x + self.draw(x)
 
 
-@pytest.mark.parametrize("op", [lambda x: torch.rand(x.shape), torch.rand_like], ids=["main", "like"])
-def test_rand(qnn_pipeline, qnn_golden, qnn_precision, op):
-    if qnn_precision != "8a8w":
-        return refused(qnn_pipeline, qnn_golden, qnn_precision, op)
-    values = drawn(qnn_pipeline, qnn_golden, qnn_precision, op)
-    quantiles = torch.linspace(0, 1, 11)
-    assert torch.allclose(values.quantile(quantiles), quantiles, atol=0.04)
+@pytest.fixture
+def check(request, qnn_pipeline, qnn_golden, qnn_soc, qnn_precision):
+    def compare_deciles(draw, distribution, within):
+        module, x, shares = Noise(draw), torch.zeros(64, 64), torch.linspace(0.1, 0.9, 9)
+        if qnn_precision != "fp16":
+            module = qnn_pipeline.quantize(qnn_pipeline.prepare(module, x), [x])
+        with expecting(refusal_of(request.node, qnn_soc, qnn_precision)):
+            qnn_golden(program := qnn_pipeline.lower(module, (x,)))
+            (values,) = qnn_pipeline.run(program, x).outputs[0]
+            assert torch.allclose(values.quantile(shares), distribution.icdf(shares), atol=within)
+
+    return compare_deciles
 
 
-@pytest.mark.parametrize("op", [lambda x: torch.randn(x.shape), torch.randn_like], ids=["main", "like"])
-def test_randn(qnn_pipeline, qnn_golden, qnn_precision, op):
-    if qnn_precision == "fp16":
-        return refused(qnn_pipeline, qnn_golden, qnn_precision, op)
-    values = drawn(qnn_pipeline, qnn_golden, qnn_precision, op)
-    quantiles = torch.linspace(0.1, 0.9, 9)
-    assert torch.allclose(values.quantile(quantiles), torch.distributions.Normal(0, 1).icdf(quantiles), atol=0.12)
+# A decile of 4096 draws has a standard error of up to 0.008, or 0.027 for the normal distribution: these allow five.
+@pytest.mark.parametrize("draw", [lambda x: torch.rand(x.shape), torch.rand_like], ids=["main", "like"])
+@refusal("main like", NO_SUCH_TYPES, precision=("16a8w", "fp16"))
+def test_rand(check, draw):
+    check(draw, torch.distributions.Uniform(0, 1), within=0.04)
+
+
+@pytest.mark.parametrize("draw", [lambda x: torch.randn(x.shape), torch.randn_like], ids=["main", "like"])
+@refusal("main like", NO_SUCH_TYPES, precision="fp16")
+def test_randn(check, draw):
+    check(draw, torch.distributions.Normal(0, 1), within=0.135)

@@ -1,0 +1,54 @@
+"""Two workers, a long run and a large collection: `python -m benchmarks.scale`."""
+
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from benchmarks import harness, workload
+
+CASES = int(os.environ.get("BENCHMARK_CASES", "1"))
+NAMES = list(workload.OPS)
+
+
+def _gigabytes(pid: object) -> float:
+    """A process with its children, counting the pages that they share once."""
+    try:
+        own = re.search(r"Pss:\s+([0-9]+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    except OSError:  # it has just ended
+        return 0
+    return (int(own[1]) / 2**20 if own else 0) + sum(map(_gigabytes, children))
+
+
+@pytest.mark.parametrize("number", range(CASES))
+def test_case(export_and_verify: Any, record_property: Any, number: int) -> None:
+    export_and_verify(*workload.make(NAMES[number % len(NAMES)]))
+    record_property("memory", _gigabytes(os.getpid()))
+
+
+def main() -> None:
+    with harness.scratch() as folder:
+
+        def pytest_on(cases: int, *arguments: str) -> list[object]:
+            os.environ["BENCHMARK_CASES"] = str(cases)
+            return harness.pytest_arguments(folder, __file__, "--qnn-no-cache", "-o", "junit_family=xunit1", *arguments)
+
+        print(f"collecting 5000 cases: {harness.run(folder, *pytest_on(5000, '--collect-only')).seconds:.1f} s")
+
+        half, started = 3 * len(NAMES), time.monotonic()
+        if any([process.wait() for process in [harness.start(folder / n, *pytest_on(half)) for n in "ab"]]):  # noqa: C419
+            raise SystemExit((folder / "a").read_text())
+        apart, together = time.monotonic() - started, harness.run(folder, *pytest_on(2 * half, "-n2")).seconds
+        print(f"{2 * half} cases: two processes {apart:.0f} s, -n 2 {together:.0f} s, {apart / together:.0%}")
+
+        memory = list(map(float, harness.properties(folder, "memory", *pytest_on(500)[2:]).values()))
+        peaks = ", ".join(f"{max(memory[start : start + 100]):.2f}" for start in range(0, 500, 100))
+        print(f"peak GB of one worker with its children, per 100 of 500 cold cases: {peaks}")
+
+
+if __name__ == "__main__":
+    main()

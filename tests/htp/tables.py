@@ -1,0 +1,111 @@
+"""Write docs/ops.md and docs/known-faults.md from the suite's marks: `python -m tests.htp.tables [--check]`.
+
+Nothing is run. Faults are strict and refusals are asserted, so a green suite keeps the marks true.
+"""
+
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from pytest_qnn.plugin.cases import parameter, soc_of
+from pytest_qnn.plugin.markers import UNSUPPORTED, applies
+from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.reports.goldens import format_versions
+from pytest_qnn.socs import FLAGSHIPS
+from tests.htp.cases import refusal_of
+
+HERE = Path(__file__).parent
+DOCS = HERE.parents[1] / "docs"
+OPS = """# Ops by precision and HTP version
+
+`make tables` writes this page from the op suite. Each cell covers all of an op's variants at that precision, on the
+emulator, for each version that has the precision: fp16, fp16a8w and 16a4w_block start with v69, and 16a16w with v73.
+
+| Sign | Meaning |
+|---|---|
+| ✓ | every variant passes, or is refused by design |
+| ◐ | some variants pass, and some have a [known fault](known-faults.md) |
+| ✗ | no variant passes, and some have a known fault |
+| ⊘ | every variant is refused by design |
+| empty | not tested at this precision |
+
+"""
+FAULTS = """# Known toolchain faults
+
+`make tables` writes this page from the suite's `qnn_xfail` marks. Each fault is in ExecuTorch, torchao or QNN, in the
+versions that the goldens name, and each test fails as soon as its fault is gone. A wrong output or a failed run has been
+seen only on the emulator.
+
+"""
+
+
+def markdown(header, rows):
+    lines = (header, ["---"] * len(header), *rows)
+    return "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |\n" for line in lines)
+
+
+def sign(outcomes):
+    if "fault" in outcomes:
+        return "◐" if "pass" in outcomes else "✗"
+    return "✓" if "pass" in outcomes else "⊘"
+
+
+def cell(by_version, precision):
+    signs = {version: sign(outcomes) for version, outcomes in sorted(by_version.items())}
+    groups = {one: [version for version in signs if signs[version] == one] for one in signs.values()}
+    capable = [soc.htp for soc in FLAGSHIPS.values() if not PRECISIONS[precision].missing_on(soc)]
+    return ", ".join(one if some == capable else f"{one} {format_versions(some)}" for one, some in groups.items())
+
+
+class Tables:
+    def __init__(self):
+        self.ops = defaultdict(lambda: defaultdict(lambda: defaultdict(set)))
+        self.faults = defaultdict(lambda: (dict(), dict(), set()))
+
+    def pytest_collection_finish(self, session):
+        for item in session.items:
+            if soc_of(item) and not item.stash[UNSUPPORTED]:
+                self.add(item, soc_of(item), parameter(item, "qnn_precision"))
+
+    def add(self, item, soc, precision):
+        name = item.originalname.removeprefix("test_")
+        marks = [mark.kwargs for mark in item.iter_markers("qnn_xfail")]
+        faults = [fault for fault in marks if applies(fault, soc, precision, "emulator")]
+        for fault in faults:
+            variants, precisions, versions = self.faults[name, fault["raises"].__name__, fault["reason"]]
+            words = item.callspec.id.split("-")
+            variants.update(dict.fromkeys(word for word in words if word not in (soc, precision)))
+            precisions.update(dict.fromkeys([precision] if precision else []))
+            versions.add(soc.htp)
+        if item.path.parent.name == "ops" and precision:
+            outcome = "fault" if faults else "refused" if refusal_of(item, soc, precision) else "pass"
+            self.ops[name][precision][soc.htp].add(outcome)
+
+    def pages(self):
+        ops = [[name, *(cell(self.ops[name][p], p) for p in PRECISIONS)] for name in sorted(self.ops)]
+        faults = [
+            [name, ", ".join(variants), ", ".join(precisions), format_versions(versions), error, reason]
+            for (name, error, reason), (variants, precisions, versions) in sorted(self.faults.items())
+        ]
+        return {
+            DOCS / "ops.md": OPS + markdown(["op", *PRECISIONS], ops),
+            DOCS / "known-faults.md": FAULTS
+            + markdown(["test", "variants", "precision", "HTP", "error", "symptom"], faults),
+        }
+
+
+def main():
+    tables, quiet = Tables(), ["-p", "no:terminal", "-p", "no:cacheprovider"]
+    if status := pytest.main([str(HERE), "--collect-only", "--soc=all", "--qnn-extended", *quiet], plugins=[tables]):
+        sys.exit(f"collecting the suite failed with status {status}. Run pytest --collect-only --qnn-extended.")
+    for path, text in tables.pages().items():
+        if sys.argv[1:] != ["--check"]:
+            path.write_text(text, encoding="utf-8")
+        elif path.read_text(encoding="utf-8") != text:
+            sys.exit(f"{path} is out of date. Run `make tables`.")
+
+
+if __name__ == "__main__":
+    main()

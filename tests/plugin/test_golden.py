@@ -1,0 +1,66 @@
+"""A golden's life cycle."""
+
+import pytest
+
+SOURCE = """
+import pytest
+@pytest.mark.parametrize("name", {names})
+def test_it(qnn_golden, qnn_soc, name):
+    qnn_golden([name, "new" if qnn_soc.htp >= {since} else "old"])
+"""
+
+
+@pytest.fixture
+def golden(project, run_pytest):
+    project.makepyfile(test_it=SOURCE.format(names=["a", "b"], since=73))
+    run_pytest("--soc=all", "--qnn-update-golden").assert_outcomes(passed=12)
+    return project.path / "golden/test_it.txt"
+
+
+def test_a_missing_golden_fails_with_the_command_that_makes_it(project, run_pytest):
+    project.makepyfile(
+        test_it="import torch\ndef test_it(export_and_verify, qnn_golden): "
+        "qnn_golden(export_and_verify(torch.relu, torch.linspace(-1, 1, 12).view(3, 4)))"
+    )
+    command = next(line for line in run_pytest().outlines if line.startswith("record it: pytest "))
+    run_pytest(*command.replace("'", "").split()[3:]).assert_outcomes(passed=1)
+    assert "v79: relu -> relu; 1 partition; 8a\n" in (project.path / "golden/test_it.txt").read_text()
+    run_pytest().assert_outcomes(passed=1)
+
+
+def test_a_change_is_a_diff_that_names_the_toolchain(golden, project, run_pytest):
+    project.makepyfile(test_it=SOURCE.format(names=["a", "b"], since=81))
+    result = run_pytest("--soc=v68,v79")
+    result.assert_outcomes(passed=2, failed=2)
+    result.stdout.fnmatch_lines(["--- golden (QNN 2.*)", "+++ now (QNN 2.*)", "-new", "+old", "*--qnn-update-golden"])
+
+
+def test_a_checkout_with_crlf_and_a_bom_matches(golden, run_pytest):
+    golden.write_bytes(golden.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    run_pytest("--soc=all").assert_outcomes(passed=12)
+
+
+def test_a_partial_update_under_xdist_keeps_the_rest(golden, project, run_pytest):
+    before = golden.read_text()
+    assert "test_it[a]\n  v68-v69: a\n  v68-v69: old\n  v73-v81: a\n  v73-v81: new\n" in before
+    project.makepyfile(test_it=SOURCE.format(names=["a", "b"], since=69))
+    run_pytest("--soc=v69,v73", "--qnn-update-golden", "-n2", "-k", "[a-").assert_outcomes(passed=2)
+    assert golden.read_text() == before.replace("v68-v69", "v68", 2).replace("v73-v81", "v69-v81", 2)
+
+
+def test_stale_entries_are_reported_after_a_full_run_and_removed_by_an_update(golden, project, run_pytest):
+    project.makepyfile(test_it=SOURCE.format(names=["a"], since=73))
+    golden.with_name("test_gone.txt").write_text(golden.read_text())
+    run_pytest("-k", "test_it").stdout.no_fnmatch_line("stale*")
+    run_pytest().stdout.fnmatch_lines(
+        ["stale golden: test_it.txt: test_it[[]b]*", "*test_gone.txt has no test module*"]
+    )
+    run_pytest("--qnn-update-golden")
+    assert "test_it[b]" not in golden.read_text() and "v68-v69: old" in golden.read_text()
+
+
+def test_a_damaged_golden_is_kept(golden, run_pytest):
+    golden.write_text(damaged := golden.read_text() + "<<<<<<< HEAD\n")
+    result = run_pytest("--qnn-update-golden")
+    result.stdout.fnmatch_lines(["*SetupError*Resolve any merge conflict*"])
+    assert (result.ret, golden.read_text()) == (1, damaged)

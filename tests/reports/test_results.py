@@ -1,0 +1,95 @@
+"""results.json, merging and comparing."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+
+def rows(folder):
+    return json.loads(Path(folder, "results.json").read_text())["results"]
+
+
+def test_six_jobs_merge(jobs, report):
+    assert report(*jobs, "-o", "all")[0] == 0
+    found = {(row["op"], row["precision"], row["soc"]): row for row in rows("all")}
+    assert len(found) == 30
+    outcomes = [found[key]["outcome"] for key in sorted(found) if key[2] == "SM8350"]
+    assert outcomes == ["failed", "xfailed", "passed", "unsupported", "skipped"]
+    pad, relu = found["pad", "8a8w", "SM8750"], found["relu", "fp16", "SM8750"]
+    assert (pad["stage"], pad["ops"], pad["partitions"]) == ("compare", ["aten.pad.default"], 1)
+    assert (relu["target"], relu["toolchain"]["executorch"][:3]) == ("emulator", "1.6")
+    assert relu["accuracy"]["sqnr_db"] > 50 and relu["profile"]["p50_ms"] > 0
+    assert "| emulator | SM8750 | 1 | 1 | 2 | 0 | 1 |" in Path("all/summary.md").read_text()
+
+
+def test_text_stays_text_in_markdown_and_csv(edited, report):
+    hostile = edited("hostile", lambda some: [some[-1] | {"outcome": "failed"}])
+    report(hostile, "-o", "out")
+    with open("out/results.csv", newline="") as file:
+        (row,) = csv.DictReader(file)
+    assert row["message"] == "'" + rows(hostile)[0]["message"]
+    (line,) = [line for line in Path("out/summary.md").read_text().splitlines() if "onerror" in line]
+    assert line.count("|") == 5 and not set("<>[]@") & set(line)
+
+
+def test_an_interrupted_run_keeps_its_results(project, run_pytest, report):
+    project.makepyfile("def test_first(qnn_soc): pass\ndef test_second(qnn_soc): raise KeyboardInterrupt")
+    assert run_pytest("--qnn-report=cut").ret == pytest.ExitCode.INTERRUPTED
+    assert [(row["op"], row["outcome"]) for row in rows("cut")] == [("first", "passed")]
+    assert "did not reach its end" in report("cut", "-o", "out")[1]
+    assert "Incomplete run" in Path("out/summary.md").read_text()
+
+
+def test_comparing(edited, report):
+    def later(some):
+        pad, power, quantized, fp16, _ = some
+        quantized["accuracy"]["sqnr_db"] -= 10
+        quantized["profile"]["p50_ms"] += 1000
+        return [pad | {"outcome": "passed"}, power, quantized, fp16 | {"outcome": "failed", "message": "it crashed"}]
+
+    assert report("v79", "--compare", "v79") == (0, "0 broke, 0 less accurate, 0 slower, 0 fixed, 0 no longer run\n")
+    status, printed = report(edited("later", later), "--compare", "v79")
+    assert status == 1
+    assert [line.partition(" (")[0].replace("test_it.py::test_", "") for line in printed.splitlines()[:-1]] == [
+        "broke: relu[fp16]",
+        "less accurate: relu[8a8w]",
+        "slower: relu[8a8w]",
+        "fixed: pad",
+    ]
+
+
+def test_an_emulator_run_is_never_compared_with_a_devices(edited, report):
+    status, printed = report(edited("phone", lambda some: [r | {"target": "device"} for r in some]), "--compare", "v79")
+    assert (status, "share no SoC and target" in printed) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.unlink(), "does not exist"),
+        (lambda path: path.write_text(path.read_text()[:500]), "is damaged"),
+        (lambda path: path.write_text(path.read_text().replace('"version": 1', '"version": 2')), "Upgrade pytest-qnn"),
+        (lambda path: path.write_text(path.read_text().replace('"passed"', '"fine"')), "no usable outcome"),
+    ],
+    ids=["missing", "cut", "newer", "edited"],
+)
+def test_a_bad_input_is_named(jobs, report, spoil, message):
+    spoil(Path("v73/results.json"))
+    status, printed = report(*jobs, "-o", "out")
+    assert (status, message in printed, "v73" in printed, Path("out").exists()) == (2, True, True, False)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_any_value_in_a_record_gives_a_report_or_the_clear_error(jobs, report, data):
+    document = json.loads(Path("v79/results.json").read_text())
+    row = document["results"][2]
+    holder = data.draw(st.sampled_from([row, row["accuracy"], row["profile"], row["toolchain"]]))
+    holder[data.draw(st.sampled_from(sorted(holder)))] = data.draw(st.sampled_from([None, 0, -1.5, "", "x", [1], {}]))
+    Path("fuzzed.json").write_text(json.dumps(document))
+    status, printed = report("fuzzed.json", "--compare", "v79", "-o", "out")
+    assert status in (0, 1) or "damaged" in printed or "share no SoC" in printed
