@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from pytest_qnn.errors import QnnError, UnsupportedPrecision
 from pytest_qnn.evidence import Evidence
 from pytest_qnn.precision import DEFAULT_PRECISION, Precision
@@ -24,8 +26,8 @@ class Caller:
     precision: str = DEFAULT_PRECISION
     folder: Path | None = None
     rerun: str | None = None
-    # Told the precision of each attempt; answers whether a failure is expected.
-    expects_failure: Callable[[str], bool] = lambda _: False
+    uses_precision: Callable[[str], None] = lambda _: None  # told as each attempt starts
+    expects: Callable[[QnnError, str], bool] = lambda *_: False  # whether this error, at this precision, is known
     progress: Callable[[str], contextlib.AbstractContextManager[None]] = progress
     baseline: Entries = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)
@@ -40,18 +42,22 @@ class Caller:
     def attempt(self, soc: Soc, precision: Precision, target: str, *, keep_on_pass: bool = True) -> Iterator[Evidence]:
         """A stage run by itself leaves no record unless it fails: `keep_on_pass` is for whole verifications."""
         __tracebackhide__ = True
-        if reason := precision.missing_on(soc):
-            raise UnsupportedPrecision(reason)
         name = f"{self.name} #{len(self.records) + 1}" if self.records else self.name
-        evidence = Evidence(Record(soc.name, precision.name, target, name), self.expects_failure(precision.name))
+        evidence = Evidence(Record(soc.name, precision.name, target, name))
+        if reason := precision.missing_on(soc):
+            evidence.record.stage = UnsupportedPrecision.stage
+            self.records.append(evidence.record)
+            raise UnsupportedPrecision(reason)
+        self.uses_precision(precision.name)
         try:
-            yield evidence
+            with torch.inference_mode(False):  # export and lowering cannot work with inference tensors
+                yield evidence
         except QnnError as error:
             record = evidence.record
             record.stage = error.stage
             error.where = f"{soc}, {precision.name}, {target}{f' {record.device}' if record.device else ''}"
-            error.rerun = self.rerun
-            if self.folder and not evidence.failure_expected:
+            error.precision, error.rerun = precision.name, self.rerun
+            if self.folder and not self.expects(error, precision.name):
                 self._keep(evidence, error, self.folder)
             self.records.append(record)
             raise

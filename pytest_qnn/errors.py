@@ -21,6 +21,7 @@ class QnnError(Exception):
         super().__init__(message)
         self.message = message
         self.log = log
+        self.precision: str | None = None
         self.where: str | None = None
         self.artifacts: Path | None = None
         self.rerun: str | None = None

@@ -29,7 +29,6 @@ class Evidence:
     """Whatever an attempt has made so far."""
 
     record: Record
-    failure_expected: bool = False
     method: str = "forward"
     calls: Sequence[Tensors] = ()
     program: Program | None = None
@@ -66,6 +65,7 @@ class Evidence:
             "quantized": expectation.quantized is not None,
             "steps": expectation.steps,
             "scale": expectation.scale,
+            "parts": expectation.parts,
             "checks": [{"kind": type(check).__name__, **dataclasses.asdict(check)} for check in expectation.checks],
         }
 
@@ -84,8 +84,10 @@ def read_case(folder: Path) -> tuple[str, Expectation | None]:
 
         explicit = tuple(_CHECKS[check.pop("kind")](**check) for check in verdict["checks"])
         quantized = load("quantized") if verdict["quantized"] else None
-        expectation = Expectation(load("float"), quantized, verdict["steps"], Scale(**verdict["scale"]), explicit)
-        return case["method"], expectation
+        scale = Scale(**verdict["scale"])
+        return case["method"], Expectation(
+            load("float"), quantized, verdict["steps"], scale, explicit, verdict["parts"]
+        )
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder / CASE_FILE} is damaged ({summarize(error)}). Run the test again.") from None
 

@@ -9,7 +9,7 @@ from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.select import open_target
 from pytest_qnn.toolchain.cache import ProgramCache
-from pytest_qnn.toolchain.fingerprint import fingerprint, layout, toolchain_fingerprint
+from pytest_qnn.toolchain.fingerprint import builders_are_stock, fingerprint, layout, toolchain_fingerprint
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.lower import Compilation, Lowerer, Source
 
@@ -26,7 +26,7 @@ class Session:
         """The program from the cache, or else newly lowered."""
         source.check()
         compilation.check()
-        graph_key = source_key(source)
+        graph_key = source_key(source) if builders_are_stock() else None
         key = None if settings.no_cache else program_key(graph_key, compilation, toolchain_fingerprint())
         if key and (program := self.cache.get(key)):
             return program

@@ -33,7 +33,7 @@ from pytest_qnn.settings import FIELDS, Settings, override, resolve_arguments
 from pytest_qnn.socs import Soc, find_soc
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain import graphs, lowered, quantize
-from pytest_qnn.toolchain.capture import capture, run_eagerly
+from pytest_qnn.toolchain.capture import capture, check_state_is_captured, run_eagerly
 from pytest_qnn.toolchain.inputs import Signature
 from pytest_qnn.toolchain.lower import Compilation, Source
 
@@ -100,6 +100,8 @@ class Pipeline:
             with self._caller.progress("exporting"):
                 graph, shared = request.capture()
                 eager = run_eagerly(module, signature, calls, shared)
+            if len(calls) > 1:
+                check_state_is_captured(graph, calls, eager)
             evidence.record.ops = graphs.op_names(graph)
             if wanted.weight_bits is not None:
                 with self._caller.progress("quantizing"):
@@ -114,7 +116,7 @@ class Pipeline:
             try:
                 return this._run_and_judge(evidence, eager[0], max_latency_ms)
             except OutputMismatch as mismatch:
-                if not (evidence.failure_expected or this._settings.no_diagnosis):
+                if not (this._settings.no_diagnosis or self._caller.expects(mismatch, wanted.name)):
                     subject = Subject(request, scheme, graph, compilation, evidence, self._session, this._settings)
                     with self._caller.progress("looking for the culprit"):
                         diagnose(mismatch, subject, time.monotonic() - started)
@@ -138,9 +140,8 @@ class Pipeline:
         wanted = self._precision(precision)
         with self._attempt(wanted, keep_on_pass=False):
             graph, _ = capture(module, Signature(inputs, kwargs), training=qat, speedups=not self._settings.no_speedups)
-            return quantize.prepare(
-                graph, self._soc, quantize.Scheme(wanted, per_channel, block_size, observer, quantizer, qat)
-            )
+            scheme = quantize.Scheme(wanted, per_channel, block_size, observer, quantizer, qat)
+            return quantize.prepare(graph, self._soc, scheme if qat else scheme.for_several_batches())
 
     def quantize(self, prepared: GraphModule, calibration: Iterable[Any] = ()) -> GraphModule:
         """Calibrate a prepared module, unless it has seen data already, and convert it."""
@@ -165,7 +166,9 @@ class Pipeline:
         with self._attempt(wanted, keep_on_pass=False) as evidence:
             source = Source(module, inputs, lowering_options or {})
             compilation = Compilation(self._soc, wanted, compiler_options or {})
-            return self._lower(evidence, source, compilation, lowered.named_ops(allow_cpu))
+            program = self._lower(evidence, source, compilation, lowered.named_ops(allow_cpu))
+            quantize.check_achieved(program.achieved_precision, wanted)
+            return program
 
     def lower_with(
         self,
@@ -183,6 +186,7 @@ class Pipeline:
             compilation.check()
             with self._caller.progress("lowering"):
                 program = self._session.lowerer.lower_with(recipe, compilation, self._settings.timeout)
+            quantize.check_achieved(program.achieved_precision, wanted)
             return _accept(evidence, program, lowered.named_ops(allow_cpu))
 
     def verify(
@@ -204,6 +208,10 @@ class Pipeline:
         """Run a Program, a program manager, or a `.pte` by path or as bytes, and compare it with `module`."""
         __tracebackhide__ = True
         this = self._using(settings)
+        if not isinstance(program, Program):
+            program = _pte_of(program)
+            # A .pte does not name its precision, and an fp16 one must not be judged by a quantized one's floor.
+            precision = precision or ("fp16" if quantized is None and read_method(program, method).fp16 else None)
         wanted = self._precision(precision or getattr(program, "precision", None))
         with this._attempt(wanted) as evidence:
             signature = Signature(inputs, kwargs)
@@ -251,11 +259,8 @@ class Pipeline:
         if isinstance(program, Program):
             lowered.describe_pte(program.pte, self._soc, precision.name)  # refuses another SoC's program
             _accept(evidence, program, frozenset(program.cpu_ops))
-            return
-        pte = read_bytes(Path(program), "program") if isinstance(program, str | os.PathLike) else program
-        if not isinstance(pte := getattr(pte, "buffer", pte), bytes):
-            raise InputError(f"cannot run a {type(program).__name__}. Pass a Program, or call to_executorch() first.")
-        _accept(evidence, lowered.describe_pte(pte, self._soc, precision.name), lowered.named_ops(allow_cpu))
+        else:
+            _accept(evidence, lowered.describe_pte(program, self._soc, precision.name), lowered.named_ops(allow_cpu))
 
     def _job(self, evidence: Evidence) -> Job:
         assert evidence.program is not None
@@ -298,6 +303,13 @@ def export_and_verify(module: Any, inputs: Any, kwargs: Any = None, *, soc: str,
     settings = {name: options.pop(name) for name in FIELDS if name in options and name != "precision"}
     with contextlib.closing(Pipeline(soc, **settings)) as pipeline:
         return pipeline.export_and_verify(module, inputs, kwargs, **options)
+
+
+def _pte_of(program: Any) -> bytes:
+    pte = read_bytes(Path(program), "program") if isinstance(program, str | os.PathLike) else program
+    if not isinstance(pte := getattr(pte, "buffer", pte), bytes):
+        raise InputError(f"cannot run a {type(program).__name__}. Pass a Program, or call to_executorch() first.")
+    return pte
 
 
 def _accept(evidence: Evidence, program: Program, on_cpu: frozenset[str]) -> Program:

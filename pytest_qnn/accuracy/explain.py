@@ -8,7 +8,7 @@ import numpy as np
 
 from pytest_qnn.accuracy.checks import Check, Sqnr
 from pytest_qnn.accuracy.difference import Difference, Mask, as_array
-from pytest_qnn.accuracy.verdict import EXACT, Expectation, Failure, Output, form_error, judge
+from pytest_qnn.accuracy.verdict import EXACT, PART_SURVIVES, Expectation, Failure, Output, form_error, judge
 from pytest_qnn.errors import OutputMismatch
 from pytest_qnn.names import plural
 from pytest_qnn.records import Accuracy
@@ -22,16 +22,18 @@ def compare(expectation: Expectation, outputs: Sequence[Tensors]) -> tuple[Accur
     if problem := form_error(expectation, outputs):
         return None, OutputMismatch(f"{problem}. blame: backend")
     accuracy, failures = judge(expectation, outputs)
-    return accuracy, OutputMismatch(_explain(failures), blame=failures[0].blame) if failures else None
+    return accuracy, OutputMismatch(_explain(failures, expectation), blame=failures[0].blame) if failures else None
 
 
-def _explain(failures: list[Failure]) -> str:
+def _explain(failures: list[Failure], expectation: Expectation) -> str:
     output, blame, check, difference = failures[0]
     offenders = check.offenders(difference)
     if not offenders.any():
         offenders = difference.error > 0
     if blame == "quantization":
         meaning = "the fake-quantized module is already this far from float"
+    elif output.quantized is None and (expectation.scale.activation_bits or expectation.scale.weight_bits):
+        meaning = "or else quantization: pass quantized= to tell them apart"
     else:
         meaning = f"the target differs from the {'float' if output.quantized is None else 'fake-quantized'} module"
     lines = [
@@ -41,6 +43,10 @@ def _explain(failures: list[Failure]) -> str:
     ]
     if check is EXACT:
         lines.append("needed: equality, as for all integers and booleans")
+    elif check is PART_SURVIVES:
+        lines.append(
+            "this part of a concatenation is lost, since it shares one range with larger values; return it apart"
+        )
     else:
         lines += [f"measured: {_figures(output)}", f"needed: {check!r}", _would_pass(check, difference, output)]
     if others := [failure.output.name for failure in failures[1:]]:

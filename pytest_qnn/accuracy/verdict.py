@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from pytest_qnn.accuracy.checks import Check, Close
+from pytest_qnn.accuracy.checks import Check, Close, Sqnr
 from pytest_qnn.accuracy.defaults import Scale
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.errors import Blame, InputError
@@ -17,6 +17,7 @@ from pytest_qnn.records import Accuracy
 from pytest_qnn.tensors import Tensors, describe
 
 EXACT = Close()
+PART_SURVIVES = Sqnr(3)
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,15 @@ class Expectation:
     steps: Sequence[float | None]  # each output's quantization step
     scale: Scale
     checks: tuple[Check, ...] = ()
+    # For an output that is a concatenation: its index, the dimension, and where each part starts and stops.
+    parts: Sequence[Sequence[int]] = ()
 
 
 class Output:
     """One output of one call, beside its references."""
 
     def __init__(self, expectation: Expectation, call: int, index: int, target: torch.Tensor) -> None:
-        self.call = call
+        self.call, self.index = call, index
         self.name = f"output {index}" + (f" of call {call}" if len(expectation.floats) > 1 else "")
         self.target = target
         self.float = expectation.floats[call][index]
@@ -106,12 +109,28 @@ def _first_failure(output: Output, expectation: Expectation) -> Failure | None:
     else:
         backend = scale.backend_rule(quantization.sqnr_db) if quantization else scale.float_rule()
         sound = scale.quantization_rule()
+    if lost := _lost_part(output, expectation):
+        return Failure(output, "quantization", PART_SURVIVES, lost)
     if quantization and backend.passes(output.overall) and sound.passes(output.overall):
         return None  # the target is right, even if it did not take the fake-quantized module's detour
     if not backend.passes(output.backend):
         return Failure(output, "backend", backend, output.backend)
     if quantization and not sound.passes(quantization):
         return Failure(output, "quantization", sound, quantization)
+    return None
+
+
+def _lost_part(output: Output, expectation: Expectation) -> Difference | None:
+    """Scores beside pixel coordinates, say, can all round to zero, and the whole keep a fine SQNR."""
+    for index, dim, start, stop in expectation.parts:
+        if index == output.index and output.quantized is not None and stop <= output.float.shape[dim]:
+            inside = torch.zeros_like(output.float, dtype=torch.bool)
+            inside.narrow(dim, start, stop - start).fill_(True)
+            quantized, target = (
+                Difference(x * inside, output.float * inside) for x in (output.quantized, output.target)
+            )
+            if quantized.peak and not (PART_SURVIVES.passes(quantized) or PART_SURVIVES.passes(target)):
+                return quantized
     return None
 
 

@@ -56,4 +56,5 @@ def main(options: argparse.Namespace) -> int:
         write_atomically(output / "summary.md", summary.markdown(results, changes))
         write_atomically(output / "results.csv", summary.csv(results.rows))
         print(f"{len(results.rows)} results in {output / 'index.html'}, with summary.md, results.csv and {FILE}")
-    return 1 if any(change.kind in REGRESSIONS for change in changes or ()) else 0
+    regressed = any(change.kind in REGRESSIONS for change in changes or ())
+    return 1 if regressed or (options.compare and results.incomplete) else 0

@@ -13,7 +13,7 @@ from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.references import expect
 from pytest_qnn.accuracy.verdict import judge
 from pytest_qnn.diagnosis.subject import Subject
-from pytest_qnn.diagnosis.trace import Finding, Tap, Trace, parameters, producer
+from pytest_qnn.diagnosis.trace import Finding, Tap, Trace, parameters
 from pytest_qnn.errors import QnnError
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.socs import Soc
@@ -69,10 +69,10 @@ def _bulk_db(trace: Trace, dequantize: Node) -> float:
 
 
 def _explain_tensor(trace: Trace, dequantize: Node, db: float) -> tuple[Tap | None, str]:
-    given, source = graphs.arguments(dequantize), producer(dequantize)
+    given, source = graphs.arguments(dequantize), graphs.producer(dequantize)
     value = _unrounded(trace, dequantize)
     low, high = ((given[end] - given["zero_point"]) * given["scale"] for end in ("quant_min", "quant_max"))
-    maker = next((tap for tap in trace.taps if source in tap.parts or producer(tap.node) is source), None)
+    maker = next((tap for tap in trace.taps if source in tap.parts or graphs.producer(tap.node) is source), None)
     reader = next((tap for tap in trace.taps if any(dequantize in part.all_input_nodes for part in tap.parts)), None)
     placeholders = trace.subject.graph.graph.find_nodes(op="placeholder")
     name = (

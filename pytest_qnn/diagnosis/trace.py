@@ -128,15 +128,8 @@ def parameters(node: Node) -> str:
     return f"{bits} bits, scale {given['scale']:.3g}, zero point {given['zero_point']}"
 
 
-def producer(node: Node) -> Node:
-    """The node behind a chain of quantize and dequantize."""
-    while graphs.is_quantize(node) or graphs.is_dequantize(node):
-        node = node.all_input_nodes[0]
-    return node
-
-
 def made_by(node: Node, ops: list[Node]) -> bool:
-    return producer(node) in ops
+    return graphs.producer(node) in ops
 
 
 def _results(graph: GraphModule, values: dict[Node, Any]) -> list[Node]:

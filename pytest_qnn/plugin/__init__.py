@@ -14,6 +14,18 @@ from pytest_qnn.plugin.state import STATE, State
 __all__ = ["pytest_addoption", "pytest_configure", "pytest_load_initial_conftests"]
 
 
+_RUN_NOTHING = (
+    "help",
+    "collectonly",
+    "markers",
+    "showfixtures",
+    "show_fixtures_per_test",
+    "setuponly",
+    "setupplan",
+    "cacheshow",
+)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[STATE] = state = State(config)
     config.add_cleanup(state.close)
@@ -26,7 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "profiles": Profiles(state),
         "reporter": Reporter(state),
     }
-    if state.settings.report and not (state.is_worker or config.getoption("help") or config.getoption("collectonly")):
+    if state.settings.report and not (state.is_worker or any(config.getoption(name, None) for name in _RUN_NOTHING)):
         from pytest_qnn.plugin.results import ResultsWriter
 
         plugins["results"] = ResultsWriter(state.settings.report, state.settings.target)

@@ -34,13 +34,14 @@ def without_soc(nodeid: str) -> str:
 
 def rerun_command(item: pytest.Item, *extra: str) -> str:
     """The command that runs this test again, from where pytest was started."""
-    settings = item.config.stash[STATE].settings
+    state = item.config.stash[STATE]
+    settings = state.settings
     path = os.path.relpath(item.path, item.config.invocation_params.dir)
     words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}", f"--qnn-soc={soc_of(item)}"]
     precision = parameter(item, "qnn_precision")
     if precision and settings.precision != FIELDS["precision"].default:
         words.append(f"--qnn-precision={precision}")
-    words += [f"--qnn-device={serial}" for serial in settings.device]
+    words += [f"--qnn-device={serial}" for serial, soc in state.devices.items() if soc == soc_of(item)]
     of_the_run = ("soc", "precision", "device", "report", "save_baseline", "profile_json", "update_golden")
     for name in FIELDS:
         typed = item.config.getoption(f"qnn_{name}")

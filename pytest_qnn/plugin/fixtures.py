@@ -85,7 +85,8 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
         rerun=rerun_command(item),
         baseline=state.baseline,
         progress=lambda doing: progress(f"{doing}: {item.name}", state.say),
-        expects_failure=lambda precision: markers.expect_failure(item, precision),
+        uses_precision=lambda precision: markers.mark_faults(item, precision),
+        expects=lambda error, precision: markers.is_known(item, error, precision),
     )
     return Pipeline._within(session, markers.settings_for(item), find_soc(qnn_soc), caller)
 

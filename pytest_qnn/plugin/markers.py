@@ -28,7 +28,7 @@ _HELP = (
     "qnn_extended: run only with --qnn-extended",
 )
 _STAGES_AFTER_COMPILING = ("run", "compare", "profile")
-_APPLIED = pytest.StashKey[set[str]]()
+_FAULTS = pytest.StashKey[list[Any]]()
 UNSUPPORTED = pytest.StashKey[bool]()
 
 
@@ -73,28 +73,39 @@ def settings_for(item: pytest.Item) -> Settings:
     return settings
 
 
-def expect_failure(item: pytest.Item, precision: str | None) -> bool:
-    """Mark the known faults that apply, and say whether any does. A precision may be known only once it is used."""
-    applied = item.stash.setdefault(_APPLIED, set())
+def mark_faults(item: pytest.Item, precision: str | None) -> None:
+    """Turn the known faults that apply into one xfail, as pytest heeds only one. A precision may come up late."""
+    known = item.stash.setdefault(_FAULTS, [])
     soc, target = soc_of(item), item.config.stash[STATE].settings.target
-    for mark in item.iter_markers("qnn_xfail"):
-        fault = mark.kwargs
-        if soc and repr(fault) not in applied and applies(fault, soc, precision, target):
-            applied.add(repr(fault))
-            raises = pytest.RaisesExc(fault["raises"], match=fault.get("match"), check=_is_about_the_module)
-            strict = fault.get("target") in (None, target) or target == "compile-only"
-            item.add_marker(pytest.mark.xfail(raises=raises, reason=fault["reason"], strict=strict))
-    return bool(applied) and not item.config.getoption("runxfail", False)
+    marks = [mark.kwargs for mark in item.iter_markers("qnn_xfail")]
+    if fresh := [fault for fault in marks if soc and fault not in known and applies(fault, soc, precision, target)]:
+        known += fresh
+        measured = [fault for fault in known if fault.get("target") in (None, target) or target == "compile-only"]
+        raises = pytest.RaisesExc(
+            Exception, check=lambda error: is_known(item, error, getattr(error, "precision", None))
+        )
+        reason = "; ".join(fault["reason"] for fault in measured or known)
+        item.add_marker(pytest.mark.xfail(raises=raises, reason=reason, strict=bool(measured)), append=False)
 
 
-def _is_about_the_module(error: BaseException) -> bool:
-    return not isinstance(error, SetupError | DeviceError)
+def is_known(item: pytest.Item, error: BaseException, precision: str | None) -> bool:
+    if isinstance(error, SetupError | DeviceError) or item.config.getoption("runxfail", False):
+        return False
+    return any(
+        pytest.RaisesExc(fault["raises"], match=fault.get("match")).matches(error)
+        for fault in item.stash.get(_FAULTS, [])
+        if precision is None or _covers(fault, precision)
+    )
+
+
+def _covers(fault: Any, precision: str | None) -> bool:
+    return not fault.get("precision") or precision in [find_precision(name).name for name in _many(fault["precision"])]
 
 
 def applies(fault: Any, soc: Soc, precision: str | None, target: str) -> bool:
     if fault.get("htp") and soc.htp not in htp_versions(fault["htp"]):
         return False
-    if fault.get("precision") and precision not in [find_precision(name).name for name in _many(fault["precision"])]:
+    if not _covers(fault, precision):
         return False
     needs_a_run = all(
         kind is not QnnError and getattr(kind, "stage", None) in _STAGES_AFTER_COMPILING
@@ -122,7 +133,7 @@ def _apply(item: pytest.Item, settings: Settings) -> None:
     if reason:
         item.add_marker(pytest.mark.skip(reason=reason))
     else:
-        expect_failure(item, precision and find_precision(precision).name)
+        mark_faults(item, precision and find_precision(precision).name)
 
 
 def _soc_lacks(need: Any, soc: Soc) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,11 @@ def pytest_load_initial_conftests(
 
     Two owners of one flag crash pytest even when nobody types it, and many torch projects have a --device.
     """
+    # A flag that is still unknown has its value taken for a path, and then the conftests of `testpaths` are not loaded.
+    paths = early_config.known_args_namespace.file_or_dir
+    for flag, value in itertools.pairwise(args):
+        if flag in ("--soc", "--device") and value in paths:
+            paths.remove(value)
     result = yield
     typed = [name for name in SHORT if f"--{name}" in _flags(args)]
     if typed:

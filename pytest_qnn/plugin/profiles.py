@@ -28,6 +28,12 @@ class Profiles:
         if not self._profiled:
             return
         self._profiled.sort(key=lambda pair: (pair[1]["name"], pair[1]["soc"]))
+        if all((record["baseline"] or "").startswith("not compared") for _, record in self._profiled):
+            self._notes.append(
+                "error: nothing was compared with the baseline. Save it again for these tests; and write "
+                "--qnn-baseline=FILE with '=', or pytest may take the file for a test path and rename every test."
+            )
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         try:
             self._write_json()
             self._save_baseline()

@@ -25,6 +25,7 @@ class ResultsWriter:
         self._folder, self._target = folder, target
         self._rows: list[Row] = []
         self._saved_at = -float("inf")
+        self._all_collected = True
         try:
             self._save(complete=False)  # an earlier run's results must not pass for this one's
         except OSError as error:
@@ -36,8 +37,11 @@ class ResultsWriter:
             if len(self._rows) < 20 or time.monotonic() > self._saved_at + _SAVE_EVERY_SECONDS:
                 self._save(complete=False)
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._all_collected &= not report.failed  # under xdist the other modules' tests still run
+
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        complete = exitstatus in (0, 1) and not (session.shouldfail or session.shouldstop)
+        complete = exitstatus in (0, 1) and self._all_collected and not (session.shouldfail or session.shouldstop)
         self._save(complete=complete)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

@@ -21,4 +21,17 @@ def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> Any:
         def _split_scope(self, nodeid: str) -> str:
             return without_soc(nodeid)
 
+        def remove_node(self, node: Any) -> str | None:
+            """The stock one hands a test that killed its worker to the next worker, again and again."""
+            units = self.assigned_work.pop(node)
+            pending = [(unit, nodeid) for unit in units.values() for nodeid, done in unit.items() if not done]
+            if not pending:
+                return None
+            unit, crashed = pending[0]
+            unit[crashed] = True
+            self.workqueue.update({scope: unit for scope, unit in units.items() if not all(unit.values())})
+            for other in self.assigned_work:
+                self._reschedule(other)
+            return str(crashed)
+
     return ByCase(config, log)

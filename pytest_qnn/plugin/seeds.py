@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import zlib
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -19,13 +20,21 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     item.config.stash[_RUNNING] = parameter(item, "qnn_soc") is not None
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_fixture_setup(fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(
+    fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+) -> Generator[None, Any, Any]:
     """Each fixture has its own seed: a shared one draws its numbers during whichever test comes first."""
-    if request.config.stash.get(_RUNNING, False) and not fixturedef.func.__module__.startswith(
-        ("pytest_qnn.", "_pytest.")
-    ):
-        _seed(request.config, f"{without_soc(request.node.nodeid)} {fixturedef.argname}")
+    config = request.config
+    if not config.stash.get(_RUNNING, False) or fixturedef.func.__module__.startswith(("pytest_qnn.", "_pytest.")):
+        return (yield)
+    import torch
+
+    seed = _seed(config, f"{without_soc(request.node.nodeid)} {fixturedef.argname}")
+    value = yield
+    if fixturedef.scope == "function" and torch.initial_seed() != seed:
+        config.stash[_RUNNING] = False  # the user's own seed stands for the rest of this test
+    return value
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,7 +43,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
         _seed(item.config, without_soc(item.nodeid))
 
 
-def _seed(config: pytest.Config, name: str) -> None:
+def _seed(config: pytest.Config, name: str) -> int:
     import numpy
     import torch
 
@@ -42,3 +51,4 @@ def _seed(config: pytest.Config, name: str) -> None:
     random.seed(seed)
     numpy.random.seed(seed)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed would also queue work for every GPU backend
+    return seed

@@ -58,7 +58,10 @@ def save_baseline(path: Path, fresh: Entries) -> None:
 
 
 def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
-    """Slower means beyond the threshold by more than the noise: the two interquartile ranges together."""
+    """Slower means beyond the threshold by more than the noise: the two interquartile ranges together.
+
+    A noisy run cannot hide behind its own spread if even its fastest iteration is too slow.
+    """
     if before is None:
         return Comparison(False, "not compared: it is not in the baseline")
     if before.get("level") != now["level"]:
@@ -72,4 +75,4 @@ def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
         text += f"; the toolchain changed: {', '.join(changed)}"
     if before.get("device") != now["device"]:
         text += f"; the baseline is from device {before.get('device')}"
-    return Comparison(new > old * (1 + share) + noise, text)
+    return Comparison(max(new - now["iqr_ms"], now["min_ms"]) > old * (1 + share) + before["iqr_ms"], text)

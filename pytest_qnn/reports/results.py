@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,16 +38,21 @@ class Results(NamedTuple):
 
 
 def rows_of(test: Mapping[str, Any]) -> list[Row]:
-    """A test's report data as flat records. In a test that failed, the modules that passed still count as passed."""
+    """A test's report data as flat records, each with its own module's outcome."""
     shared = {name: test[name] for name in ("test", "outcome", "message", "rerun", "host", "toolchain")}
-    shared["op"] = re.sub(r"^test_|\[.*", "", test["test"].partition("[")[0].rpartition("::")[2])
+    scope = test["test"].partition("[")[0].split("::")[1:]
+    shared["op"] = ".".join(name.removeprefix("test_") for name in scope)
     records = test["records"]
-    explained = test["outcome"] in ("failed", "xfailed") and records[-1]["stage"]
-    fine = {"outcome": "compiled" if records[0]["target"] == "compile-only" else "passed", "message": ""}
-    return [
-        shared | record | {"name": record["name"] or test["test"]} | (fine if explained and not record["stage"] else {})
-        for record in records
-    ]
+    rows = [shared | record | {"name": record["name"] or test["test"]} for record in records]
+    if test["outcome"] in ("passed", "compiled", "refused"):
+        settled = rows
+    else:  # the last module's error explains the test's outcome, or else nothing does
+        settled = rows[:-1] if records[-1]["stage"] else []
+    for row in settled:
+        fine = "compiled" if row["target"] == "compile-only" else "passed"
+        expected = "xfailed" if row["stage"] in ("run", "compare", "profile") else "refused"
+        row.update(outcome=expected if row["stage"] else fine, message="the test expects this" if row["stage"] else "")
+    return rows
 
 
 def write_results(folder: Path, rows: list[Row], *, complete: bool) -> None:

@@ -21,6 +21,7 @@ from pytest_qnn.toolchain import nativelog
 from pytest_qnn.toolchain.sdk import find_sdk
 
 _KILLED = (124, 137)
+_CRASHED = (132, 135, 136, 139)  # not SIGABRT, with which the runner also gives up on its files
 _THERMAL_STATES = ("none", "light", "moderate", "severe", "critical", "emergency", "shutdown")
 # A byte each second tells a slow command from a frozen device.
 _HEARTBEAT = """while sleep 1 >/dev/null 2>&1; do printf '\\001'; done & trap "kill $!" EXIT"""
@@ -106,7 +107,8 @@ class Device:
             what = f"the runner was killed: it was still busy after {seconds} s (--qnn-timeout), or ran out of memory"
         else:
             what = "the files could not be packed or unpacked" if status == 125 else f"the runner exited with {status}"
-        inferring = "Execution of method" in log or (status in _KILLED and "Start inference" in log)
+        begun = re.search(r"Start inference|warming up", log)
+        inferring = "Execution of method" in log or (begun and status in (*_KILLED, *_CRASHED))
         return self._failure(ExecutionError if inferring else DeviceError, what, log)
 
     def _failure(self, kind: type[QnnError], what: str, log: str) -> QnnError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.fx import GraphModule
 from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
 from pytest_qnn.tensors import Tensors, dense_copy
 from pytest_qnn.toolchain import graphs, shortcuts
+from pytest_qnn.toolchain.copies import private_copy
 from pytest_qnn.toolchain.inputs import Signature, check_tensor, output_leaves
 from pytest_qnn.toolchain.loading import quiet
 
@@ -36,34 +36,6 @@ class _TensorsOnly(torch.nn.Module):
         return tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
-def private_copy(model: Any) -> Callable[..., Any]:
-    """A copy whose state may be changed freely, with every weight in the standard layout."""
-    if isinstance(model, torch.export.ExportedProgram):
-        model = model.module()
-    if isinstance(model, type) or not callable(model):
-        raise InputError(f"{model!r} is not a module or a function. Pass an instance, such as torch.nn.ReLU().")
-    owner = getattr(model, "__self__", model)
-    if not isinstance(owner, torch.nn.Module):
-        return model  # type: ignore[no-any-return]
-    # deepcopy refuses tensors that autograd made, such as those that weight_norm leaves on a module.
-    memo = {
-        id(value): value.detach().clone()
-        for module in owner.modules()
-        for value in (*vars(module).values(), *module.buffers(recurse=False))
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    try:
-        with quiet():
-            copied: Callable[..., Any] = copy.deepcopy(model, memo)
-    except Exception as error:
-        raise InputError(f"the module cannot be copied ({summarize(error)}). Give it a __deepcopy__.") from error
-    owner = getattr(copied, "__self__", copied)
-    for tensor in (*owner.parameters(), *owner.buffers()):
-        if not torch.nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and tensor.device.type == "cpu":
-            tensor.data = dense_copy(tensor)
-    return copied
-
-
 def capture(
     model: Any,
     signature: Signature,
@@ -78,10 +50,13 @@ def capture(
     it is known to lower alike, and where strict export fails.
     """
 
-    def export(strict: bool) -> GraphModule:
+    def export(strict: bool, grad: bool = True) -> GraphModule:
         flat, example = _TensorsOnly(private_copy(model), signature), tuple(map(dense_copy, signature.example))
-        with quiet():
+        with quiet(), torch.set_grad_enabled(grad):
             program = torch.export.export(flat, example, dynamic_shapes=dims and (dims,), strict=strict)
+            # A no_grad region becomes a subgraph, which the quantizer does not enter, unless grad is off already.
+            if grad and not training and any("set_grad_enabled" in str(node.target) for node in program.graph.nodes):
+                return export(strict, grad=False)
             return program.module(check_guards=False)
 
     try:
@@ -113,7 +88,7 @@ def run_eagerly(
     """The float reference: each call's output leaves, starting from the model's present state."""
     copied = private_copy(model)
     results = []
-    with torch.no_grad(), restored(shared if copied is model else ()):
+    with torch.no_grad(), restored(shared):
         for call in calls:
             args, kwargs = signature.unflatten(map(dense_copy, call))
             try:
@@ -128,6 +103,17 @@ def run_eagerly(
             if isinstance(leaf, torch.Tensor):
                 check_tensor(f"output {index}", leaf)
     return results
+
+
+def check_state_is_captured(module: GraphModule, calls: Sequence[Tensors], eager: Sequence[Sequence[Any]]) -> None:
+    """Export drops assignments to plain attributes without a word, and the backend would get the blame."""
+    for outputs, leaves in zip(run_graph(module, calls), eager, strict=True):
+        for got, want in zip(outputs, (leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), strict=True):
+            if (got.double() - want.double()).norm() > 1e-3 * want.double().norm():
+                raise ExportError(
+                    "over these calls the captured graph differs from the module, so it has state that export does "
+                    "not see. Keep state in a registered buffer, and update it in place."
+                )
 
 
 def run_graph(module: GraphModule, calls: Sequence[Tensors]) -> list[Tensors]:

@@ -6,6 +6,7 @@ import enum
 import functools
 import hashlib
 import importlib
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,17 @@ def toolchain_fingerprint() -> str:
     parts = [hash_tree(folder) for folder in folders]
     parts += [hash_files([find_sdk().libraries / "libQnnHtp.so", *sorted(native.glob("*qnn*.so")), *ours])]
     return hashlib.sha256(repr((versions(), parts)).encode()).hexdigest()
+
+
+def builders_are_stock() -> bool:
+    """False once an op builder is registered or patched from outside the backend, where no hash would see it."""
+    from executorch.backends.qualcomm import builders
+    from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict
+
+    files = (
+        getattr(getattr(kind.define_node, "__code__", None), "co_filename", "") for kind in _node_visitor_dict.values()
+    )
+    return all(file.startswith(tuple(builders.__path__)) for file in files)
 
 
 def hash_tree(folder: Path) -> str:
@@ -114,5 +126,5 @@ def _node_content(module: GraphModule, node: Node) -> list[Any]:
     if node.op in ("call_module", "call_method"):
         raise Opaque
     held = graphs.attribute(module, node) if node.op == "get_attr" else None
-    meta = [str(node.meta.get(key)) for key in _META]
+    meta = [re.sub(r" at 0x[0-9a-f]+", "", str(node.meta.get(key))) for key in _META]
     return [node.op, node.name, node.target, node.args, node.kwargs, held, meta]

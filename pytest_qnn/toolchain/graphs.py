@@ -26,6 +26,13 @@ def is_dequantize(node: Node) -> bool:
     return node.op == "call_function" and ".dequantize_" in op_name(node.target)
 
 
+def producer(node: Node) -> Node:
+    """The node behind a chain of quantize and dequantize."""
+    while is_quantize(node) or is_dequantize(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def is_op(node: Node) -> bool:
     """Whether the node computes something, as opposed to plumbing, assertions and (de)quantization."""
     if node.op != "call_function" or node.target is operator.getitem or is_quantize(node) or is_dequantize(node):

@@ -25,8 +25,16 @@ class Signature:
         self._args, self._kwargs = _as_args(inputs), dict(kwargs or {})
         paths, self._structure = pytree.tree_flatten_with_path((self._args, self._kwargs))
         self._leaves = [leaf for _, leaf in paths]
+        self._paths = [_name(path) for path, _ in paths]
+        for name, leaf in zip(self._paths, self._leaves, strict=True):
+            inside = [] if callable(leaf) else pytree.tree_leaves(getattr(leaf, "__dict__", {}))
+            if not isinstance(leaf, torch.Tensor) and any(isinstance(item, torch.Tensor) for item in inside):
+                raise InputError(
+                    f"{name} is a {type(leaf).__name__} that holds tensors, which would be compiled in as constants. "
+                    "Pass them in a tuple or a dict, or call torch.export.register_dataclass on its class."
+                )
         self._positions = [index for index, leaf in enumerate(self._leaves) if isinstance(leaf, torch.Tensor)]
-        self.names = [_name(paths[index][0]) for index in self._positions]
+        self.names = [self._paths[index] for index in self._positions]
         if not self._positions:
             raise InputError("the inputs hold no tensor. Pass a tuple of tensors, such as (torch.randn(1, 8),).")
         self.example = self._checked(self._leaves, "")
@@ -44,7 +52,9 @@ class Signature:
             args, kwargs = self._args, self._kwargs | dict(batch)
         else:
             args, kwargs = (batch,) if isinstance(batch, Mapping) else _as_args(batch), self._kwargs
-        leaves = pytree.tree_leaves((args, kwargs))
+        by_path = {_name(path): leaf for path, leaf in pytree.tree_flatten_with_path((args, kwargs))[0]}
+        # A dict's keys may come in another order than in the inputs.
+        leaves = [by_path[path] for path in (self._paths if by_path.keys() == set(self._paths) else by_path)]
         if len(leaves) != len(self._leaves) or any(not isinstance(leaves[i], torch.Tensor) for i in self._positions):
             raise InputError(
                 f"{what} holds {len(leaves)} values, and must be laid out like the inputs, which hold "

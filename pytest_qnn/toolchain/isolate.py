@@ -12,6 +12,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from pytest_qnn.errors import summarize
+from pytest_qnn.toolchain.nativelog import BUILDER_WARNING
 
 _PR_SET_PDEATHSIG = 1
 
@@ -137,6 +139,8 @@ class Child:
         os.dup2(self._log.fileno(), 2)
         sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
         warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", re.escape(BUILDER_WARNING))
+        warnings.showwarning = lambda message, *_: print(message)
         logging.disable(logging.NOTSET)
         logging.getLogger("torch.__trace").handlers.clear()
         logging.root.handlers[:] = [logging.StreamHandler(sys.stderr)]

@@ -11,7 +11,9 @@ _NOISE = re.compile(
     r"|requested for preservation|PassManager is deprecated|backend_opinfo module|will delegate torch mutable buffer"
     r"|^\[INFO\]|^Visiting: |\| (True|Forced Passed)$|is memory planned|^I [0-9:.]+ executorch"
 )
-_NATIVE_ERROR = re.compile(r"\[ERROR\] \[Qnn ExecuTorch\]:\s*(?:<E>)?\s*(.*)")
+# A builder that declines an op says why only in a Python warning.
+BUILDER_WARNING = "[QNN Delegate Op Builder]:"
+_NATIVE_ERROR = re.compile(rf"(?:\[ERROR\] \[Qnn ExecuTorch\]:|{re.escape(BUILDER_WARNING)})\s*(?:<E>)?\s*(.*)")
 _DECISION = re.compile(r"\[QnnPartitioner\] (\S+) \| (.*)")
 _BOILERPLATE = re.compile(r"validateOpConfig failed|Failed to validate op|validation failed")
 _SUPPORTED_TYPES = re.compile(r" There is a mismatch for the combination.*")  # their list runs to pages

@@ -152,6 +152,16 @@ def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, 
         raise QuantizeError(f"the module was not quantized to {precision.name}: " + ". Also, ".join(problems[:4]) + ".")
 
 
+def check_achieved(achieved: str, precision: Precision) -> None:
+    """For a module that the user lowers as it is: a result must not carry the name of another precision."""
+    if precision.weight_bits and achieved == "fp16":
+        raise QuantizeError(
+            f"nothing in the program is quantized, so it is not {precision.name}. Pass precision='fp16'."
+        )
+    if not precision.weight_bits and achieved not in ("fp16", "int", "unknown"):
+        raise QuantizeError(f"the program is quantized ({achieved}), so it is not fp16. Pass its precision.")
+
+
 def _is_activation(quantize: Node) -> bool:
     return not any(
         graphs.op_name(op.target).startswith(_WEIGHTED) and dequantize in op.args[1:]

@@ -87,6 +87,9 @@ def test_a_failed_inference_is_the_programs_fault(rig):
     device.inject("runner-fault", "execute")
     with pytest.raises(ExecutionError, match="Execution of method forward failed"):
         export_and_verify(torch.relu, X, soc="SM8750", device=device.serial)
+    device.inject("runner-fault", "segfault")
+    with pytest.raises(ExecutionError, match="exited with 139"):
+        export_and_verify(torch.relu, X, soc="SM8750", device=device.serial)
 
 
 def test_a_device_that_comes_back_is_reconnected_and_its_cut_push_is_not_trusted(rig):

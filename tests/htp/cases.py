@@ -64,6 +64,10 @@ def tensor(values):
 X = randn(2, 3, 4, 5)
 IMAGE = randn(1, 4, 8, 8)
 VOLUME = randn(1, 2, 6, 6, 6)
+QUANTIZED = ("8a8w", "16a8w")
+# Symptoms and refusals that several ops share.
+CLIPPED = "the operands share one moving-average observer, so the wider one is clipped to about the first one's range"
+NO_SUCH_TYPES = "Unsupported input/output datatypes"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Case:
     op: Callable | None = None
     options: dict = dataclasses.field(default_factory=dict)
     precisions: tuple = ()
+    checks: dict = dataclasses.field(default_factory=dict)
 
     def of(self, op):
         """Run this instead of the test's op."""
@@ -81,6 +86,11 @@ class Case:
     def using(self, **options):
         """Arguments for export_and_verify."""
         return dataclasses.replace(self, options=self.options | options)
+
+    def checked(self, precision, check):
+        """A looser check at one precision. It must carry its measured reason."""
+        assert check.reason
+        return dataclasses.replace(self, checks=self.checks | {precision: check})
 
     def at(self, *precisions):
         return dataclasses.replace(self, precisions=precisions)
@@ -120,6 +130,10 @@ def refusal(variants, match, *, raises=NotDelegated, precision=tuple(PRECISIONS)
     return pytest.mark.refusal(variants=variants.split(), match=match, raises=raises, precision=precision, htp=htp)
 
 
+def needs_v73_at_16_bits(variants):
+    return refusal(variants, "expected >= 73", precision="16a8w", htp="<v73")
+
+
 def refusal_of(item, soc, precision):
     variant = item.callspec.id.partition("-")[0]
     for mark in item.iter_markers("refusal"):
@@ -143,6 +157,7 @@ class BoundCase:
     """What the `case` fixture gives."""
 
     case: Case
+    precision: str
     export_and_verify: Callable
     golden: Callable
     refusal: dict | None
@@ -162,7 +177,7 @@ class BoundCase:
         args, kwargs = pytree.tree_map_only(Draw, lambda draw: draw.make(), (self.case.args, self.case.kwargs))
         if isinstance(op, type):
             op, kwargs = _with_varied_weights(op(**kwargs).eval()), {}
-        return self.export_and_verify(op, args, kwargs, **self.case.options)
+        return self.export_and_verify(op, args, kwargs, check=self.case.checks.get(self.precision), **self.case.options)
 
 
 def _with_varied_weights(module):

@@ -50,4 +50,6 @@ def pytest_itemcollected(item):
 
 @pytest.fixture
 def case(request, export_and_verify, qnn_golden, qnn_soc, qnn_precision):
-    return BoundCase(request.param[1], export_and_verify, qnn_golden, refusal_of(request.node, qnn_soc, qnn_precision))
+    return BoundCase(
+        request.param[1], qnn_precision, export_and_verify, qnn_golden, refusal_of(request.node, qnn_soc, qnn_precision)
+    )

@@ -66,3 +66,32 @@ def test_extended(project, run_pytest):
     run_pytest().assert_outcomes(deselected=1)
     run_pytest("--qnn-extended").assert_outcomes(passed=1)
     run_pytest("test_x.py::test_it[SM8750]").assert_outcomes(passed=1)
+
+
+PAD = "export_and_verify(torch.nn.ConstantPad2d(1, 4.5), torch.linspace(0, 1, 16).view(1, 1, 4, 4){})"
+
+
+def test_a_fault_covers_only_its_own_precision_and_error(project, run_pytest):
+    project.makepyfile(
+        f"""
+        import pytest, torch
+        from pytest_qnn import *
+
+        @pytest.mark.qnn_xfail(precision="fp16", raises=OutputMismatch, reason="gone")
+        def test_at_another_precision(export_and_verify):
+            {PAD.format(", precision='fp16'")}
+            {PAD.format("")}
+
+        @pytest.mark.qnn_xfail(raises=NotDelegated, reason="another error")
+        def test_with_another_error(export_and_verify):
+            {PAD.format("")}
+
+        @pytest.mark.qnn_xfail(target="emulator", raises=OutputMismatch, reason="clipped")
+        @pytest.mark.qnn_xfail(target="device", raises=ExecutionError, reason="crashes")
+        def test_two_faults(export_and_verify):
+            {PAD.format("")}
+        """
+    )
+    result = run_pytest()
+    result.assert_outcomes(failed=2, xfailed=1)
+    assert len(list(project.path.glob("qnn-artifacts/*/reproducer.py"))) == 2

@@ -73,3 +73,23 @@ def test_a_passing_run_is_quiet_under_the_strictest_flags(project):
         consecutive=True,
     )
     assert len(result.outlines) == 5
+
+
+def test_a_short_flags_value_is_not_taken_for_a_path(project, run_pytest):
+    project.makeini("[pytest]\ntestpaths = checks")
+    project.makepyfile(**{"checks/conftest": THEIR_OPTIONS, "checks/test_it": "def test_it(qnn_soc): pass"})
+    (project.path / "SM8750").mkdir()
+    run_pytest("--soc", "SM8750", "--device=cuda").stdout.fnmatch_lines(["warning: --device belongs to another*"])
+
+
+def test_a_seed_that_a_fixture_sets_stands(project, run_pytest):
+    project.makepyfile(
+        """
+        import pytest, torch
+        @pytest.fixture
+        def seeded(): torch.manual_seed(7)
+        def test_own(seeded, qnn_soc): assert torch.initial_seed() == 7
+        def test_next(qnn_soc): assert torch.initial_seed() != 7
+        """
+    )
+    run_pytest().assert_outcomes(passed=2)

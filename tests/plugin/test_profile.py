@@ -62,6 +62,8 @@ def test_the_gate(project, run_pytest):
         return run_pytest("--qnn-baseline=base.json", "--qnn-iterations=1")
 
     against(1e6).assert_outcomes(passed=1)
+    nothing = run_pytest("--qnn-baseline=base.json", "--qnn-profile-level=1")
+    assert (nothing.ret, "nothing was compared" in nothing.stdout.str()) == (1, True)
     against(1e-6).stdout.fnmatch_lines(
         ["*LatencyError*slower than its baseline*toolchain changed: qnn 2.37.0 -> 2.51*"]
     )
@@ -107,8 +109,8 @@ def test_a_bad_baseline_is_refused_and_kept(project, run_pytest, content, messag
 
 
 @pytest.mark.parametrize(
-    ("p50", "iqr", "slower"), [(10.9, 0, False), (11.1, 0, True), (12, 1.5, False), (13, 1.5, True)]
+    ("p50", "iqr", "slower"), [(10.9, 0, False), (11.1, 0, True), (12, 1.5, False), (13, 1.5, True), (30, 99, True)]
 )
 def test_slower_means_beyond_the_threshold_and_the_noise(p50, iqr, slower):
     before = {"p50_ms": 10, "iqr_ms": 0, "level": 2, "device": None, "toolchain": {}}
-    assert compare(before | {"p50_ms": p50, "iqr_ms": iqr}, before, "p50:10%").slower == slower
+    assert compare(before | {"p50_ms": p50, "min_ms": p50 / 2, "iqr_ms": iqr}, before, "p50:10%").slower == slower

@@ -99,3 +99,15 @@ def test_a_broken_sdk_root_is_not_replaced_by_the_wheel(project, run_pytest, mon
     result = run_pytest("--soc=SM8750")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines(["*QNN_SDK_ROOT is*which has no lib/x86_64-linux-clang/libQnnHtp.so*"])
+
+
+def test_a_test_that_kills_its_worker_in_a_matrix_fails_once(project, run_pytest):
+    project.makepyfile(
+        """
+        import os, pytest
+        @pytest.mark.parametrize("number", range(4))
+        def test_it(qnn_soc, number):
+            if (qnn_soc.htp, number) == (75, 1): os._exit(1)
+        """
+    )
+    run_pytest("--soc=v75,v79", "-n2").assert_outcomes(passed=7, failed=1)

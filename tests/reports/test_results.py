@@ -93,3 +93,32 @@ def test_any_value_in_a_record_gives_a_report_or_the_clear_error(jobs, report, d
     Path("fuzzed.json").write_text(json.dumps(document))
     status, printed = report("fuzzed.json", "--compare", "v79", "-o", "out")
     assert status in (0, 1) or "damaged" in printed or "share no SoC" in printed
+
+
+def test_each_module_of_a_test_has_its_own_outcome(project, run_pytest):
+    project.makepyfile(
+        """
+        import pytest, torch
+        from pytest_qnn import OutputMismatch
+        class TestMany:
+            def test_ops(self, export_and_verify):
+                export_and_verify(torch.relu, torch.linspace(-1, 1, 12).view(3, 4))
+                with pytest.raises(OutputMismatch):
+                    export_and_verify(lambda x: 2.0**x, torch.arange(-1.0, 3), no_diagnosis=True)
+                export_and_verify(torch.relu, torch.ones(4), precision="fp16")
+        """
+    )
+    run_pytest("--soc=v68", "--qnn-report=out")
+    run_pytest("--fixtures", "--qnn-report=out")  # it runs nothing, and must leave the report alone
+    assert [(row["op"], row["precision"], row["outcome"]) for row in rows("out")] == [
+        ("TestMany.ops", "8a8w", "passed"),
+        ("TestMany.ops", "8a8w", "xfailed"),
+        ("TestMany.ops", "fp16", "unsupported"),
+    ]
+
+
+def test_a_module_that_a_worker_cannot_import_makes_the_run_incomplete(project, run_pytest, report):
+    project.makepyfile(test_good="def test_it(qnn_soc): pass", test_bad="import nowhere")
+    run_pytest("-n1", "--qnn-report=out")
+    status, printed = report("out", "--compare", "out")
+    assert (status, "did not reach its end" in printed) == (1, True)

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <csignal>
 #include <fstream>
 #include <iostream>
 #include <map>
@@ -163,6 +164,7 @@ int main(int count, char** words) {
     for (int i = 0; i < std::stoi(flags["warm_up"]); i++) (void)module.execute(*name);
     note("Start inference (" + std::to_string(line) + ")");
     while (fault == "hang" && slurp(root + "/runner-fault") == "hang") usleep(50000);
+    if (fault == "segfault") raise(SIGSEGV);
     bool succeeded = fault != "execute";
     auto started = std::chrono::steady_clock::now();
     for (int i = 0; i < std::stoi(flags["iteration"]); i++) succeeded = module.execute(*name).ok() && fault != "execute";

@@ -51,7 +51,7 @@ def test_quantize_compile_execute(qnn_pipeline, qnn_soc, rig, tmp_path, monkeypa
     assert cli("compile", "-a", "q/model_quantized.pt2", *soc, "-o", "c") == 0
     assert "executorch_call_delegate" in (tmp_path / "c/model_quantized.svg").read_text()
     pte = tmp_path / "c/model_quantized.pte"
-    results = [qnn_pipeline.verify(pte, model, call) for call in calls]
+    results = [qnn_pipeline.verify(pte, model, call, precision="8a8w") for call in calls]
     assert results[0].partitions == 1
 
     execute = ("execute", "-a", pte, *inputs, *soc, "-b", rig.build / "build-android", "-s")
