@@ -26,7 +26,9 @@ class Session:
         """The program from the cache, or else newly lowered."""
         source.check()
         compilation.check()
-        graph_key = source_key(source) if builders_are_stock() else None
+        # The saver writes to the working directory, which a child that was kept may no longer share.
+        reusable = builders_are_stock() and not compilation.options.get("saver")
+        graph_key = source_key(source) if reusable else None
         key = None if settings.no_cache else program_key(graph_key, compilation, toolchain_fingerprint())
         if key and (program := self.cache.get(key)):
             return program

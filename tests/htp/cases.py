@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from pytest_qnn import NotDelegated, OutputMismatch
+from pytest_qnn import LoweringError, NotDelegated, OutputMismatch
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.socs import htp_versions
 
@@ -61,12 +61,14 @@ def tensor(values):
     return Draw(lambda: torch.tensor(values), torch.tensor(values).is_floating_point())
 
 
+aten = torch.ops.aten
 X = randn(2, 3, 4, 5)
 IMAGE = randn(1, 4, 8, 8)
 VOLUME = randn(1, 2, 6, 6, 6)
 QUANTIZED = ("8a8w", "16a8w")
 # Symptoms and refusals that several ops share.
 CLIPPED = "the operands share one moving-average observer, so the wider one is clipped to about the first one's range"
+CANNOT_BUILD = "it passes validation, and then HTP cannot build it"
 NO_SUCH_TYPES = "Unsupported input/output datatypes"
 
 
@@ -130,8 +132,14 @@ def refusal(variants, match, *, raises=NotDelegated, precision=tuple(PRECISIONS)
     return pytest.mark.refusal(variants=variants.split(), match=match, raises=raises, precision=precision, htp=htp)
 
 
-def needs_v73_at_16_bits(variants):
-    return refusal(variants, "expected >= 73", precision="16a8w", htp="<v73")
+def needs_v73(variants, precision="16a8w"):
+    return refusal(variants, "expected >= 73", precision=precision, htp="<v73")
+
+
+def needs_per_channel(test):
+    """Weights per tensor are refused at 2 bits, and beside fp16 activations."""
+    test = refusal("per_tensor", "does not support per-tensor", raises=LoweringError, precision="16a2w")(test)
+    return refusal("per_tensor", NO_SUCH_TYPES, precision="fp16a8w")(test)
 
 
 def refusal_of(item, soc, precision):

@@ -9,7 +9,7 @@ ADD = "aten.add.Tensor"
 
 
 class Residual(nn.Module):
-    """Its nodes are conv2d, add, conv2d_1, add_1 and sigmoid: two adds, so that skipping one node differs from skipping the op."""
+    """Its nodes are conv2d, add, conv2d_1, add_1 and sigmoid. Skipping one add differs from skipping the op."""
 
     def __init__(self, channels=4):
         super().__init__()

@@ -35,8 +35,8 @@ emulator, for each version that has the precision: fp16, fp16a8w and 16a4w_block
 FAULTS = """# Known toolchain faults
 
 `make tables` writes this page from the suite's `qnn_xfail` marks. Each fault is in ExecuTorch, torchao or QNN, in the
-versions that the goldens name, and each test fails as soon as its fault is gone. A wrong output or a failed run has been
-seen only on the emulator.
+versions that the goldens name, and each test fails as soon as its fault is gone. A wrong output or a failed run has
+been seen only on the emulator.
 
 """
 
@@ -62,7 +62,7 @@ def cell(by_version, precision):
 class Tables:
     def __init__(self):
         self.ops = defaultdict(lambda: defaultdict(lambda: defaultdict(set)))
-        self.faults = defaultdict(lambda: (dict(), dict(), set()))
+        self.faults = defaultdict(lambda: ({}, {}, set()))
 
     def pytest_collection_finish(self, session):
         for item in session.items:
@@ -97,7 +97,7 @@ class Tables:
 
 
 def main():
-    tables, quiet = Tables(), ["-p", "no:terminal", "-p", "no:cacheprovider"]
+    tables, quiet = Tables(), ["-p", "no:terminal", "-W", "ignore::pytest.PytestAssertRewriteWarning"]
     if status := pytest.main([str(HERE), "--collect-only", "--soc=all", "--qnn-extended", *quiet], plugins=[tables]):
         sys.exit(f"collecting the suite failed with status {status}. Run pytest --collect-only --qnn-extended.")
     for path, text in tables.pages().items():

@@ -83,7 +83,9 @@ def test_the_stages_report_no_precision_that_the_program_lacks(qnn_pipeline):
     model, inputs = conv_relu(), image()
     with pytest.raises(QuantizeError, match="nothing in the program is quantized, so it is not 8a8w"):
         qnn_pipeline.lower(model, inputs)
-    assert qnn_pipeline.verify(qnn_pipeline.lower(model, inputs, precision="fp16").pte, model, inputs).precision == "fp16"
+    assert (
+        qnn_pipeline.verify(qnn_pipeline.lower(model, inputs, precision="fp16").pte, model, inputs).precision == "fp16"
+    )
 
 
 def test_a_patched_builder_is_never_answered_from_the_cache(export_and_verify, monkeypatch):

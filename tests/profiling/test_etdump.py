@@ -66,7 +66,8 @@ def test_outputs_and_intermediates(dumps):
 
 
 def test_reading_timings_imports_no_torch(dumps):
-    script = "import sys; from pytest_qnn.cli import main; main(sys.argv[1:]); assert not {'torch', 'pytest'} & set(sys.modules)"
+    script = "import sys; from pytest_qnn.cli import main; main(sys.argv[1:]); "
+    script += "assert not {'torch', 'pytest'} & set(sys.modules)"
     done = subprocess.run([sys.executable, "-c", script, "etdump", dumps / "qnn.etdp"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     pytest.LineMatcher(done.stdout.splitlines()).re_match_lines([r"total +ms ", r"aten_relu_default +\d+ +cycles "])

@@ -10,6 +10,11 @@ from pytest_qnn import NotDelegated
 TOKENS, WIDTH, HEADS = 8, 32, 4
 
 
+needs_16_bit_matmul = pytest.mark.qnn_xfail(
+    raises=NotDelegated, precision="16a8w", htp="<v73", match="expected >= 73", reason="16-bit matmuls start with v73"
+)
+
+
 def verify(export_and_verify, module, make_inputs, **options):
     calibration = [make_inputs() for _ in range(16)]
     result = export_and_verify(module.eval(), make_inputs(), calibration=calibration, **options)
@@ -78,6 +83,7 @@ class CachedAttention(nn.Module):
         return F.softmax(query @ self.keys.transpose(-1, -2), -1) @ self.values
 
 
+@needs_16_bit_matmul
 def test_attention_with_a_mask(export_and_verify, qnn_precision):
     causal = torch.ones(TOKENS, TOKENS, dtype=torch.bool).triu(1)
     verify(export_and_verify, MaskedAttention(), lambda: (tokens(), causal))
@@ -87,6 +93,7 @@ def test_inverted_residual(export_and_verify, qnn_precision):
     verify(export_and_verify, InvertedResidual(), lambda: (torch.rand(1, 8, 12, 12),))
 
 
+@needs_16_bit_matmul
 def test_kv_cache(export_and_verify, qnn_precision):
     def step(position=None):
         return tokens(1), torch.randint(TOKENS, (1,)) if position is None else torch.tensor([position])

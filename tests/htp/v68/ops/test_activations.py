@@ -5,33 +5,19 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import (
-    ExecutionError,
-    InputError,
-    LoweringError,
-    NotDelegated,
-    OutputMismatch,
     QuantizeError,
-    Sqnr,
-    Steps,
 )
 from tests.htp.cases import (
     IMAGE,
-    VOLUME,
+    QUANTIZED,
     X,
     among,
-    bools,
     cases,
-    distinct,
     fault,
     given,
-    indices,
-    integers,
     randn,
     ranks,
     refusal,
-    tensor,
-    uniform,
-    weights,
 )
 
 WIDE = randn(2, 3, 4, 5, scale=3)
@@ -48,6 +34,7 @@ def test_elu(case):
 
 
 @cases(main=WIDE, tanh=given(WIDE, approximate="tanh"), **ranks(randn, 5))
+@refusal("rank5", "incorrect Rank 5", precision=QUANTIZED)
 def test_gelu(case):
     case.verify(F.gelu)
 
@@ -63,6 +50,7 @@ def test_hardsigmoid(case):
 
 
 @cases(main=WIDE, **ranks(randn, 5))
+@refusal("rank5", "incorrect Rank 5")
 def test_hardswish(case):
     case.verify(F.hardswish)
 
@@ -83,6 +71,7 @@ def test_log_softmax(case):
 
 
 @cases(main=given(IMAGE, num_parameters=4), shared_slope=IMAGE, rank2=given(randn(5, 7), num_parameters=7))
+@fault("main", "with a slope per channel, a 4-D input's negative values get the wrong slopes: under 10 dB")
 def test_prelu(case):
     case.verify(nn.PReLU)
 
@@ -93,6 +82,9 @@ def test_relu(case):
 
 
 @cases(main=randn(2, 3, 4, 5, scale=5))
+@fault(
+    "main", "the quantizer has no rule for F.relu6, and leaves it in float", raises=QuantizeError, precision=QUANTIZED
+)
 def test_relu6(case):
     case.verify(F.relu6)
 
@@ -114,6 +106,7 @@ def test_silu(case):
     rank1=given(randn(9), 0),
     rank5=given(randn(2, 1, 3, 5, 3), -2),
 )
+@refusal("dim0 rank5", "Softmax only supports channel axis")
 def test_softmax(case):
     case.verify(torch.softmax)
 
@@ -121,6 +114,8 @@ def test_softmax(case):
 @cases(
     main=X, after_linear=given(randn(1, 384, scale=0.1)).of(Pooler), small=randn(4, 16, scale=0.1), **ranks(randn, 5)
 )
+@fault("after_linear", "fused into a linear, small values come out 3% too small: 30 dB", precision="fp16", htp=">=v73")
+@refusal("rank5", "incorrect Rank 5")
 def test_tanh(case):
     case.verify(torch.tanh)
 

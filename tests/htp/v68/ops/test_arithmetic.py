@@ -1,37 +1,23 @@
 """Elementwise arithmetic on two operands."""
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 from pytest_qnn import (
-    ExecutionError,
-    InputError,
-    LoweringError,
     NotDelegated,
-    OutputMismatch,
-    QuantizeError,
-    Sqnr,
-    Steps,
 )
 from tests.htp.cases import (
-    IMAGE,
-    VOLUME,
+    QUANTIZED,
     X,
     among,
     bools,
     cases,
-    distinct,
     fault,
     given,
     indices,
     integers,
     randn,
-    ranks,
-    refusal,
     tensor,
     uniform,
-    weights,
 )
 
 DIVISOR = uniform(0.5, 2, 2, 3, 4, 5)
@@ -84,6 +70,7 @@ def test_div_trunc(case):
 
 
 @cases(main=given(DIVIDENDS, DIVISORS), integers=given(*WHOLE), scalar=given(DIVIDENDS, 2.0))
+@fault("integers", "int32 by int64 gives int32, and should give int64")
 def test_floor_divide(case):
     case.verify(torch.floor_divide)
 
@@ -107,6 +94,12 @@ def test_minimum(case):
     int32=given(integers(-9, 9, 4, 7), integers(-9, 9, 4, 7)),
     scalar=given(X, -0.3),
 )
+@fault(
+    "by_mask",
+    "the mask is cast to float and left unquantized, and HTP rejects the mixed types",
+    raises=NotDelegated,
+    precision=QUANTIZED,
+)
 def test_mul(case):
     case.verify(torch.mul)
 
@@ -123,6 +116,7 @@ def test_pow(case):
 
 
 @cases(main=given(2.0, tensor([-1.0, 0.0, 1.0, 2.0])))
+@fault("main", "2 ** [-1, 0, 1, 2] gives [0.5, 1, 0, 0]", precision=QUANTIZED)
 def test_pow_scalar_base(case):
     case.verify(torch.pow)
 

@@ -1,42 +1,29 @@
 """Convolutions."""
 
-import torch
-import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import (
-    ExecutionError,
-    InputError,
     LoweringError,
-    NotDelegated,
-    OutputMismatch,
-    QuantizeError,
-    Sqnr,
-    Steps,
 )
 from tests.htp.cases import (
+    CANNOT_BUILD,
     IMAGE,
+    NO_SUCH_TYPES,
     VOLUME,
-    X,
-    among,
-    bools,
     cases,
-    distinct,
     fault,
     given,
-    indices,
-    integers,
+    needs_per_channel,
+    needs_v73,
     randn,
-    ranks,
     refusal,
-    tensor,
-    uniform,
     weights,
 )
 
 CONV1D = given(randn(1, 4, 11), in_channels=4, out_channels=6, kernel_size=3)
 CONV2D = given(IMAGE, in_channels=4, out_channels=6, kernel_size=3)
 CONV3D = given(VOLUME, in_channels=2, out_channels=4, kernel_size=3)
+HALF_A_BIAS = "the bias is declared fp16 and stored as float32, so the program cannot be written"
 
 
 def but(case, *inputs, **changes):
@@ -50,6 +37,9 @@ def but(case, *inputs, **changes):
     stride=but(CONV1D, stride=2, padding=1),
     **weights(CONV1D),
 )
+@fault("per_channel", HALF_A_BIAS, raises=LoweringError, precision="fp16a8w", match="Tensor spec has buffer")
+@needs_v73("per_channel", "16a2w")
+@needs_per_channel
 def test_conv1d(case):
     case.verify(nn.Conv1d)
 
@@ -67,18 +57,34 @@ def test_conv1d(case):
     reflect_padding=but(CONV2D, padding=1, padding_mode="reflect"),
     stride=but(CONV2D, kernel_size=(2, 3), stride=(2, 3), padding=(0, 1)),
     wide_dilation=but(CONV2D, randn(1, 2048, 2, 2), in_channels=2048, dilation=24, padding=24).at("fp16"),
+    without_bias=but(CONV2D, kernel_size=1, bias=False).at("fp16a8w"),
     **weights(CONV2D),
 )
+@fault("per_channel", HALF_A_BIAS, raises=LoweringError, precision="fp16a8w", match="Tensor spec has buffer")
+@fault("wide_dilation", "2048 channels of small weights at a dilation of 24 give 31 dB; undilated they pass")
+@needs_v73("per_channel", "16a2w")
+@needs_per_channel
 def test_conv2d(case):
     case.verify(nn.Conv2d)
 
 
 @cases(main=CONV3D, stride=but(CONV3D, stride=(1, 2, 2), padding=1), **weights(CONV3D))
+@fault("per_channel", HALF_A_BIAS, raises=LoweringError, precision="fp16a8w", match="Tensor spec has buffer")
+@fault(
+    "per_channel per_tensor", CANNOT_BUILD, raises=LoweringError, precision=("8a4w", "16a4w"), match="could not build"
+)
+@fault("per_channel", CANNOT_BUILD, raises=LoweringError, precision="16a2w", match="could not build")
+@needs_per_channel
 def test_conv3d(case):
     case.verify(nn.Conv3d)
 
 
 @cases(main=CONV1D, stride=but(CONV1D, stride=2, padding=1, output_padding=1), **weights(CONV1D))
+@refusal(
+    "per_channel", "does not support per-tensor", raises=LoweringError, precision="16a2w"
+)  # it is never per channel
+@refusal("per_channel", NO_SUCH_TYPES, precision="fp16a8w")
+@needs_per_channel
 def test_conv_transpose1d(case):
     case.verify(nn.ConvTranspose1d)
 
@@ -90,10 +96,19 @@ def test_conv_transpose1d(case):
     stride=but(CONV2D, stride=2, padding=1, output_padding=1),
     **weights(CONV2D),
 )
+@fault("per_channel", HALF_A_BIAS, raises=LoweringError, precision="fp16a8w", match="Tensor spec has buffer")
+@fault("groups", "with groups, some channels are off by 700 steps: 36 dB", precision="16a8w")
+@needs_per_channel
 def test_conv_transpose2d(case):
     case.verify(nn.ConvTranspose2d)
 
 
 @cases(main=CONV3D, stride=but(CONV3D, stride=2, padding=1), **weights(CONV3D))
+@fault("per_channel", HALF_A_BIAS, raises=LoweringError, precision="fp16a8w", match="Tensor spec has buffer")
+@fault(
+    "per_channel per_tensor", CANNOT_BUILD, raises=LoweringError, precision=("8a4w", "16a4w"), match="could not build"
+)
+@fault("per_channel", CANNOT_BUILD, raises=LoweringError, precision="16a2w", match="could not build")
+@needs_per_channel
 def test_conv_transpose3d(case):
     case.verify(nn.ConvTranspose3d)

@@ -1,37 +1,19 @@
 """Constants, casts and autocast regions. A constant is added to an input, since HTP refuses a graph without one."""
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 
-from pytest_qnn import (
-    ExecutionError,
-    InputError,
-    LoweringError,
-    NotDelegated,
-    OutputMismatch,
-    QuantizeError,
-    Sqnr,
-    Steps,
-)
 from tests.htp.cases import (
-    IMAGE,
-    VOLUME,
+    NO_SUCH_TYPES,
+    QUANTIZED,
     X,
     among,
     bools,
     cases,
-    distinct,
     fault,
     given,
     indices,
     integers,
-    randn,
-    ranks,
     refusal,
-    tensor,
-    uniform,
-    weights,
 )
 
 
@@ -45,6 +27,7 @@ def under_autocast(x, y):
     fractional_step=given(X).of(lambda x: x + torch.arange(-1, 1.5, 0.5)),
     int32=given(integers(0, 9, 4, 5)).of(lambda x: x + torch.arange(5, dtype=torch.int32)),
 )
+@fault("fractional_step", "the last element, 1, comes out as -1", precision="16a8w")
 def test_arange(case):
     case.verify(lambda x: x + torch.arange(5.0))
 
@@ -61,11 +44,15 @@ def test_autocast(case):
     int32_to_float=given(integers(-99, 99, 4, 8), torch.float32).at("8a8w", "16a8w", "fp16"),
     int64_to_int32=given(indices(99, 4, 8), torch.int32),
 )
+@fault("main", "to an integer it gives the quantized codes, 255 for 9, and not the values", precision="8a8w")
+@fault("float_to_bool", "negative values should be True and come out False; at 8 bits zeros come out True too")
+@fault("int32_to_float", "the integers are taken for quantized codes: -27 for 93", precision=QUANTIZED)
+@refusal("main bool_to_float", NO_SUCH_TYPES, precision="16a8w")
 def test_cast(case):
     case.verify(torch.Tensor.to)
 
 
-@cases(main=X)
+@cases(main=X, strided=given(X).of(lambda x: x + torch.empty_strided((4, 5), (5, 1)).fill_(1.5)))
 def test_empty(case):
     case.verify(lambda x: x + torch.empty(4, 5).fill_(1.5))
 

@@ -1,37 +1,23 @@
 """Comparisons, and ops on booleans and bits."""
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 from pytest_qnn import (
-    ExecutionError,
-    InputError,
     LoweringError,
-    NotDelegated,
-    OutputMismatch,
-    QuantizeError,
-    Sqnr,
-    Steps,
 )
 from tests.htp.cases import (
-    IMAGE,
-    VOLUME,
+    CANNOT_BUILD,
+    NO_SUCH_TYPES,
     X,
     among,
     bools,
     cases,
-    distinct,
     fault,
     given,
-    indices,
     integers,
     randn,
-    ranks,
     refusal,
-    tensor,
     uniform,
-    weights,
 )
 
 # Both operands take every one of a few values, so that ties exist and survive quantization.
@@ -50,6 +36,7 @@ def test_any(case):
 
 
 @cases(main=given(MASK, MASK), broadcast=given(MASK, bools(10)), int32=given(INTS, INTS))
+@refusal("int32", NO_SUCH_TYPES)
 def test_bitwise_and(case):
     case.verify(torch.bitwise_and)
 
@@ -61,11 +48,13 @@ def test_bitwise_not(case):
 
 
 @cases(main=given(MASK, MASK), int32=given(INTS, INTS))
+@refusal("int32", NO_SUCH_TYPES)
 def test_bitwise_or(case):
     case.verify(torch.bitwise_or)
 
 
 @cases(main=given(MASK, MASK), int32=given(INTS, INTS))
+@refusal("int32", NO_SUCH_TYPES)
 def test_bitwise_xor(case):
     case.verify(torch.bitwise_xor)
 
@@ -90,7 +79,11 @@ def test_gt(case):
     case.verify(torch.gt)
 
 
-@cases(main=given(among([1.0, torch.inf, -2.0, -torch.inf], 4, 8)).at("fp16"))
+@cases(
+    main=given(among([1.0, torch.inf, -2.0, -torch.inf], 4, 8)).at("fp16"),
+    rank4=given(among([1.0, torch.inf, -2.0, -torch.inf], 1, 4, 8, 8)).at("fp16"),
+)
+@fault("main rank4", CANNOT_BUILD, raises=LoweringError, match="could not build")
 def test_isinf(case):
     case.verify(torch.isinf)
 

@@ -5,32 +5,19 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import (
-    ExecutionError,
-    InputError,
     LoweringError,
-    NotDelegated,
-    OutputMismatch,
-    QuantizeError,
-    Sqnr,
-    Steps,
 )
 from tests.htp.cases import (
-    IMAGE,
-    VOLUME,
+    QUANTIZED,
     X,
     among,
-    bools,
     cases,
-    distinct,
     fault,
     given,
-    indices,
-    integers,
+    needs_per_channel,
+    needs_v73,
     randn,
-    ranks,
     refusal,
-    tensor,
-    uniform,
     weights,
 )
 
@@ -62,21 +49,32 @@ class UsedTwice(nn.Linear):
     alpha_beta=given(randn(4, 6), randn(4, 8), randn(8, 6), alpha=0.5, beta=-2),
     broadcast_bias=given(randn(6), randn(4, 8), randn(8, 6)),
 )
+@fault("alpha_beta", "with alpha and beta the result is noise: -7 dB", precision="8a8w")
+@needs_v73("main alpha_beta broadcast_bias")
 def test_addmm(case):
     case.verify(torch.addmm)
 
 
 @cases(main=given(randn(2, 4, 8), randn(2, 8, 5)))
+@needs_v73("main")
 def test_bmm(case):
     case.verify(torch.bmm)
 
 
 @cases(main=given("bij,bjk->bik", randn(2, 4, 8), randn(2, 8, 5)), outer=given("i,j->ij", randn(5), randn(7)))
+@needs_v73("main")
 def test_einsum(case):
     case.verify(torch.einsum)
 
 
 @cases(main=randn(4, 16))
+@fault(
+    "main",
+    "HTP has the transform only at 16 bits, and the linear that it replaced is gone",
+    raises=LoweringError,
+    precision="8a8w",
+    match="Missing out variants",
+)
 def test_hadamard(case):
     case.verify(Hadamard)
 
@@ -90,21 +88,39 @@ def test_hadamard(case):
     weight_as_input=given(randn(4, 8), randn(6, 8), randn(6)).of(F.linear),
     **weights(LINEAR),
 )
+@fault(
+    "per_channel",
+    "2-bit weights should be refused before v73, as in a convolution, and give noise",
+    precision="16a2w",
+    htp="<v73",
+)
+@fault("shared_weight", "a layer that is used twice gives 12 dB", precision=QUANTIZED)
+@fault(
+    "weight_as_input",
+    "a weight that is an input makes the AnnotateQuantAttrs pass raise",
+    raises=LoweringError,
+    precision=QUANTIZED,
+)
+@needs_per_channel
 def test_linear(case):
     case.verify(nn.Linear)
 
 
 @cases(main=given(X, randn(2, 3, 5, 6)), broadcast=given(X, randn(5, 6)), vector=given(randn(4, 8), randn(8)))
+@needs_v73("main broadcast")
+@refusal("vector", "incorrect Rank 1")
 def test_matmul(case):
     case.verify(torch.matmul)
 
 
 @cases(main=given(randn(5, 8), randn(8, 7)))
+@needs_v73("main")
 def test_mm(case):
     case.verify(torch.mm)
 
 
 @cases(main=given(randn(1, 6, 16), embed_dim=16, num_heads=2, batch_first=True))
+@needs_v73("main")
 def test_multi_head_attention(case):
     case.verify(SelfAttention)
 
@@ -115,5 +131,7 @@ def test_multi_head_attention(case):
     causal=given(HEADS, HEADS, HEADS, is_causal=True),
     scale=given(HEADS, HEADS, HEADS, scale=0.1),
 )
+@needs_v73("main additive_mask scale")
+@refusal("causal", "aten.le.Scalar: Skipped")
 def test_scaled_dot_product_attention(case):
     case.verify(F.scaled_dot_product_attention)

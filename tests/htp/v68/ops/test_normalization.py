@@ -1,37 +1,19 @@
 """Normalization."""
 
-import torch
-import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import (
-    ExecutionError,
-    InputError,
-    LoweringError,
     NotDelegated,
-    OutputMismatch,
-    QuantizeError,
-    Sqnr,
-    Steps,
 )
 from tests.htp.cases import (
     IMAGE,
-    VOLUME,
     X,
-    among,
-    bools,
     cases,
-    distinct,
     fault,
     given,
-    indices,
-    integers,
+    needs_v73,
     randn,
-    ranks,
     refusal,
-    tensor,
-    uniform,
-    weights,
 )
 
 
@@ -42,6 +24,12 @@ from tests.htp.cases import (
     rank2=given(randn(5, 7), num_features=7).of(nn.BatchNorm1d),
     rank3=given(randn(2, 4, 9), num_features=4).of(nn.BatchNorm1d),
 )
+@fault("main rank2 rank3", "by itself at 16 bits it gives noise, about 0 dB", precision="16a8w")
+@fault("rank3", "one channel of four is off by up to 45 steps, and the others are right", precision="8a8w")
+@fault("no_affine", "without a bias the running mean is not subtracted: about 10 dB", precision=("8a8w", "fp16"))
+@fault("no_affine", "by itself at 16 bits it gives noise, about 0 dB", precision="16a8w", htp=">=v73")
+@fault("no_running_stats", "momentum and eps are used as the mean and the variance: 300 times too large at fp16")
+@needs_v73("no_affine")
 def test_batch_norm(case):
     case.verify(nn.BatchNorm2d)
 
@@ -51,6 +39,7 @@ def test_batch_norm(case):
     no_affine=given(IMAGE, num_groups=1, num_channels=4, affine=False),
     rank3=given(randn(2, 6, 9), num_groups=3, num_channels=6),
 )
+@fault("rank3", "a 3-D input is normalized wrongly: 12 to 17 dB")
 def test_group_norm(case):
     case.verify(nn.GroupNorm)
 
@@ -60,6 +49,7 @@ def test_group_norm(case):
     batch=given(randn(3, 4, 5, 7), num_features=4),
     running_stats=given(IMAGE, num_features=4, track_running_stats=True),
 )
+@fault("running_stats", "it should use the running statistics, and does not: about 10 dB")
 def test_instance_norm(case):
     case.verify(nn.InstanceNorm2d)
 
@@ -70,6 +60,15 @@ def test_instance_norm(case):
     no_affine=given(randn(5, 16), normalized_shape=16, elementwise_affine=False),
     two_dims=given(X, normalized_shape=(4, 5)),
 )
+@fault(
+    "no_affine",
+    "the weight that the builder makes up has an offset that HTP rejects",
+    raises=NotDelegated,
+    precision="16a8w",
+    htp=">=v73",
+)
+@needs_v73("main large_eps no_affine")
+@refusal("two_dims", "Only supports normalization with last input dimension")
 def test_layer_norm(case):
     case.verify(nn.LayerNorm)
 

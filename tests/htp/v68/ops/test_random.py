@@ -4,9 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.htp.cases import expecting, refusal, refusal_of
-
-NO_SUCH_TYPES = "Unsupported input/output datatypes"
+from tests.htp.cases import NO_SUCH_TYPES, expecting, refusal, refusal_of
 
 
 class Noise(nn.Module):

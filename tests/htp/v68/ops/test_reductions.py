@@ -2,39 +2,30 @@
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from pytest_qnn import (
-    ExecutionError,
-    InputError,
-    LoweringError,
-    NotDelegated,
-    OutputMismatch,
     QuantizeError,
-    Sqnr,
-    Steps,
 )
 from tests.htp.cases import (
-    IMAGE,
-    VOLUME,
+    QUANTIZED,
     X,
-    among,
-    bools,
+    aten,
     cases,
     distinct,
     fault,
     given,
-    indices,
     integers,
     randn,
-    ranks,
     refusal,
-    tensor,
-    uniform,
-    weights,
 )
 
 RANKED = distinct(2, 4, 6)
+HALF_MISSING = "only the first half of the values is written, and the rest are zeros or garbage"
+PACKED = "int32 indices are written into the int64 output, and when quantized into the values' place"
+
+
+def values(op):
+    return lambda *args, **kwargs: op(*args, **kwargs).values
 
 
 @cases(main=given(X, 1), all_dims=X, two_dims=given(X, (-1, -2), keepdim=True))
@@ -57,12 +48,16 @@ def test_argmin(case):
     case.verify(torch.argmin)
 
 
-@cases(main=given(randn(2, 5, 8), randn(2, 6, 8)))
+@cases(
+    main=given(randn(2, 5, 8), randn(2, 6, 8)),
+    internal=given(randn(5, 8), randn(6, 8), 2.0, None).of(aten._cdist_forward.default),
+)
 def test_cdist(case):
     case.verify(torch.cdist)
 
 
 @cases(main=given(X, 1), int32=given(integers(0, 9, 4, 7), 1, dtype=torch.int32), negative_dim=given(X, -1))
+@fault("main", "along dim 1 of 4, two thirds of the sums are wrong: -3 dB", precision="8a8w")
 def test_cumsum(case):
     case.verify(torch.cumsum)
 
@@ -72,7 +67,8 @@ def test_linalg_vector_norm(case):
     case.verify(torch.linalg.vector_norm)
 
 
-@cases(main=given(RANKED, 1), keepdim=given(RANKED, -1, keepdim=True))
+@cases(main=given(RANKED, 1), keepdim=given(RANKED, -1, keepdim=True), one_row=given(distinct(1, 24), 1))
+@fault("main keepdim", HALF_MISSING)
 def test_max(case):
     case.verify(torch.max)
 
@@ -83,21 +79,30 @@ def test_max(case):
     negative_dim=given(X, -1),
     rank5=given(randn(2, 1, 3, 5, 3), (0, 3)),
 )
+@refusal("all_dims", "aten.mean.default: No node visitor")
 def test_mean(case):
     case.verify(torch.mean)
 
 
 @cases(main=given(RANKED, 1), keepdim=given(RANKED, 0, keepdim=True))
+@fault("main", HALF_MISSING)
 def test_min(case):
     case.verify(torch.min)
 
 
-@cases(main=randn(6, 8))
+@cases(main=randn(6, 8), internal=given(randn(6, 8), 2.0).of(aten._pdist_forward.default))
 def test_pdist(case):
     case.verify(F.pdist)
 
 
-@cases(main=RANKED, descending=given(RANKED, descending=True), dim1=given(RANKED, 1))
+@cases(
+    main=RANKED,
+    descending=given(RANKED, descending=True),
+    dim1=given(RANKED, 1),
+    values_only=given(RANKED).of(values(torch.sort)),
+)
+@fault("main descending", PACKED)
+@refusal("dim1", "only supports channel as dimension")
 def test_sort(case):
     case.verify(torch.sort)
 
@@ -108,11 +113,25 @@ def test_sort(case):
     int32=given(integers(-9, 9, 4, 7), 1, dtype=torch.int32),
     two_dims=given(X, (0, -1), keepdim=True),
 )
+@fault(
+    "all_dims",
+    "the quantizer has no rule for a sum without dims, and leaves it in float",
+    raises=QuantizeError,
+    precision=QUANTIZED,
+)
+@refusal("all_dims", "incorrect Rank 1", precision="fp16")
 def test_sum(case):
     case.verify(torch.sum)
 
 
-@cases(main=given(RANKED, 3), dim1=given(RANKED, 2, 1), smallest=given(RANKED, 2, largest=False))
+@cases(
+    main=given(RANKED, 3),
+    dim1=given(RANKED, 2, 1),
+    smallest=given(RANKED, 2, largest=False),
+    values_only=given(RANKED, 3).of(values(torch.topk)),
+)
+@fault("main smallest", PACKED)
+@refusal("dim1", "only supports channel as dimension")
 def test_topk(case):
     case.verify(torch.topk)
 

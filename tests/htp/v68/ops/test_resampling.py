@@ -5,35 +5,25 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import (
-    ExecutionError,
-    InputError,
     LoweringError,
     NotDelegated,
-    OutputMismatch,
     QuantizeError,
     Sqnr,
-    Steps,
 )
 from tests.htp.cases import (
     IMAGE,
+    QUANTIZED,
     VOLUME,
-    X,
-    among,
-    bools,
+    aten,
     cases,
-    distinct,
     fault,
     given,
-    indices,
-    integers,
     randn,
-    ranks,
     refusal,
-    tensor,
     uniform,
-    weights,
 )
 
+ONLY_VEC = "the quantizer has a rule only for the vec overload, and leaves this one in float"
 GRID = uniform(-1, 1, 1, 5, 6, 2)
 
 
@@ -51,7 +41,13 @@ def test_grid_sample(case):
     case.verify(F.grid_sample)
 
 
-@cases(main=given(VOLUME, uniform(-1, 1, 1, 3, 4, 5, 3), align_corners=False))
+@cases(
+    main=given(VOLUME, uniform(-1, 1, 1, 3, 4, 5, 3), align_corners=False).checked(
+        "8a8w",
+        Sqnr(29, reason="32 dB, where the fake-quantized module has 33: 3 of 120 samples differ, by up to 9 steps"),
+    )
+)
+@refusal("main", "incorrect Rank 5", precision="fp16")
 def test_grid_sample_3d(case):
     case.verify(F.grid_sample)
 
@@ -60,6 +56,7 @@ def test_grid_sample_3d(case):
     main=given(IMAGE, scale_factor=2, mode="bicubic"),
     align_corners=given(IMAGE, (11, 13), mode="bicubic", align_corners=True),
 )
+@fault("main", "at 16 bits every value comes out halved", precision="16a8w")
 def test_interpolate_bicubic(case):
     case.verify(F.interpolate)
 
@@ -69,14 +66,28 @@ def test_interpolate_bicubic(case):
     align_corners=given(IMAGE, (11, 13), mode="bilinear", align_corners=True),
     downscale=given(IMAGE, (5, 3), mode="bilinear"),
     fractional_scale=given(IMAGE, scale_factor=1.7, mode="bilinear"),
+    plain_overload=given(IMAGE, [16, 16], False).of(aten.upsample_bilinear2d.default),
+)
+@fault("fractional_scale", "a scale_factor of 1.7 samples at other positions than PyTorch: 7 dB")
+@fault("plain_overload", ONLY_VEC, raises=QuantizeError, precision=QUANTIZED)
+@fault(
+    "plain_overload",
+    "this overload has a builder, and is decomposed into CPU ops before it gets there",
+    raises=NotDelegated,
+    precision="fp16",
 )
 def test_interpolate_bilinear(case):
     case.verify(F.interpolate)
 
 
 @cases(
-    main=given(IMAGE, scale_factor=2), downscale=given(IMAGE, (4, 2)), fractional_scale=given(randn(1, 2, 5, 5), (7, 7))
+    main=given(IMAGE, scale_factor=2),
+    downscale=given(IMAGE, (4, 2)),
+    fractional_scale=given(randn(1, 2, 5, 5), (7, 7)),
+    plain_overload=given(IMAGE, [16, 16]).of(aten.upsample_nearest2d.default),
 )
+@fault("downscale fractional_scale", "it rounds to the nearest source pixel, where PyTorch rounds down")
+@fault("plain_overload", ONLY_VEC, raises=QuantizeError, precision=QUANTIZED)
 def test_interpolate_nearest(case):
     case.verify(F.interpolate)
 
@@ -87,6 +98,9 @@ def test_interpolate_nearest(case):
     negative=given(IMAGE, (-1, 1)),
     value_outside_range=given(uniform(0, 1, 1, 2, 4, 4), (1, 1, 1, 1), value=4.5),
 )
+@fault("negative", "a negative pad should crop, and gives zeros", precision=QUANTIZED)
+@fault("negative", "a negative pad passes validation, and HTP cannot build it", raises=LoweringError, precision="fp16")
+@fault("value_outside_range", "a pad value of 4.5 is clipped to the input's range, 1", precision=QUANTIZED)
 def test_pad_constant(case):
     case.verify(F.pad)
 
@@ -112,14 +126,24 @@ def test_reflection_pad3d(case):
 
 
 @cases(
-    main=given(randn(1, 64), n_fft=16, hop_length=8, center=False), centered=given(randn(1, 64), n_fft=16, hop_length=4)
+    main=given(randn(1, 64), n_fft=16, hop_length=8, center=False),
+    centered=given(randn(1, 64), n_fft=16, hop_length=4),
+    computed_window=given(randn(1, 64), n_fft=16, computed=True).at("fp16"),
 )
+@fault(
+    "computed_window",
+    "a window made in forward() fails an assertion, where it should be folded or refused",
+    raises=LoweringError,
+)
+@refusal("main centered", "stayed in float", raises=QuantizeError, precision=QUANTIZED)
 def test_stft(case):
-    case.verify(
-        lambda x, **how: torch.view_as_real(
-            torch.stft(x, window=torch.hann_window(how["n_fft"]), return_complex=True, **how)
-        )
-    )
+    window = torch.hann_window(16)
+
+    def stft(x, computed=False, **how):
+        chosen = torch.hann_window(16) if computed else window
+        return torch.view_as_real(torch.stft(x, window=chosen, return_complex=True, **how))
+
+    case.verify(stft)
 
 
 @cases(main=given(IMAGE, 2, stride=2))

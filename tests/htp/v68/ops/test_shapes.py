@@ -2,23 +2,17 @@
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from pytest_qnn import (
-    ExecutionError,
-    InputError,
-    LoweringError,
     NotDelegated,
-    OutputMismatch,
     QuantizeError,
-    Sqnr,
-    Steps,
 )
+from tests.faulty import CatConstant
 from tests.htp.cases import (
+    CLIPPED,
     IMAGE,
-    VOLUME,
+    QUANTIZED,
     X,
-    among,
     bools,
     cases,
     distinct,
@@ -27,12 +21,13 @@ from tests.htp.cases import (
     indices,
     integers,
     randn,
-    ranks,
     refusal,
-    tensor,
     uniform,
-    weights,
 )
+
+
+def unshuffle_by_hand(x, height, width):
+    return x.view(1, 2, height, 2, width, 2).permute(0, 1, 3, 5, 2, 4).reshape(1, 8, height, width)
 
 
 def then_relu(op):
@@ -52,11 +47,13 @@ def test_as_strided(case):
 
 @cases(
     main=given([X, randn(2, 1, 4, 5)], 1),
+    constant_after_conv=given(IMAGE, channels=4).of(CatConstant),
     different_ranges=given([uniform(0, 1, 4, 8), randn(4, 8, scale=4)]),
     int32=given([integers(-9, 9, 2, 3), integers(-9, 9, 2, 4)], 1),
     negative_dim=given([X, X, X], -1),
     with_constant=given(IMAGE).of(lambda x: torch.cat([x.relu(), torch.full(x.shape, 0.5)], 1)),
 )
+@fault("constant_after_conv", "after a convolution, a constant 0.5 comes out as 0", precision=QUANTIZED)
 def test_cat(case):
     case.verify(torch.cat)
 
@@ -77,6 +74,12 @@ def test_clone(case):
 
 
 @cases(main=given(X, X), broadcast=given(X, randn(5)))
+@fault(
+    "broadcast",
+    "the quantizer leaves the source in float, and HTP rejects the mixed types",
+    raises=NotDelegated,
+    precision=QUANTIZED,
+)
 def test_copy(case):
     case.verify(lambda x, y: (x * 2).copy_(y).relu())
 
@@ -128,15 +131,20 @@ def test_pixel_shuffle(case):
 
 @cases(
     main=given(randn(1, 2, 4, 6), 2),
-    spelled_out=given(randn(1, 2, 4, 6)).of(
-        lambda x: x.view(1, 2, 2, 2, 3, 2).permute(0, 1, 3, 5, 2, 4).reshape(1, 8, 2, 3)
-    ),
+    spelled_out=given(randn(1, 2, 6, 6), 3, 3).of(unshuffle_by_hand),
+    spelled_out_oblong=given(randn(1, 2, 4, 6), 2, 3).of(unshuffle_by_hand),
+)
+@fault(
+    "spelled_out_oblong",
+    "the pass that recognizes it swaps height and width, so only a square is delegated",
+    raises=NotDelegated,
 )
 def test_pixel_unshuffle(case):
     case.verify(F.pixel_unshuffle)
 
 
 @cases(main=given(randn(2, 3, 4), (1, 2, 3)), new_dims=given(randn(3, 4), (2, 1, 2)))
+@fault("new_dims", "the builder should add the new dimensions first, and HTP rejects the ranks", raises=NotDelegated)
 def test_repeat(case):
     case.verify(torch.Tensor.repeat)
 
@@ -152,6 +160,7 @@ def test_roll(case):
 
 
 @cases(main=given(X, 1, 2), negative_index=given(X, -1, -2), to_scalar=given(randn(7), 0, 3))
+@refusal("to_scalar", "incorrect Rank 1")
 def test_select(case):
     case.verify(torch.select)
 
@@ -181,6 +190,7 @@ def test_squeeze(case):
     different_ranges=given([uniform(0, 1, 4, 8), randn(4, 8, scale=4)], 1),
     negative_dim=given([distinct(2, 3, 4, 5)] * 2, -1),
 )
+@fault("different_ranges", CLIPPED, precision=QUANTIZED)
 def test_stack(case):
     case.verify(torch.stack)
 
@@ -191,6 +201,7 @@ def test_swapaxes(case):
 
 
 @cases(main=given(X, -1, -2), matrix=given(randn(5, 7)).of(torch.t))
+@fault("matrix", "the quantizer has no rule for t(), and leaves it in float", raises=QuantizeError, precision=QUANTIZED)
 def test_transpose(case):
     case.verify(torch.transpose)
 
@@ -217,7 +228,7 @@ def test_unsqueeze(case):
 
 @cases(
     main=given(X, (2, 60)),
-    between_convolution_layouts=given(IMAGE).of(lambda x: F.max_pool2d(F.max_pool2d(x, 2).view(1, 2, 8, 4), 2)),
+    between_convolution_layouts=given(IMAGE).of(lambda x: F.max_pool2d(F.max_pool2d(x, 2, 2).view(1, 2, 8, 4), 2, 2)),
 )
 def test_view(case):
     case.verify(torch.Tensor.view)

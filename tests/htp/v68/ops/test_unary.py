@@ -1,39 +1,26 @@
 """Elementwise functions of one operand."""
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 from pytest_qnn import (
-    ExecutionError,
-    InputError,
-    LoweringError,
-    NotDelegated,
-    OutputMismatch,
-    QuantizeError,
     Sqnr,
-    Steps,
 )
 from tests.htp.cases import (
-    IMAGE,
-    VOLUME,
+    NO_SUCH_TYPES,
     X,
     among,
-    bools,
     cases,
-    distinct,
     fault,
     given,
-    indices,
     integers,
     randn,
     ranks,
     refusal,
     tensor,
     uniform,
-    weights,
 )
 
+LOG_AT_16_BITS = "at 16 bits, a logarithm of small values is wrong, 0 dB or worse; log of 10 to 200 is right"
 POSITIVE = uniform(0.25, 4, 2, 3, 4, 5)
 UNIT = uniform(-0.9, 0.9, 2, 3, 4, 5)
 # Away from whole numbers and halves, where rounding an input would change the answer.
@@ -46,21 +33,25 @@ def test_abs(case):
 
 
 @cases(main=UNIT)
+@refusal("main", NO_SUCH_TYPES, precision="fp16")
 def test_acos(case):
     case.verify(torch.acos)
 
 
 @cases(main=uniform(1.25, 4, 2, 3, 4, 5))
+@fault("main", LOG_AT_16_BITS, precision="16a8w")
 def test_acosh(case):
     case.verify(torch.acosh)
 
 
 @cases(main=UNIT)
+@refusal("main", NO_SUCH_TYPES, precision="fp16")
 def test_asin(case):
     case.verify(torch.asin)
 
 
 @cases(main=uniform(-2, 2, 2, 3, 4, 5))
+@fault("main", LOG_AT_16_BITS, precision="16a8w")
 def test_asinh(case):
     case.verify(torch.asinh)
 
@@ -101,7 +92,12 @@ def test_clamp_min(case):
     case.verify(torch.clamp_min)
 
 
-@cases(main=X, several_periods=uniform(-10, 10, 4, 16))
+@cases(
+    main=X,
+    several_periods=given(uniform(-10, 10, 4, 16))
+    .checked("8a8w", Sqnr(30, reason="33 dB: HTP rounds one input the other way, and an input step is 10 output steps"))
+    .checked("fp16", Sqnr(48, reason="51 dB with errors up to 0.01: near 10, fp16 itself has steps of 0.008")),
+)
 def test_cos(case):
     case.verify(torch.cos)
 
@@ -116,7 +112,7 @@ def test_exp(case):
     case.verify(torch.exp)
 
 
-@cases(main=UNIT)
+@cases(main=UNIT, special=given(UNIT).of(torch.special.expm1))
 def test_expm1(case):
     case.verify(torch.expm1)
 
@@ -127,26 +123,31 @@ def test_floor(case):
 
 
 @cases(main=POSITIVE, below_one=uniform(0.05, 0.95, 4, 16), large=uniform(10, 200, 4, 16))
+@fault("main below_one", LOG_AT_16_BITS, precision="16a8w")
 def test_log(case):
     case.verify(torch.log)
 
 
 @cases(main=POSITIVE)
+@fault("main", LOG_AT_16_BITS, precision="16a8w")
 def test_log10(case):
     case.verify(torch.log10)
 
 
 @cases(main=POSITIVE)
+@fault("main", LOG_AT_16_BITS, precision="16a8w")
 def test_log1p(case):
     case.verify(torch.log1p)
 
 
 @cases(main=POSITIVE)
+@fault("main", LOG_AT_16_BITS, precision="16a8w")
 def test_log2(case):
     case.verify(torch.log2)
 
 
 @cases(main=X, int32=integers(-99, 99, 4, 7), **ranks(randn, 1))
+@refusal("int32", NO_SUCH_TYPES)
 def test_neg(case):
     case.verify(torch.neg)
 
@@ -191,7 +192,12 @@ def test_square(case):
     case.verify(torch.square)
 
 
-@cases(main=UNIT, second_period=uniform(2.2, 4, 4, 16))
+@cases(
+    main=UNIT,
+    second_period=given(uniform(2.2, 4, 4, 16)).checked(
+        "fp16", Sqnr(46, reason="49 dB: fp16 has steps of 0.002 here, and the slope is up to 3")
+    ),
+)
 def test_tan(case):
     case.verify(torch.tan)
 

@@ -137,7 +137,7 @@ class Spilling(nn.Module):
 
 
 def test_spill_fill(qnn_pipeline, qnn_soc, tmp_path):
-    model, inputs = Spilling(), (torch.randn(1, 256, 256, 12 * qnn_soc.vtcm_mb),)
+    model, inputs = Spilling(), (torch.randn(1, 256, 256, max(96, 12 * qnn_soc.vtcm_mb)),)
     graph = quantized(qnn_pipeline, model, inputs)
 
     def recipe(specs):
