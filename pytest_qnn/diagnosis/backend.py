@@ -2,7 +2,7 @@
 
 The graph is lowered again with every op's result as an extra output. Each op is then redone on the CPU from the
 target's own inputs, which tells an op that errs from one that inherits an error. Unlike QNN's tensor dump, this
-needs no guessing at layouts and renamed nodes. Extra outputs can undo a fusion; if that hides the fault, the
+needs no guessing at layouts and renamed nodes. Extra outputs can undo a fusion; if that changes the fault, the
 graph is bisected instead.
 """
 
@@ -36,9 +36,15 @@ def find(trace: Trace, deadline: float) -> Finding:
     extra = [tap.node for tap in taps if tap.node not in outputs]
     with contextlib.suppress(LoweringError, NotDelegated, ExecutionError):
         calls = _run(trace, [*outputs, *extra], deadline)
-        if judge(subject.expectation, [call[: len(outputs)] for call in calls])[1]:
+        if _fails_alike(trace, [call[: len(outputs)] for call in calls]):
             return _from_taps(trace, dict(zip([*outputs, *extra], calls[trace.call], strict=True)))
     return _by_bisection(trace, deadline)
+
+
+def _fails_alike(trace: Trace, outputs: list[Tensors]) -> bool:
+    """Whether the extra outputs left the fault as it was, and brought no worse one of their own."""
+    now, before = judge(trace.subject.expectation, outputs), trace.subject.evidence.record.accuracy
+    return bool(now[1]) and (now[0].sqnr_db or 0) >= ((before and before.sqnr_db) or 0) - _NEAR_THE_WORST_DB
 
 
 def _from_taps(trace: Trace, on_target: dict[Node, torch.Tensor]) -> Finding:

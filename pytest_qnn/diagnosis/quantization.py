@@ -44,7 +44,7 @@ def find(trace: Trace, deadline: float) -> Finding:
     # No activation explains it, so look for an op that is much noisier than all before it.
     best_before, weights = typical, quantize.weight_bits(trace.subject.graph)
     for tap in trace.taps:
-        if so_far[tap] < min(best_before - _STEP_CHANGE_DB, reached + _STEP_CHANGE_DB):
+        if so_far[tap] < min(best_before - _STEP_CHANGE_DB, max(floor, reached + _STEP_CHANGE_DB)):
             bits = next(filter(None, map(weights.get, tap.parts)), None)
             # A few outliers can keep a tensor's SQNR high while all its other values fall within one step.
             order = list(trace.values)

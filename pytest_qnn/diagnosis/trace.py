@@ -37,7 +37,8 @@ class Tap:
 
     @property
     def op(self) -> Node:
-        return self.origin.all_input_nodes[0] if self.origin.target is operator.getitem else self.origin
+        source = self.origin.all_input_nodes[0]
+        return source if self.origin.target is operator.getitem or _folds_with_its_norm(source) else self.origin
 
     @property
     def label(self) -> str:
@@ -101,7 +102,7 @@ class Trace:
         for index, node in enumerate(nodes):
             parts.append(node)
             own, later = marked[index], [at for at in marked[index + 1 :] if at is not None]
-            if own in later:
+            if own in later or _folds_with_its_norm(node):
                 continue  # more parts of the same op follow
             # A folded BatchNorm leaves its convolution with the value of the node after it.
             candidates = range(upcoming if own is None else own, later[0] if later else len(origins))
@@ -152,6 +153,11 @@ def _dequantized(node: Node) -> Node:
 
 def _is_norm(node: Node) -> bool:
     return "batch_norm" in graphs.op_name(node.target)
+
+
+def _folds_with_its_norm(node: Node) -> bool:
+    """The two are lowered as one convolution. Reading between them would test a BatchNorm that the program lacks."""
+    return graphs.op_name(node.target).startswith("aten.conv") and [*map(_is_norm, node.users)] == [True]
 
 
 def _likeness(one: torch.Tensor, other: torch.Tensor) -> float:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _SLOWEST_BYTES_PER_SECOND = 250_000
 # On a cut link, adbutils' own parsing raises the last three.
 _LINK_ERRORS = (adbutils.AdbError, EOFError, OSError, AssertionError, struct.error, ValueError)
+_this_call = threading.local()
 
 
 class LinkLost(DeviceError):
@@ -36,7 +37,9 @@ class _Client(adbutils.AdbClient):  # type: ignore[misc]
         # When it cannot connect, adbutils starts a server on adb's default port, whichever one was asked for.
         if not self.may_start_server:
             socket.create_connection((self.host, self.port), timeout=3).close()
-        return super().make_connection(timeout)
+        connection = super().make_connection(timeout)
+        _this_call.connections.append(connection)
+        return connection
 
 
 class Server:
@@ -58,9 +61,13 @@ class Server:
         outcome: list[Any] = []
 
         def work() -> None:
+            _this_call.connections = []
             try:
                 outcome.extend([None, action()])
             except Exception as error:
+                for connection in _this_call.connections:  # adbutils leaves them open, which `-W error` would report
+                    with contextlib.suppress(OSError):
+                        connection.close()
                 outcome.extend([error, None])
 
         self.calls += 1

@@ -36,7 +36,7 @@ def test_devices_with_different_socs_make_a_matrix(rig, project, run_pytest):
 
 def test_ops_on_two_devices_and_two_workers_equal_the_emulators(rig, project, run_pytest):
     serials = {rig.add().serial, rig.add().serial}
-    ops = [ROOT / "tests/htp/v68/ops/test_activations.py", "-k", "relu or softmax"]
+    ops = [ROOT / "tests/htp/v68/ops/test_activations.py", "-k", "sigmoid or softmax"]
     run_pytest(*ops, "--junitxml=emulator.xml", "-p", "no:cacheprovider")
     result = run_pytest(
         *ops,

@@ -41,8 +41,16 @@ def test_a_planted_op_is_named_and_its_reproducer_fails_alike(export_and_verify,
     assert (again.culprit.op, again.blame) == (mismatch.culprit.op, mismatch.blame)
 
 
+@pytest.mark.parametrize("precision", ["fp16", "8a8w"])
+def test_a_folded_norm_is_not_blamed_for_what_it_would_do_alone(export_and_verify, precision):
+    model, inputs = network("nearest", "end")
+    model.insert(0, nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4, eps=5).eval()))  # alone, HTP ignores its eps
+    mismatch = mismatch_of(export_and_verify, model, inputs, precision=precision)
+    assert mismatch.culprit.op == "aten.upsample_nearest2d.vec"
+
+
 def test_bisection_finds_it_too(export_and_verify, monkeypatch):
-    monkeypatch.setattr(backend, "judge", lambda *_: (None, []))  # as if the extra outputs had hidden the fault
+    monkeypatch.setattr(backend, "_fails_alike", lambda *_: False)  # as if the extra outputs had hidden the fault
     mismatch = mismatch_of(export_and_verify, *network("pad", "middle"))
     assert (mismatch.culprit.op, "may be fused" in mismatch.message) == ("aten.pad.default", True)
 

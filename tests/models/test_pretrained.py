@@ -24,6 +24,13 @@ def at(*precisions):
 
 
 @at("fp16", "16a8w")
+@pytest.mark.qnn_xfail(
+    raises=OutputMismatch,
+    precision="16a8w",
+    target="emulator",
+    match="blame: quantization",
+    reason="layer_norm in encoder.layer.0.norm2 takes the fake-quantized module from 32 to 12 dB, and it ends at 1 dB",
+)
 def test_dinov2(export_and_verify, qnn_precision):
     verify(export_and_verify, zoo.dinov2)
 

@@ -1,5 +1,7 @@
 """Blocks that most models are made of, with random weights. They are calibrated on other inputs than they run on."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,9 +12,9 @@ from pytest_qnn import NotDelegated
 TOKENS, WIDTH, HEADS = 8, 32, 4
 
 
-needs_16_bit_matmul = pytest.mark.qnn_xfail(
-    raises=NotDelegated, precision="16a8w", htp="<v73", match="expected >= 73", reason="16-bit matmuls start with v73"
-)
+def matmuls(soc, precision):
+    too_old = precision == "16a8w" and soc.htp < 73
+    return pytest.raises(NotDelegated, match="expected >= 73") if too_old else contextlib.nullcontext()
 
 
 def verify(export_and_verify, module, make_inputs, **options):
@@ -83,22 +85,22 @@ class CachedAttention(nn.Module):
         return F.softmax(query @ self.keys.transpose(-1, -2), -1) @ self.values
 
 
-@needs_16_bit_matmul
-def test_attention_with_a_mask(export_and_verify, qnn_precision):
+def test_attention_with_a_mask(export_and_verify, qnn_soc, qnn_precision):
     causal = torch.ones(TOKENS, TOKENS, dtype=torch.bool).triu(1)
-    verify(export_and_verify, MaskedAttention(), lambda: (tokens(), causal))
+    with matmuls(qnn_soc, qnn_precision):
+        verify(export_and_verify, MaskedAttention(), lambda: (tokens(), causal))
 
 
 def test_inverted_residual(export_and_verify, qnn_precision):
     verify(export_and_verify, InvertedResidual(), lambda: (torch.rand(1, 8, 12, 12),))
 
 
-@needs_16_bit_matmul
-def test_kv_cache(export_and_verify, qnn_precision):
+def test_kv_cache(export_and_verify, qnn_soc, qnn_precision):
     def step(position=None):
         return tokens(1), torch.randint(TOKENS, (1,)) if position is None else torch.tensor([position])
 
-    verify(export_and_verify, CachedAttention(), step, more_inputs=[step(position) for position in (1, 2, 3)])
+    with matmuls(qnn_soc, qnn_precision):
+        verify(export_and_verify, CachedAttention(), step, more_inputs=[step(position) for position in (1, 2, 3)])
 
 
 @pytest.mark.qnn_xfail(

@@ -46,7 +46,7 @@ def test_autocast(case):
 )
 @fault("main", "to an integer it gives the quantized codes, 255 for 9, and not the values", precision="8a8w")
 @fault("float_to_bool", "negative values should be True and come out False; at 8 bits zeros come out True too")
-@fault("int32_to_float", "the integers are taken for quantized codes: -27 for 93", precision=QUANTIZED)
+@fault("int32_to_float", "from int32 it gives other numbers, such as -27 for 93", precision=QUANTIZED)
 @refusal("main bool_to_float", NO_SUCH_TYPES, precision="16a8w")
 def test_cast(case):
     case.verify(torch.Tensor.to)

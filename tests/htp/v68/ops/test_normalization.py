@@ -19,6 +19,7 @@ from tests.htp.cases import (
 
 @cases(
     main=given(IMAGE, num_features=4),
+    large_eps=given(IMAGE, num_features=4, eps=0.5).at("fp16"),
     no_affine=given(IMAGE, num_features=4, affine=False),
     no_running_stats=given(IMAGE, num_features=4, track_running_stats=False),
     rank2=given(randn(5, 7), num_features=7).of(nn.BatchNorm1d),
@@ -30,6 +31,7 @@ from tests.htp.cases import (
 @fault("no_affine", "by itself at 16 bits it gives noise, about 0 dB", precision="16a8w", htp=">=v73")
 @fault("no_running_stats", "momentum and eps are used as the mean and the variance: 300 times too large at fp16")
 @needs_v73("no_affine")
+@fault("large_eps", "eps is ignored, and 1e-9 is used instead")
 def test_batch_norm(case):
     case.verify(nn.BatchNorm2d)
 

@@ -62,7 +62,7 @@ def test_avg_pool2d(case):
 
 @cases(main=given(VOLUME, 2, 2), default_stride=given(VOLUME, 2), padding=given(VOLUME, 3, 2, 1))
 @fault("default_stride", NO_STRIDE, raises=LoweringError, match="IndexError")
-@fault("padding", "windows that touch the padding are divided by too small a count: 1.3 times too large")
+@fault("padding", "two thirds of the averages are wrong, and the whole is 1.3 times too large")
 def test_avg_pool3d(case):
     case.verify(F.avg_pool3d)
 

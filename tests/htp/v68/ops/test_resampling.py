@@ -86,7 +86,7 @@ def test_interpolate_bilinear(case):
     fractional_scale=given(randn(1, 2, 5, 5), (7, 7)),
     plain_overload=given(IMAGE, [16, 16]).of(aten.upsample_nearest2d.default),
 )
-@fault("downscale fractional_scale", "it rounds to the nearest source pixel, where PyTorch rounds down")
+@fault("downscale fractional_scale", "unless it enlarges by a whole number, it picks other source pixels than PyTorch")
 @fault("plain_overload", ONLY_VEC, raises=QuantizeError, precision=QUANTIZED)
 def test_interpolate_nearest(case):
     case.verify(F.interpolate)
