@@ -11,6 +11,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import dataclasses
+import re
 from typing import Any
 
 import torch
@@ -106,10 +107,19 @@ def _is_rounding(trace: Trace, tap: Tap, difference: Difference, depth: int) -> 
     return scale.backend_rule(None).passes(difference)
 
 
+def _out_of_place(node: Node) -> None:
+    """`hidden += residual` would overwrite the result that is read out before it. A write to state stays."""
+    name = re.fullmatch(r"aten\.(\w+[a-z0-9])_\.(\w+)", graphs.op_name(node.target))
+    if name and node.all_input_nodes[0].op == "call_function":
+        node.target = getattr(getattr(torch.ops.aten, name[1], None), name[2], node.target)
+
+
 def _run(trace: Trace, outputs: list[Node], deadline: float) -> list[Tensors]:
     graph, copies = Graph(), dict[Node, Node]()
     graph.graph_copy(trace.subject.graph.graph, copies)
     graph.output(tuple(copies[node] for node in outputs))
+    for node in graph.nodes:
+        _out_of_place(node)
     module = GraphModule(trace.subject.graph, graph)
     graph.eliminate_dead_code()
     module.recompile()

@@ -15,7 +15,7 @@ from pytest_qnn.toolchain import graphs
 
 # Not named test_*.py, or the next plain `pytest` would collect it.
 FILE = "reproducer.py"
-_TEMPLATE = '''"""{op} alone, on the inputs that it had in the model. Run: pytest {file} --qnn-soc={soc}"""
+_HEADER = '''"""{op} alone, on the inputs that it had in the model. Run: pytest {file} --qnn-soc={soc}"""
 
 from math import inf, nan  # noqa: F401
 from pathlib import Path
@@ -24,28 +24,43 @@ import torch
 from torch import device  # noqa: F401
 
 DATA = torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)
-
-
-class Op(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        for name, tensor in DATA["weights"].items():
-            self.register_buffer(name, tensor)
-
-{forward}
-
+'''
+_TEST = """
 
 def test_{name}(export_and_verify):
-    export_and_verify(Op(), DATA["inputs"], {options})
-'''
+    class Op(torch.nn.Module):
+{forward}
+
+    module, (inputs, weights) = Op(), DATA["{name}"]
+    for name, tensor in weights.items():
+        module.register_buffer(name, tensor)
+    export_and_verify(module, inputs, {options})
+"""
 
 
 def files(trace: Trace, tap: Tap) -> dict[str, bytes]:
+    op = graphs.op_name(tap.op.target)
+    name = re.sub(r"\W", "_", op.split(".")[-2:][0])
+    tests = {name: [tap.op]}
+    # A convolution hands on its result channels last, and some faults show only in that layout.
+    if before := [node for node in tap.op.all_input_nodes if graphs.op_name(node.target).startswith("aten.conv")]:
+        tests[f"{name}_after_its_convolution"] = [*before, tap.op]
+    source, data = _HEADER.format(op=op, file=FILE, soc=trace.subject.request.soc), {}
+    for test, ops in tests.items():
+        forward, inputs, weights = _cut_out(trace, ops)
+        data[test] = (inputs, weights)
+        source += _TEST.format(name=test, forward=textwrap.indent(forward, " " * 8), options=_options(trace, weights))
+    torch.save(data, stored := io.BytesIO())
+    return {FILE: source.encode(), FILE.replace(".py", ".pt"): stored.getvalue()}
+
+
+def _cut_out(trace: Trace, ops: list[Node]) -> tuple[str, tuple[object, ...], dict[str, torch.Tensor]]:
+    """The source of a `forward` that computes the last of `ops`, with its inputs and its weights."""
     varying = graphs.input_dependent(trace.float_graph)
     graph, copies = Graph(), dict[Node, Node]()
     inputs, weights = list[object](), dict[str, torch.Tensor]()
-    for node in tap.op.all_input_nodes:
-        if node in varying:
+    for node in dict.fromkeys(source for op in ops for source in op.all_input_nodes):
+        if node in varying and node not in ops:
             copies[node] = graph.placeholder(f"x{len(inputs)}")
             value = trace.floats[node]
             inputs.append(dense_copy(value) if isinstance(value, torch.Tensor) else value)
@@ -60,19 +75,12 @@ def files(trace: Trace, tap: Tap) -> dict[str, bytes]:
             copies[node].meta = {}
         return copies[node]
 
-    graph.output(copy(tap.op))
-    forward = re.sub(r";  [\w =]+ = None", "", graph.python_code("self").src.strip())
-    scheme, op = trace.subject.scheme, graphs.op_name(tap.op.target)
+    graph.output(copy(ops[-1]))
+    return re.sub(r";  [\w =]+ = None", "", graph.python_code("self").src.strip()), tuple(inputs), weights
+
+
+def _options(trace: Trace, weights: dict[str, torch.Tensor]) -> str:
+    scheme = trace.subject.scheme
     precision = "fp16" if scheme.precision.name == "fp16a8w" and not weights else scheme.precision.name
     options = [f"precision={precision!r}", *([] if scheme.per_channel else ["per_channel=False"])]
-    options += [f"block_size={scheme.block_size}"] if scheme.precision.blockwise else []
-    source = _TEMPLATE.format(
-        op=op,
-        file=FILE,
-        soc=trace.subject.request.soc,
-        forward=textwrap.indent(forward, "    "),
-        name=re.sub(r"\W", "_", op.split(".")[-2:][0]),
-        options=", ".join(options),
-    )
-    torch.save({"inputs": tuple(inputs), "weights": weights}, data := io.BytesIO())
-    return {FILE: source.encode(), FILE.replace(".py", ".pt"): data.getvalue()}
+    return ", ".join(options + ([f"block_size={scheme.block_size}"] if scheme.precision.blockwise else []))

@@ -37,7 +37,7 @@ def test_a_planted_op_is_named_and_its_reproducer_fails_alike(export_and_verify,
 
     path = mismatch.artifacts / "reproducer.py"
     exec(path.read_text(), reproducer := {"__file__": str(path)})
-    again = mismatch_of(next(test for key, test in reproducer.items() if key.startswith("test_")), export_and_verify)
+    again = mismatch_of([test for key, test in reproducer.items() if key.startswith("test_")][-1], export_and_verify)
     assert (again.culprit.op, again.blame) == (mismatch.culprit.op, mismatch.blame)
 
 
@@ -47,6 +47,16 @@ def test_a_folded_norm_is_not_blamed_for_what_it_would_do_alone(export_and_verif
     model.insert(0, nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4, eps=5).eval()))  # alone, HTP ignores its eps
     mismatch = mismatch_of(export_and_verify, model, inputs, precision=precision)
     assert mismatch.culprit.op == "aten.upsample_nearest2d.vec"
+
+
+def test_an_in_place_op_does_not_spoil_the_result_before_it(export_and_verify):
+    def residual(x):
+        hidden = x.tanh()
+        hidden += x * 3
+        return nn.functional.interpolate(hidden, size=(11, 11))
+
+    mismatch = mismatch_of(export_and_verify, residual, torch.randn(1, 4, 8, 8), precision="fp16")
+    assert (mismatch.culprit.op, "a step change" in mismatch.message) == ("aten.upsample_nearest2d.vec", True)
 
 
 def test_bisection_finds_it_too(export_and_verify, monkeypatch):

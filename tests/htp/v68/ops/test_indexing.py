@@ -121,7 +121,7 @@ def test_scatter_reduce(case):
 
 
 @cases(main=given(randn(3, 4), 1, SLOTS, 0.5))
-@fault("main", "the value 0.5 comes out as another number, such as -1.3", precision=QUANTIZED)
+@fault("main", "scattered into a graph input, 0.5 comes out as another number, such as -1.3", precision=QUANTIZED)
 def test_scatter_value(case):
     case.verify(torch.scatter)
 
