@@ -21,7 +21,9 @@ def diagnose(mismatch: OutputMismatch, subject: Subject, test_seconds: float) ->
     """Set the mismatch's culprit, extend its message, and add a reproducer to the evidence."""
     if subject.evidence.record.accuracy is None:  # the outputs have the wrong form, so there are no values to follow
         return
-    deadline = time.monotonic() + max(_AT_LEAST_SECONDS, _TIMES_THE_TEST * test_seconds)
+    # After a cache hit, the test's time says nothing about what a lowering costs.
+    at_least = subject.settings.timeout if subject.evidence.record.cached else _AT_LEAST_SECONDS
+    deadline = time.monotonic() + max(at_least, _TIMES_THE_TEST * test_seconds)
     try:
         trace = Trace(subject)
         finding = (backend if mismatch.blame == "backend" else quantization).find(trace, deadline)

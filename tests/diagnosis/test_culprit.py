@@ -84,7 +84,7 @@ def test_too_wide_a_range_is_named_with_the_precision_that_passes(export_and_ver
 def test_a_failing_search_does_not_hide_the_mismatch(export_and_verify, monkeypatch):
     monkeypatch.setattr("pytest_qnn.diagnosis._AT_LEAST_SECONDS", 0)
     monkeypatch.setattr("pytest_qnn.diagnosis._TIMES_THE_TEST", 0)
-    mismatch = mismatch_of(export_and_verify, *network("pad", "end"))
+    mismatch = mismatch_of(export_and_verify, *network("pad", "end"), no_cache=True)
     assert mismatch.culprit is None
     assert "is wrong. blame: backend" in mismatch.message and "it ran out of time" in mismatch.message
 

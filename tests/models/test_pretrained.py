@@ -29,7 +29,7 @@ def at(*precisions):
     precision="16a8w",
     target="emulator",
     match="blame: quantization",
-    reason="layer_norm in encoder.layer.0.norm2 takes the fake-quantized module from 32 to 12 dB, and it ends at 1 dB",
+    reason="layer_norm in encoder.layer.0.norm2 takes the fake-quantized module from 39 to 12 dB, and it ends at 1 dB",
 )
 def test_dinov2(export_and_verify, qnn_precision):
     verify(export_and_verify, zoo.dinov2)
