@@ -1,7 +1,8 @@
-"""Two workers, a long run and a large collection: `python -m benchmarks.scale`."""
+"""Two workers, a long run and a large collection: `python -m benchmarks.scale [workers|memory|collection]`."""
 
 import os
 import re
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -30,25 +31,32 @@ def test_case(export_and_verify: Any, record_property: Any, number: int) -> None
     record_property("memory", _gigabytes(os.getpid()))
 
 
-def main() -> None:
-    with harness.scratch() as folder:
+def _pytest_on(folder: Path, cases: int, *arguments: str) -> list[object]:
+    os.environ["BENCHMARK_CASES"] = str(cases)
+    return harness.pytest_arguments(folder, __file__, "--qnn-no-cache", "-o", "junit_family=xunit1", *arguments)
 
-        def pytest_on(cases: int, *arguments: str) -> list[object]:
-            os.environ["BENCHMARK_CASES"] = str(cases)
-            return harness.pytest_arguments(folder, __file__, "--qnn-no-cache", "-o", "junit_family=xunit1", *arguments)
 
-        print(f"collecting 5000 cases: {harness.run(folder, *pytest_on(5000, '--collect-only')).seconds:.1f} s")
+def collection(folder: Path) -> None:
+    print(f"collecting 5000 cases: {harness.run(folder, *_pytest_on(folder, 5000, '--collect-only')).seconds:.1f} s")
 
-        half, started = 3 * len(NAMES), time.monotonic()
-        if any([process.wait() for process in [harness.start(folder / n, *pytest_on(half)) for n in "ab"]]):  # noqa: C419
-            raise SystemExit((folder / "a").read_text())
-        apart, together = time.monotonic() - started, harness.run(folder, *pytest_on(2 * half, "-n2")).seconds
-        print(f"{2 * half} cases: two processes {apart:.0f} s, -n 2 {together:.0f} s, {apart / together:.0%}")
 
-        memory = list(map(float, harness.properties(folder, "memory", *pytest_on(500)[2:]).values()))
-        peaks = ", ".join(f"{max(memory[start : start + 100]):.2f}" for start in range(0, 500, 100))
-        print(f"peak GB of one worker with its children, per 100 of 500 cold cases: {peaks}")
+def workers(folder: Path) -> None:
+    half, started = 2 * len(NAMES), time.monotonic()
+    processes = [harness.start(folder / name, *_pytest_on(folder, half)) for name in "ab"]
+    if max(process.wait() for process in processes):
+        raise SystemExit((folder / "a").read_text() + (folder / "b").read_text())
+    apart, together = time.monotonic() - started, harness.run(folder, *_pytest_on(folder, 2 * half, "-n2")).seconds
+    print(f"{2 * half} cases: two processes {apart:.0f} s, -n 2 {together:.0f} s, {apart / together:.0%}")
+
+
+def memory(folder: Path) -> None:
+    samples = list(map(float, harness.properties(folder, "memory", *_pytest_on(folder, 500)[2:]).values()))
+    peaks = ", ".join(f"{max(samples[start : start + 100]):.2f}" for start in range(0, 500, 100))
+    print(f"peak GB of one worker with its children, per 100 of 500 cold cases: {peaks}")
 
 
 if __name__ == "__main__":
-    main()
+    for part in (collection, workers, memory):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with harness.scratch() as scratch:
+                part(scratch)
