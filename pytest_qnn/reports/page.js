@@ -63,7 +63,7 @@ function drawGrid() {
   const visible = ops.flatMap(([, some]) => some);
   const socs = socsOf(visible), precisions = precisionsOf(visible);
   const first = (index) => (index === 0 ? "first" : "");
-  const head = element("thead", {},
+  const head = element("thead", { className: precisions.length > 4 ? "crowded" : "" },
     element("tr", {}, element("td"), ...socs.map((soc) =>
       element("th", { colSpan: precisions.length, className: "first", scope: "colgroup" }, htpOf.has(soc) ? `${soc} (v${htpOf.get(soc)})` : soc))),
     element("tr", {}, element("th", {}, ops.length ? "op" : "No result matches."), ...socs.flatMap(() =>
