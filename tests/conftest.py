@@ -57,6 +57,8 @@ def project(clean_environment, pytester, monkeypatch):
     """A user's project."""
     monkeypatch.setenv("XDG_CACHE_HOME", _REAL_CACHE_HOME)  # pytester moves HOME
     monkeypatch.setenv("COLUMNS", "160")
+    for name in ("CI", "BUILD_NUMBER"):  # with either, pytest prints each failure a second time, in its summary
+        monkeypatch.delenv(name, raising=False)
     return pytester
 
 
