@@ -42,7 +42,7 @@ class Request:
         else:
             batches = self.signature.calibration(self.calibration, same_shapes=self.dims is None)
         quick = self.speedups and shortcuts.available() and scheme.quantizer is None
-        with shortcuts.quick_quantization() if quick else contextlib.nullcontext():
+        with shortcuts.quick_quantization(graph.graph) if quick else contextlib.nullcontext():
             converted = quantize.convert(quantize.prepare(graph, self.soc, scheme), batches)
         for part in converted.modules():
             if isinstance(part, GraphModule):

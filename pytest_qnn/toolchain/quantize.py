@@ -15,7 +15,7 @@ from pytest_qnn.errors import InputError, QnnError, QuantizeError, summarize
 from pytest_qnn.precision import Precision
 from pytest_qnn.socs import Soc
 from pytest_qnn.tensors import Tensors, dense_copy
-from pytest_qnn.toolchain import graphs
+from pytest_qnn.toolchain import graphs, shortcuts
 from pytest_qnn.toolchain.capture import restored, state_of
 from pytest_qnn.toolchain.loading import quiet
 
@@ -31,6 +31,8 @@ def _stage(doing: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise QuantizeError(f"quantization failed while {doing}: {summarize(error)}") from error
+    finally:
+        shortcuts.release_models()
 
 
 @dataclass(frozen=True)

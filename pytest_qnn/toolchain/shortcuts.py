@@ -1,4 +1,4 @@
-"""Everything that reaches into torch's or ExecuTorch's internals to save time.
+"""Everything that reaches into torch's or ExecuTorch's internals to save time or memory.
 
 None of it changes what is compiled; `benchmarks/equivalence.py` compares it with the stock path. It applies
 only to the releases in CHECKED. Lasting patches are made in the forked child that lowers one module and dies, so
@@ -39,6 +39,19 @@ def read_cpu_vendor() -> None:
 
     if available():
         qnn_sdk_setup._vendor_is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+def release_models() -> None:
+    """torchao and torch each keep every module that is quantized, weights and all, as a key of an unbounded cache.
+
+    Emptying these can change no result, so this alone is done whatever the release and the settings.
+    """
+    import torch.ao.quantization.fx.utils
+    import torchao.utils
+
+    with contextlib.suppress(AttributeError):
+        torchao.utils._assert_and_get_unique_device.cache_clear()
+        torch.ao.quantization.fx.utils.assert_and_get_unique_device.cache_clear()
 
 
 def lowers_like_strict_export(module: Any) -> bool:
@@ -98,8 +111,9 @@ def patch_child() -> None:
 
 
 @contextlib.contextmanager
-def quick_quantization() -> Iterator[None]:
-    """For as long as our own quantizer works in the user's process."""
+def quick_quantization(graph: Any) -> Iterator[None]:
+    """For as long as our own quantizer works on this graph, in the user's process."""
+    from torch._export import utils
     from torchao.quantization.pt2e import qat_utils
 
     fold = qat_utils._fold_conv_bn_qat_helper
@@ -115,12 +129,16 @@ def quick_quantization() -> Iterator[None]:
         with mock.patch.multiple(qat_utils, _get_aten_graph_module_for_pattern=idle, replace_pattern_with_filters=idle):
             return fold(module, *args, **kwargs)
 
-    with deferred_code(), mock.patch.object(qat_utils, "_fold_conv_bn_qat_helper", fold_only_what_can_match):
+    with (
+        deferred_code(untraced=graph),
+        mock.patch.object(qat_utils, "_fold_conv_bn_qat_helper", fold_only_what_can_match),
+        mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops)),
+    ):
         yield
 
 
 @contextlib.contextmanager
-def deferred_code() -> Iterator[None]:
+def deferred_code(untraced: Any = None) -> Iterator[None]:
     """Passes regenerate a graph's Python code some 440 times per lowering, and hardly any of it is run."""
     from torch.fx import GraphModule
     from torch.fx.graph import _PyTreeCodeGen
@@ -132,7 +150,8 @@ def deferred_code() -> Iterator[None]:
         return module.forward(*args, **kwargs)
 
     def recompile(module: Any) -> Any:
-        if isinstance(module._graph._codegen, _PyTreeCodeGen):  # these are traced, and their signature is read
+        # Export reads the signature of a module that it traces.
+        if isinstance(module._graph._codegen, _PyTreeCodeGen) and module._graph is not untraced:
             return generate(module)
         type(module).forward = run_fresh  # each GraphModule has a class of its own
         return None

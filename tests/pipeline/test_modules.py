@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import sys
 
 import pytest
@@ -86,6 +87,17 @@ def test_the_stages_report_no_precision_that_the_program_lacks(qnn_pipeline):
     assert (
         qnn_pipeline.verify(qnn_pipeline.lower(model, inputs, precision="fp16").pte, model, inputs).precision == "fp16"
     )
+
+
+@pytest.mark.parametrize("precision", ["8a8w", "fp16"])
+def test_no_copy_of_the_weights_outlives_the_call(export_and_verify, precision):
+    export_and_verify(conv_relu(), image(), no_cache=True)  # the first lowering freezes whatever exists by then
+    model = nn.Linear(37, 41)
+    export_and_verify(model, torch.randn(2, 37), precision=precision)
+    while gc.collect():
+        pass
+    tensors = [held for held in gc.get_objects() if type(held) in (torch.Tensor, nn.Parameter)]
+    assert [id(tensor) for tensor in tensors if tensor.shape == (41, 37)] == [id(model.weight)]
 
 
 def test_a_patched_builder_is_never_answered_from_the_cache(export_and_verify, monkeypatch):
