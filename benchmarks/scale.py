@@ -13,22 +13,28 @@ from benchmarks import harness, workload
 
 CASES = int(os.environ.get("BENCHMARK_CASES", "1"))
 NAMES = list(workload.OPS)
+ROUNDS = 4
+
+
+def _field(path: str, name: str) -> float:
+    found = re.search(rf"{name}:\s+([0-9]+)", Path(path).read_text())
+    return int(found[1]) / 2**20 if found else 0
 
 
 def _gigabytes(pid: object) -> float:
     """A process with its children, counting the pages that they share once."""
     try:
-        own = re.search(r"Pss:\s+([0-9]+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
+        own = _field(f"/proc/{pid}/smaps_rollup", "Pss")
         children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
     except OSError:  # it has just ended
         return 0
-    return (int(own[1]) / 2**20 if own else 0) + sum(map(_gigabytes, children))
+    return own + sum(map(_gigabytes, children))
 
 
 @pytest.mark.parametrize("number", range(CASES))
 def test_case(export_and_verify: Any, record_property: Any, number: int) -> None:
     export_and_verify(*workload.make(NAMES[number % len(NAMES)]))
-    record_property("memory", _gigabytes(os.getpid()))
+    record_property("memory", f"{_field('/proc/self/status', 'RssAnon')} {_gigabytes(os.getpid())}")
 
 
 def _pytest_on(folder: Path, cases: int, *arguments: str) -> list[object]:
@@ -40,19 +46,36 @@ def collection(folder: Path) -> None:
     print(f"collecting 5000 cases: {harness.run(folder, *_pytest_on(folder, 5000, '--collect-only')).seconds:.1f} s")
 
 
-def workers(folder: Path) -> None:
-    half, started = 2 * len(NAMES), time.monotonic()
-    processes = [harness.start(folder / name, *_pytest_on(folder, half)) for name in "ab"]
-    if max(process.wait() for process in processes):
+def _two_processes(folder: Path, cases: int) -> float:
+    started = time.monotonic()
+    processes = [harness.start(folder / name, *_pytest_on(folder, cases // 2)) for name in "ab"]
+    if any([process.wait() for process in processes]):  # noqa: C419 - both are waited for
         raise SystemExit((folder / "a").read_text() + (folder / "b").read_text())
-    apart, together = time.monotonic() - started, harness.run(folder, *_pytest_on(folder, 2 * half, "-n2")).seconds
-    print(f"{2 * half} cases: two processes {apart:.0f} s, -n 2 {together:.0f} s, {apart / together:.0%}")
+    return time.monotonic() - started
+
+
+def _two_workers(folder: Path, cases: int) -> float:
+    return harness.run(folder, *_pytest_on(folder, cases, "-n2")).seconds
+
+
+def workers(folder: Path) -> None:
+    """The two take turns at going first, so that a machine whose speed drifts slows both alike."""
+    cases, ways = 4 * len(NAMES), [_two_processes, _two_workers]
+    apart = together = 0.0
+    for _ in range(ROUNDS):
+        seconds = {way: way(folder, cases) for way in ways}
+        print(f"{cases} cases: two processes {seconds[_two_processes]:.0f} s, -n 2 {seconds[_two_workers]:.0f} s")
+        apart, together = apart + seconds[_two_processes], together + seconds[_two_workers]
+        ways.reverse()
+    print(f"-n 2 has {apart / together:.0%} of the throughput of two processes")
 
 
 def memory(folder: Path) -> None:
-    samples = list(map(float, harness.properties(folder, "memory", *_pytest_on(folder, 500)[2:]).values()))
-    peaks = ", ".join(f"{max(samples[start : start + 100]):.2f}" for start in range(0, 500, 100))
-    print(f"peak GB of one worker with its children, per 100 of 500 cold cases: {peaks}")
+    samples = harness.properties(folder, "memory", *_pytest_on(folder, 500)[2:]).values()
+    print("peak GB in each 100 of 500 cold cases")
+    for column, title in enumerate(["the worker's heap", "the worker with its children (PSS)"]):
+        sizes = [float(sample.split()[column]) for sample in samples]
+        print(f"  {title}:", ", ".join(f"{max(sizes[start : start + 100]):.3f}" for start in range(0, 500, 100)))
 
 
 if __name__ == "__main__":
