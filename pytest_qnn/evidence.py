@@ -12,7 +12,7 @@ import torch
 
 from pytest_qnn.accuracy import checks
 from pytest_qnn.accuracy.defaults import Scale
-from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn.accuracy.verdict import Expectation, judge
 from pytest_qnn.errors import InputError, QnnError, summarize
 from pytest_qnn.files import read_document, write_document
 from pytest_qnn.records import Program, Record, plain
@@ -55,6 +55,7 @@ class Evidence:
         if self.expectation:
             _save_tensors(folder, "float", self.expectation.floats)
             _save_tensors(folder, "quantized", self.expectation.quantized or ())
+            _save_tensors(folder, "parts", self.expectation.parts)
 
     def _verdict(self) -> dict[str, object] | None:
         if (expectation := self.expectation) is None:
@@ -65,7 +66,7 @@ class Evidence:
             "quantized": expectation.quantized is not None,
             "steps": expectation.steps,
             "scale": expectation.scale,
-            "parts": expectation.parts,
+            "parts": bool(expectation.parts),
             "checks": [{"kind": type(check).__name__, **dataclasses.asdict(check)} for check in expectation.checks],
         }
 
@@ -84,11 +85,11 @@ def read_case(folder: Path) -> tuple[str, Expectation | None]:
 
         explicit = tuple(_CHECKS[check.pop("kind")](**check) for check in verdict["checks"])
         quantized = load("quantized") if verdict["quantized"] else None
-        scale = Scale(**verdict["scale"])
-        return case["method"], Expectation(
-            load("float"), quantized, verdict["steps"], scale, explicit, verdict["parts"]
-        )
-    except (KeyError, TypeError, AttributeError) as error:
+        scale, parts = Scale(**verdict["scale"]), load("parts") if verdict["parts"] else ()
+        expectation = Expectation(load("float"), quantized, verdict["steps"], scale, explicit, parts)
+        judge(expectation, expectation.floats)  # uses every field, so that a bad one shows here
+        return case["method"], expectation
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{folder / CASE_FILE} is damaged ({summarize(error)}). Run the test again.") from None
 
 

@@ -34,7 +34,7 @@ from pytest_qnn.socs import Soc, find_soc
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain import graphs, lowered, quantize
 from pytest_qnn.toolchain.capture import capture, check_state_is_captured, run_eagerly
-from pytest_qnn.toolchain.inputs import Signature
+from pytest_qnn.toolchain.inputs import Signature, inputs_to_lower
 from pytest_qnn.toolchain.lower import Compilation, Source
 
 
@@ -110,6 +110,8 @@ class Pipeline:
                 quantize.check_quantized(graph, wanted, custom=quantizer is not None, exempt=exempt)
             elif quantizer is not None:
                 raise InputError("a quantizer was given with precision fp16. Pass the precision that it produces.")
+            else:
+                quantize.check_achieved(quantize.achieved_by(graph), wanted)
             evidence.expectation = expect(eager, graph, calls, wanted, checks)
             compilation = Compilation(self._soc, wanted, compiler_options or {})
             this._lower(evidence, request.source(graph), compilation, on_cpu)
@@ -147,6 +149,8 @@ class Pipeline:
         """Calibrate a prepared module, unless it has seen data already, and convert it."""
         __tracebackhide__ = True
         with self._attempt(self._precision(None), keep_on_pass=False):
+            if not isinstance(prepared, GraphModule):
+                raise InputError(f"cannot quantize a {type(prepared).__name__}. Pass what prepare() returned.")
             example = [torch.ones(x.shape, dtype=x.dtype) for x in graphs.inputs(prepared)]
             return quantize.convert(prepared, Signature(example).calibration(calibration, same_shapes=True))
 
@@ -164,7 +168,7 @@ class Pipeline:
         __tracebackhide__ = True
         wanted = self._precision(precision)
         with self._attempt(wanted, keep_on_pass=False) as evidence:
-            source = Source(module, inputs, lowering_options or {})
+            source = Source(module, inputs_to_lower(module, inputs), lowering_options or {})
             compilation = Compilation(self._soc, wanted, compiler_options or {})
             program = self._lower(evidence, source, compilation, lowered.named_ops(allow_cpu))
             quantize.check_achieved(program.achieved_precision, wanted)
@@ -218,6 +222,7 @@ class Pipeline:
             evidence.method = method
             evidence.calls = calls = signature.calls(more_inputs, same_shapes=False)
             this._adopt(evidence, program, wanted, allow_cpu)
+            _check_precision(program, quantized, wanted)
             eager = run_eagerly(module, signature, calls)
             graph = quantized
             with contextlib.suppress(QnnError):  # the graph only gives the op names and the depth
@@ -229,6 +234,8 @@ class Pipeline:
     def run(self, program: Program, inputs: Any, *, method: str = "forward", debug_buffer_size: int = 0) -> Execution:
         """Run a Program once and judge nothing, for outputs that have no reference, or to see its log or tensors."""
         __tracebackhide__ = True
+        if not isinstance(program, Program):
+            raise InputError(f"run takes a Program, not {type(program).__name__}. For a .pte, use verify().")
         wanted = self._precision(program.precision)
         with self._attempt(wanted) as evidence:
             evidence.method, evidence.calls = method, [Signature(inputs).example]
@@ -310,6 +317,15 @@ def _pte_of(program: Any) -> bytes:
     if not isinstance(pte := getattr(pte, "buffer", pte), bytes):
         raise InputError(f"cannot run a {type(program).__name__}. Pass a Program, or call to_executorch() first.")
     return pte
+
+
+def _check_precision(program: Any, quantized: Any, precision: Precision) -> None:
+    if isinstance(program, Program):
+        quantize.check_achieved(program.achieved_precision, precision)
+    if quantized is not None:
+        if not isinstance(quantized, GraphModule):
+            raise InputError(f"quantized must be what quantize() returned, not {type(quantized).__name__}.")
+        quantize.check_achieved(quantize.achieved_by(quantized), precision)
 
 
 def _accept(evidence: Evidence, program: Program, on_cpu: frozenset[str]) -> Program:

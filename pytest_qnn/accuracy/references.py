@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from pytest_qnn.accuracy.checks import Check
 from pytest_qnn.accuracy.defaults import Scale
+from pytest_qnn.accuracy.parts import label_parts
 from pytest_qnn.accuracy.verdict import Expectation, form_error, refuse_vacuous_checks
 from pytest_qnn.errors import QuantizeError, summarize
 from pytest_qnn.precision import Precision
@@ -33,7 +34,7 @@ def expect(
         except Exception as error:
             raise QuantizeError(f"the fake-quantized module fails on these inputs: {summarize(error)}") from error
         steps = [step_of(node) for node in graphs.outputs(graph)]
-        expectation = Expectation(floats, quantized, steps, scale_of(graph), checks, list(_parts(graph)))
+        expectation = Expectation(floats, quantized, steps, scale_of(graph), checks, label_parts(graph, calls))
         if problem := form_error(expectation, quantized):
             raise QuantizeError(f"quantization changed the module's outputs: {problem.replace('the target', 'it')}.")
     else:
@@ -55,17 +56,6 @@ def scale_of(graph: GraphModule) -> Scale:
 def step_of(node: Any) -> float | None:
     scale = graphs.arguments(node).get("scale") if isinstance(node, Node) and graphs.is_dequantize(node) else None
     return scale if isinstance(scale, float) else None
-
-
-def _parts(graph: GraphModule) -> Iterator[tuple[int, int, int, int]]:
-    for index, node in enumerate(map(graphs.producer, graphs.outputs(graph))):
-        if graphs.op_name(node.target) == "aten.cat.default":
-            given, start = graphs.arguments(node), 0
-            for operand in given["tensors"]:
-                shapes = [value.shape for value in graphs.values(graphs.producer(operand))]
-                if not shapes or not isinstance(size := shapes[0][given.get("dim", 0)], int):
-                    break  # a folded constant, or a dynamic size
-                yield index, given.get("dim", 0), start, (start := start + size)
 
 
 def _all_nodes(graph: GraphModule) -> list[Node]:

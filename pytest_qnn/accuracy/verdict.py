@@ -29,8 +29,7 @@ class Expectation:
     steps: Sequence[float | None]  # each output's quantization step
     scale: Scale
     checks: tuple[Check, ...] = ()
-    # For an output that is a concatenation: its index, the dimension, and where each part starts and stops.
-    parts: Sequence[Sequence[int]] = ()
+    parts: Sequence[Tensors] = ()  # if an output is a concatenation: for each element, the number of its part
 
 
 class Output:
@@ -110,7 +109,7 @@ def _first_failure(output: Output, expectation: Expectation) -> Failure | None:
         backend = scale.backend_rule(quantization.sqnr_db) if quantization else scale.float_rule()
         sound = scale.quantization_rule()
     if lost := _lost_part(output, expectation):
-        return Failure(output, "quantization", PART_SURVIVES, lost)
+        return lost
     if quantization and backend.passes(output.overall) and sound.passes(output.overall):
         return None  # the target is right, even if it did not take the fake-quantized module's detour
     if not backend.passes(output.backend):
@@ -120,17 +119,17 @@ def _first_failure(output: Output, expectation: Expectation) -> Failure | None:
     return None
 
 
-def _lost_part(output: Output, expectation: Expectation) -> Difference | None:
+def _lost_part(output: Output, expectation: Expectation) -> Failure | None:
     """Scores beside pixel coordinates, say, can all round to zero, and the whole keep a fine SQNR."""
-    for index, dim, start, stop in expectation.parts:
-        if index == output.index and output.quantized is not None and stop <= output.float.shape[dim]:
-            inside = torch.zeros_like(output.float, dtype=torch.bool)
-            inside.narrow(dim, start, stop - start).fill_(True)
-            quantized, target = (
-                Difference(x * inside, output.float * inside) for x in (output.quantized, output.target)
-            )
-            if quantized.peak and not (PART_SURVIVES.passes(quantized) or PART_SURVIVES.passes(target)):
-                return quantized
+    if not expectation.parts or output.quantized is None:
+        return None
+    labels = expectation.parts[output.call][output.index]
+    masks = (labels == label for label in labels.unique()) if labels.min() < labels.max() else ()
+    for inside in masks:
+        quantized, target = (Difference(x[inside], output.float[inside]) for x in (output.quantized, output.target))
+        if quantized.peak and not (PART_SURVIVES.passes(quantized) or PART_SURVIVES.passes(target)):
+            in_place = Difference(output.quantized * inside, output.float * inside)
+            return Failure(output, "quantization", PART_SURVIVES, in_place)
     return None
 
 
@@ -147,6 +146,7 @@ def _explicit_failure(output: Output, expectation: Expectation) -> Failure | Non
         sound = expectation.scale.quantization_rule()
         if not sound.passes(quantization):
             return Failure(output, "quantization", sound, quantization)
+        return _lost_part(output, expectation)
     return None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
 from pytest_qnn.tensors import Tensors, dense_copy
@@ -150,9 +150,20 @@ def _take_ownership(module: GraphModule) -> list[torch.Tensor]:
             check_tensor(f"the module's tensor {str(node.target).removeprefix('model.')}", tensor)
         if not isinstance(tensor, torch.nn.Parameter):
             owner, _, name = str(node.target).rpartition(".")
-            setattr(module.get_submodule(owner), name, dense_copy(tensor))
+            copied = dense_copy(tensor)
+            setattr(module.get_submodule(owner), name, torch.nn.Parameter(copied, False) if _folds(node) else copied)
             originals.append(tensor)
     return originals
+
+
+def _folds(constant: Node) -> bool:
+    """Whether torchao will fold a BatchNorm into this weight or bias, which it can do only to a parameter."""
+    return any(
+        graphs.op_name(op.target).startswith(graphs.WEIGHTED)
+        and constant in op.args[1:]
+        and any("batch_norm" in graphs.op_name(user.target) for user in op.users)
+        for op in constant.users
+    )
 
 
 def _write_state_last(module: GraphModule, example: Tensors, dims: tuple[Any, ...] | None) -> GraphModule:

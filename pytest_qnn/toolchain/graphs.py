@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 TorchOp = torch._ops.OpOverload | torch._ops.OpOverloadPacket
+WEIGHTED = ("aten.conv", "aten.linear")
 
 
 def op_name(target: Any) -> str:

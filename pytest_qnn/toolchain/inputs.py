@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -20,6 +21,10 @@ class Signature:
     """The structure of a call. Tensors become the program's inputs; everything else is compiled in."""
 
     def __init__(self, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(kwargs, Mapping | None):
+            raise InputError(
+                f"kwargs must be a dict, not {type(kwargs).__name__}. Pass several inputs in one tuple: (x, y)."
+            )
         if isinstance(inputs, Mapping):
             inputs, kwargs = (), {**inputs, **(kwargs or {})}
         self._args, self._kwargs = _as_args(inputs), dict(kwargs or {})
@@ -49,6 +54,11 @@ class Signature:
     def flatten(self, batch: Any, what: str, *, same_shapes: bool) -> Tensors:
         """Another call's tensors. A batch is a tensor, a sequence of arguments, or a mapping of keywords."""
         if isinstance(batch, Mapping) and not (len(self._args) == 1 and isinstance(self._args[0], Mapping)):
+            if unknown := [name for name in batch if name not in self._kwargs]:
+                raise InputError(
+                    f"{what} has the key {unknown[0]!r}, which is no keyword of the inputs ({', '.join(self.names)}). "
+                    "Drop labels and other extras from it, and give positional inputs as a tuple."
+                )
             args, kwargs = self._args, self._kwargs | dict(batch)
         else:
             args, kwargs = (batch,) if isinstance(batch, Mapping) else _as_args(batch), self._kwargs
@@ -61,7 +71,7 @@ class Signature:
                 f"{len(self._leaves)} (tensors: {', '.join(self.names)}). Drop labels and other extras from it."
             )
         for position, (leaf, original) in enumerate(zip(leaves, self._leaves, strict=True)):
-            if position not in self._positions and leaf is not original and leaf != original:
+            if position not in self._positions and leaf is not original and not np.array_equal(leaf, original):
                 raise InputError(f"{what} has {leaf!r} where {original!r} was compiled in. Pass it as a tensor.")
         tensors = self._checked(leaves, f" of {what}")
         for name, tensor, example in zip(self.names, tensors, self.example, strict=True):
@@ -72,7 +82,10 @@ class Signature:
                 )
         return tensors
 
-    def calls(self, more: Iterable[Any], *, same_shapes: bool) -> list[Tensors]:
+    def calls(self, more: Iterable[Any] | None, *, same_shapes: bool) -> list[Tensors]:
+        more = () if more is None else more
+        if isinstance(more, torch.Tensor | Mapping) or not hasattr(more, "__iter__"):
+            raise InputError("more_inputs must be an iterable of calls. For a single one, pass [inputs].")
         later = (self.flatten(call, f"more_inputs[{i}]", same_shapes=same_shapes) for i, call in enumerate(more))
         return [self.example, *later]
 
@@ -111,6 +124,19 @@ class Signature:
         for name, tensor in zip(self.names, tensors, strict=True):
             check_tensor(name + suffix, tensor)
         return tuple(map(dense_copy, tensors))
+
+
+def inputs_to_lower(module: Any, inputs: Any) -> Any:
+    """The inputs of a module that is lowered as it is, checked, and in the tuples that ExecuTorch wants."""
+    if isinstance(module, Mapping):
+        by_method = inputs if isinstance(inputs, Mapping) else dict.fromkeys(module, inputs)
+        return {name: inputs_to_lower(each, by_method.get(name)) for name, each in module.items()}
+    if isinstance(module, torch.export.ExportedProgram):
+        return inputs
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"cannot lower a {type(module).__name__} as it is. Wrap it in an nn.Module, or prepare() it.")
+    signature = Signature(_as_args(inputs))
+    return signature.unflatten(signature.example)[0]
 
 
 def check_tensor(name: str, tensor: torch.Tensor) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +19,6 @@ from pytest_qnn.tensors import Tensors, dense_copy
 from pytest_qnn.toolchain import graphs, shortcuts
 from pytest_qnn.toolchain.capture import restored, state_of
 from pytest_qnn.toolchain.loading import quiet
-
-_WEIGHTED = ("aten.conv", "aten.linear")
 
 
 @contextlib.contextmanager
@@ -120,7 +119,7 @@ def convert(prepared: GraphModule, batches: Iterable[Tensors]) -> GraphModule:
 def weight_bits(module: GraphModule) -> dict[Node, int | None]:
     """For each convolution and linear with a constant weight: the weight's bits, or None if it is float."""
     varying = graphs.input_dependent(module)
-    weighted = [node for node in module.graph.nodes if graphs.op_name(node.target).startswith(_WEIGHTED)]
+    weighted = [node for node in module.graph.nodes if graphs.op_name(node.target).startswith(graphs.WEIGHTED)]
     return {
         node: graphs.quantized_bits(node.args[1]) if graphs.is_dequantize(node.args[1]) else None
         for node in weighted
@@ -144,6 +143,8 @@ def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, 
         problems.append(f"its activations have {min(activations)} bits; pass the precision that the quantizer gives")
     elif (left := sorted(_float_ops(module) - set(exempt))) and not (custom and activations):
         problems.append(f"{', '.join(left)} stayed in float; test it at fp16, or name it in allow_float")
+    if custom and (widths := set(filter(None, weights.values()))) and precision.weight_bits not in widths:
+        problems.append(f"its weights have {min(widths)} bits; pass the precision that the quantizer gives")
     for node, bits in weights.items():
         if not custom and bits != precision.weight_bits and graphs.op_name(node.target) not in exempt:
             got = f"has {bits} bits" if bits else "stayed in float"
@@ -155,18 +156,27 @@ def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, 
 
 
 def check_achieved(achieved: str, precision: Precision) -> None:
-    """For a module that the user lowers as it is: a result must not carry the name of another precision."""
+    """A result must not carry another precision's name, nor be judged by its floor. A mixture goes by either name."""
     if precision.weight_bits and achieved == "fp16":
         raise QuantizeError(
             f"nothing in the program is quantized, so it is not {precision.name}. Pass precision='fp16'."
         )
-    if not precision.weight_bits and achieved not in ("fp16", "int", "unknown"):
-        raise QuantizeError(f"the program is quantized ({achieved}), so it is not fp16. Pass its precision.")
+    activations, weights = ({int(bits) for bits in re.findall(rf"(?<![p\d])(\d+){kind}", achieved)} for kind in "aw")
+    other_activations = activations and precision.activation_bits not in activations
+    if other_activations or (weights and precision.weight_bits not in weights):
+        raise QuantizeError(f"the program is quantized to {achieved}, not {precision.name}. Pass its precision.")
+
+
+def achieved_by(module: GraphModule) -> str:
+    """The widths in a fake-quantized module, written as a Program's `achieved_precision` is."""
+    activations = "+".join(f"{bits}a" for bits in sorted(activation_bits(module)))
+    weights = "+".join(f"{bits}w" for bits in sorted(set(filter(None, weight_bits(module).values()))))
+    return (activations or ("fp16a" if weights else "unknown")) + weights
 
 
 def _is_activation(quantize: Node) -> bool:
     return not any(
-        graphs.op_name(op.target).startswith(_WEIGHTED) and dequantize in op.args[1:]
+        graphs.op_name(op.target).startswith(graphs.WEIGHTED) and dequantize in op.args[1:]
         for dequantize in quantize.users
         for op in dequantize.users
     )

@@ -61,6 +61,8 @@ def test_custom_quantizer(export_and_verify):
     assert result.program.achieved_precision == "16a8w"
     with pytest.raises(QuantizeError, match="not quantized to 8a8w: its activations have 16 bits"):
         export_and_verify(conv_relu(), image(), quantizer=quantizer)
+    with pytest.raises(QuantizeError, match="not quantized to 16a16w: its weights have 8 bits"):
+        export_and_verify(conv_relu(), image(), quantizer=quantizer, precision="16a16w")
 
 
 def test_a_quantizer_that_does_nothing_is_caught(export_and_verify):
@@ -116,6 +118,9 @@ def test_options_reach_the_compiler(export_and_verify):
         pytest.param({"check": Steps(255)}, "zeros would pass", id="loose_steps"),
         pytest.param({"check": Steps(2), "precision": "fp16"}, "needs a quantized output", id="steps_of_float"),
         pytest.param({"dynamic_shapes": {"y": None}}, "no argument y", id="dynamic_shapes"),
+        pytest.param({"kwargs": torch.ones(4)}, "several inputs in one tuple", id="tuple_forgotten"),
+        pytest.param({"more_inputs": torch.ones(4)}, r"pass \[inputs\]", id="more_inputs"),
+        pytest.param({"calibration": [{"x": torch.ones(4)}]}, "give positional inputs as a tuple", id="batch_keys"),
         pytest.param({"timeuot": 3}, "Did you mean timeout", id="setting"),
     ],
 )

@@ -9,7 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_qnn import ExportError, InputError, NotDelegated, OutputMismatch, QuantizeError
+from pytest_qnn import ExportError, InputError, NotDelegated, OutputMismatch, Steps
+from pytest_qnn.accuracy.parts import label_parts
+from pytest_qnn.toolchain.capture import capture
+from pytest_qnn.toolchain.inputs import Signature
 from tests.helpers import conv_relu, image, on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator
@@ -52,6 +55,14 @@ def test_a_function_around_a_module(export_and_verify, wrap):
     assert model.total is state and not state.any()
 
 
+def test_a_module_that_a_function_reaches_indirectly(export_and_verify):
+    models = {"main": conv_norm()}
+    before = models["main"][0].weight.clone()
+    result = export_and_verify(lambda x: models["main"](x), image())
+    assert result.program.delegated_ops == ("aten.convolution.default",)
+    assert torch.equal(models["main"][0].weight, before)
+
+
 def test_state_that_export_drops_is_not_blamed_on_the_backend(export_and_verify):
     with pytest.raises(ExportError, match="Keep state in a registered buffer"):
         export_and_verify(LooseState(), torch.randn(2, 8), more_inputs=[torch.randn(2, 8)])
@@ -80,13 +91,33 @@ def test_scores_that_are_lost_beside_coordinates(export_and_verify):
     export_and_verify(head, inputs, precision="16a8w")
 
 
-def test_the_stages_report_no_precision_that_the_program_lacks(qnn_pipeline):
-    model, inputs = conv_relu(), image()
-    with pytest.raises(QuantizeError, match="nothing in the program is quantized, so it is not 8a8w"):
-        qnn_pipeline.lower(model, inputs)
-    assert (
-        qnn_pipeline.verify(qnn_pipeline.lower(model, inputs, precision="fp16").pte, model, inputs).precision == "fp16"
-    )
+@pytest.mark.parametrize(
+    ("join", "check"),
+    [
+        pytest.param(lambda boxes, scores: torch.concat([boxes, scores], 1), None, id="concat"),
+        pytest.param(lambda boxes, scores: torch.stack([boxes, scores], -1).flatten(1), None, id="stack"),
+        pytest.param(lambda boxes, scores: torch.cat([boxes, scores], 1).permute(0, 2, 1), None, id="permuted"),
+        pytest.param(lambda boxes, scores: torch.cat([torch.cat([boxes, scores]), boxes]), None, id="nested"),
+        pytest.param(lambda boxes, scores: torch.cat([boxes, scores], 1), Steps(1), id="explicit_check"),
+    ],
+)
+def test_a_lost_part_is_found_however_it_was_joined(export_and_verify, join, check):
+    boxes, scores = torch.rand(2, 1, 4, 50)
+    with pytest.raises(OutputMismatch, match="this part of a concatenation is lost"):
+        export_and_verify(join, (boxes * 640, scores * 0.9), check=check, no_diagnosis=True)
+    export_and_verify(join, (boxes, scores), check=check)
+
+
+def test_parts_follow_a_dynamic_size(export_and_verify):
+    def join(boxes, scores):
+        return torch.cat([boxes, scores], 1).view(boxes.shape[0], 2, 4)
+
+    batch = {0: torch.export.Dim("batch", max=8)}
+    inputs, fewer = ((torch.rand(n, 4) * 640, torch.rand(n, 4)) for n in (8, 3))
+    graph, _ = capture(join, Signature(inputs), (batch, batch))
+    assert [labels[0].tolist() for labels in label_parts(graph, [inputs, fewer])] == [
+        [[[0] * 4, [1] * 4]] * n for n in (8, 3)
+    ]
 
 
 @pytest.mark.parametrize("precision", ["8a8w", "fp16"])

@@ -1,0 +1,67 @@
+"""Which elements of an output come from which operand of a concatenation, wherever they were moved after it."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node, map_arg
+
+from pytest_qnn.tensors import Tensors, dense_copy
+from pytest_qnn.toolchain import graphs
+from pytest_qnn.toolchain.capture import restored, state_of
+from pytest_qnn.toolchain.loading import quiet
+
+_JOINS = re.compile(r"aten\.(cat|concat|concatenate|[hvd]?stack|column_stack)\.")
+_MOVES = re.compile(
+    r"aten\.(alias|clone|contiguous|detach|(un)?flatten|movedim|permute|reshape|(un)?squeeze|swapaxes|t|transpose|view)"
+    r"(_copy)?\."
+)
+
+
+def label_parts(graph: GraphModule, calls: Sequence[Tensors]) -> list[Tensors]:
+    """For each call and output, integers of its shape that differ by part. Empty if no output is a concatenation."""
+    if not any(map(_is_joined, graphs.outputs(graph))):
+        return []
+    with torch.no_grad(), quiet(), restored(state_of(graph)):
+        return [_Labeller(graph).label(call) for call in calls]
+
+
+def _is_joined(node: Node) -> bool:
+    node = graphs.producer(node)
+    name = graphs.op_name(node.target)
+    return bool(_JOINS.match(name) or (_MOVES.match(name) and _is_joined(node.all_input_nodes[0])))
+
+
+class _Labeller(Interpreter):
+    """Runs the graph for its shapes, then repeats its last joins and moves on a label for each operand."""
+
+    def __init__(self, graph: GraphModule) -> None:
+        super().__init__(graph)
+        self._outputs = graphs.outputs(graph)
+        self._shapes: dict[Node, torch.Size] = {}
+        self._others: dict[Node, Any] = {}
+        self._numbers = itertools.count()
+
+    def label(self, call: Tensors) -> Tensors:
+        self.run(*map(dense_copy, call))
+        return tuple(map(self._labels, self._outputs))
+
+    def run_node(self, n: Node) -> Any:
+        value = super().run_node(n)
+        if isinstance(value, torch.Tensor):
+            self._shapes[n] = value.shape
+        elif isinstance(value, int):  # a dynamic size
+            self._others[n] = value
+        return value
+
+    def _labels(self, node: Node) -> Any:
+        if node in self._others:
+            return self._others[node]
+        if not _is_joined(node):
+            return torch.full(self._shapes[node], next(self._numbers), dtype=torch.int32)
+        op: Any = graphs.producer(node)
+        return op.target(*map_arg(op.args, self._labels), **map_arg(op.kwargs, self._labels)).contiguous()
