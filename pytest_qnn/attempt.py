@@ -31,6 +31,7 @@ class Caller:
     progress: Callable[[str], contextlib.AbstractContextManager[None]] = progress
     baseline: Entries = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)
+    lowered: Record | None = None  # of the latest stage that only made a program
     _reported: int = 0
 
     def unreported(self) -> list[Record]:
@@ -63,6 +64,8 @@ class Caller:
             raise
         if keep_on_pass:
             self.records.append(evidence.record)
+        elif evidence.program:
+            self.lowered = evidence.record
 
     def _keep(self, evidence: Evidence, error: QnnError, folder: Path) -> None:
         if earlier := sum(record.artifacts is not None for record in self.records):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -26,6 +27,18 @@ def write_atomically(path: Path, *parts: bytes | str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def starts_with_mark(path: Path, mark: str) -> bool:
+    """Whether the file names itself near its start, in UTF-8 or UTF-16. The rest may be damaged."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return mark.encode() in file.read(1024).replace(b"\0", b"")
+    return False
+
+
+def refuse_foreign(path: Path, mark: str) -> None:
+    if path.is_file() and path.stat().st_size and not starts_with_mark(path, mark):
+        raise InputError(f"{path} holds something else, and would be overwritten. Move it, or choose another place.")
 
 
 def read_bytes(path: Path, what: str) -> bytes:

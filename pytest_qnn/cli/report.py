@@ -11,8 +11,8 @@ from pytest_qnn.cli.flags import add_settings, given_settings
 from pytest_qnn.errors import InputError
 from pytest_qnn.files import write_atomically
 from pytest_qnn.reports import page, summary
-from pytest_qnn.reports.changes import KINDS, REGRESSIONS, find_changes
-from pytest_qnn.reports.results import FILE, read_results, write_results
+from pytest_qnn.reports.changes import KINDS, REGRESSIONS, UNTIMED, find_changes
+from pytest_qnn.reports.results import FILE, check_folder, read_results, write_results
 from pytest_qnn.settings import resolve_arguments
 from pytest_qnn.tables import printable
 
@@ -35,6 +35,8 @@ def main(options: argparse.Namespace) -> int:
         raise InputError(
             f"{output} is one of the inputs, and its results would be overwritten. Choose another --output."
         )
+    if output:
+        check_folder(output)
     if not 0 <= options.max_sqnr_drop < math.inf:
         raise InputError("--max-sqnr-drop must be a number of at least 0.")
     results, changes = read_results(options.folders), None
@@ -49,7 +51,7 @@ def main(options: argparse.Namespace) -> int:
         for change in changes:
             print(printable(f"{change.kind}: {change.name} ({change.soc}, {change.target}): {change.detail}"))
         counts = Counter(change.kind for change in changes)
-        print(", ".join(f"{counts[kind]} {kind}" for kind in KINDS))
+        print(", ".join(f"{counts[kind]} {kind}" for kind in KINDS if counts[kind] or kind != UNTIMED))
     if output:
         write_results(output, results.rows, complete=not results.incomplete)
         write_atomically(output / "index.html", page.render(results, changes))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import read_bytes, write_atomically, write_document
+from pytest_qnn.files import read_bytes, starts_with_mark, write_atomically, write_document
 from pytest_qnn.names import plural
 from pytest_qnn.progress import progress
 from pytest_qnn.pte import Method, read_method, read_methods
@@ -47,7 +48,7 @@ def main(options: argparse.Namespace) -> int:
         from pytest_qnn.tensors import describe
 
     name, expectation = read_case(options.model) if replay else (None, None)
-    if options.input_list or options.method:
+    if options.input_list or options.method not in (None, name):
         expectation = None  # it belongs to the test's own inputs
     only = [method.name for method in methods.values() if method.partitions]
     method = read_method(pte, options.method or name or (only[0] if len(only) == 1 else "forward"))
@@ -62,6 +63,7 @@ def main(options: argparse.Namespace) -> int:
     with contextlib.closing(open_target(settings)) as target:
         with progress(f"running {plural(len(calls), 'input')} on the {settings.target}"):
             execution = target.run(job, settings)
+        _remove_earlier_run(options.output)
         for line, outputs in enumerate(execution.outputs):
             (folder := options.output / f"Result_{line}").mkdir(parents=True, exist_ok=True)
             for index, tensor in enumerate(outputs):
@@ -78,6 +80,18 @@ def main(options: argparse.Namespace) -> int:
     else:
         print("the outputs match the test's references")
     return 0
+
+
+def _remove_earlier_run(folder: Path) -> None:
+    """Its files would pass for this run's. Whatever else the folder holds stays."""
+    for path in list(folder.glob("Result_*/output_*.pt")):
+        if re.fullmatch(r"Result_[0-9]+/output_[0-9]+\.pt", path.relative_to(folder).as_posix()):
+            path.unlink()
+            with contextlib.suppress(OSError):
+                path.parent.rmdir()
+    if starts_with_mark(folder / "performance.json", "pytest-qnn performance"):
+        for name in ("performance.json", "etdump.etdp"):
+            (folder / name).unlink(missing_ok=True)
 
 
 def _soc(method: Method, settings: Settings) -> Soc:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ class Goldens:
         def check(value: Any, name: str | None = None) -> None:
             __tracebackhide__ = True
             module, case = _split(request.node.nodeid)
-            key, lines = case + (_NAMED + " ".join(name.split()) if name else ""), _lines(value)
+            key, lines = _NAMED.join(filter(None, [case, " ".join(str(name or "").split())])), _lines(value)
             if request.node.stash.setdefault(_SEEN, {}).setdefault(key, lines) != lines or not lines:
                 raise InputError("qnn_golden was given nothing, or a second value. Give each value its own name=.")
             try:
@@ -128,17 +128,15 @@ class Goldens:
     def _stale(self, module: str, golden: Golden) -> list[tuple[str, int]]:
         """Entries of tests that are gone, or that passed without using them. Precisions not asked for are kept."""
         collected = set(self._collected.get(module, ()))
-        return [
-            (key, htp)
-            for key, versions in golden.cases.items()
-            for htp in versions
-            if (key, htp) not in self._seen[module]
-            and collected
-            and (
-                (module, (case := key.partition(_NAMED)[0]), htp) in self._passed
-                or _PRECISION.sub("", case) not in collected
-            )
-        ]
+
+        def unused(key: str, htp: int) -> bool:
+            words = key.split(_NAMED)  # a test's own id may hold the separator too
+            cases = [_NAMED.join(words[:count]) for count in range(1, len(words) + 1)]
+            gone = not any(_PRECISION.sub("", case) in collected for case in cases)
+            return gone or any((module, case, htp) in self._passed for case in cases)
+
+        entries = [(key, htp) for key, versions in golden.cases.items() for htp in versions]
+        return [entry for entry in entries if collected and entry not in self._seen[module] and unused(*entry)]
 
     def _find_orphans(self) -> None:
         folder, root = self._state.settings.golden_dir, self._state.config.rootpath
@@ -151,6 +149,9 @@ class Goldens:
         relative = Path(module.removeprefix("tests/"))
         if not module or ".." in relative.parts:
             raise InputError("this test lies outside pytest's rootdir, so its golden has no place. Pass --rootdir.")
+        root = self._state.config.rootpath
+        if (root / relative).exists() and (root / "tests" / relative).exists():
+            raise InputError(f"{relative} and tests/{relative} would share one golden. Rename one of them.")
         return self._state.settings.golden_dir / relative.with_suffix(".txt")
 
     def _complaint(self, item: pytest.Item, golden: Golden, recorded: Lines | None, lines: Lines) -> str:
@@ -178,7 +179,8 @@ def _lines(value: Any) -> Lines:
     if hasattr(program, "delegated_ops"):
         facts = (program.delegated_ops, program.cpu_ops, program.partitions, program.achieved_precision)
         return (describe_lowering(getattr(value, "ops", ()), *facts),)
-    lines = [value] if isinstance(value, str) else list(value) if hasattr(value, "__iter__") else [value]
+    whole = isinstance(value, str | Mapping) or not hasattr(value, "__iter__")  # a dict would give only its keys
+    lines = [value] if whole else list(value)
     if not all(isinstance(line, str) for line in lines):
         raise InputError(f"qnn_golden takes a Result, a Program or lines of text, not {type(value).__name__}.")
     return canonical(lines)

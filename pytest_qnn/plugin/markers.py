@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Generator
 from typing import Any
@@ -66,9 +67,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         raise pytest.skip.Exception(error.message, _use_item_location=True) from None
 
 
+pytest_runtest_setup = pytest_runtest_call  # a fixture may make the call
+
+
 def settings_for(item: pytest.Item) -> Settings:
     settings = item.config.stash[STATE].settings
     for mark in reversed(list(item.iter_markers("qnn_settings"))):
+        if mark.args:
+            raise InputError("qnn_settings takes only keywords, such as timeout=60.")
         settings = override(settings, mark.kwargs)
     return settings
 
@@ -171,8 +177,8 @@ def _validate(mark: pytest.Mark) -> None:
     if not isinstance(given.get("vtcm_mb", 0), int | float):
         raise InputError("vtcm_mb must be a number.")
     if mark.name == "qnn_xfail":
-        kinds = _many(given.get("raises"))
-        if not given.get("reason") or not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        kinds, reason = _many(given.get("raises")), isinstance(given.get("reason"), str) and given["reason"]
+        if not reason or not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise InputError("qnn_xfail needs raises=<error class> and reason=<what comes out, and what should>.")
         if any(issubclass(kind, SetupError | DeviceError) for kind in kinds):
             raise InputError(
@@ -182,6 +188,10 @@ def _validate(mark: pytest.Mark) -> None:
             raise InputError("qnn_xfail's target says where the fault was measured: 'emulator' or 'device'.")
         for name in _many(given.get("precision") or ()):
             find_precision(name)
+        try:
+            re.compile(given.get("match") or "")
+        except (re.error, TypeError) as error:
+            raise InputError(f"qnn_xfail's match is not a regular expression ({error}). Use re.escape().") from None
 
 
 def _many(value: Any) -> tuple[Any, ...]:

@@ -35,6 +35,8 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     caller = item.stash.get(CALLER, None)
     records = caller.unreported() if caller else []
     outcome = _outcome(item, report, [record.stage for record in records])
+    if outcome == "passed" and caller and caller.lowered and not caller.records:
+        outcome, records = "compiled", [caller.lowered]
     error = call.excinfo.value if call.excinfo else None
     if outcome != "failed":
         for record in records:  # the test expected this error, so its folder is of no use

@@ -19,13 +19,25 @@ class Profiles:
         self._state = state
         self._profiled: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._notes: list[str] = []
+        self._any_test = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not self._state.is_worker and (test := getattr(report, "qnn", None)):
+            self._any_test = True
             self._profiled += [(test, record) for record in test["records"] if record["profile"]]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        settings, typed = self._state.settings, session.config.getoption
+        if not self._any_test:
+            return
+        if typed("qnn_max_slowdown") and not settings.baseline:
+            self._notes.append("warning: --qnn-max-slowdown checks nothing without --qnn-baseline.")
         if not self._profiled:
+            if settings.baseline or settings.save_baseline:
+                self._notes.append("error: no test was profiled, so there is nothing to compare or save as a baseline.")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+            elif typed("qnn_profile_json"):
+                self._notes.append("warning: no test was profiled, so --qnn-profile-json wrote nothing. Add --profile.")
             return
         self._profiled.sort(key=lambda pair: (pair[1]["name"], pair[1]["soc"]))
         if all((record["baseline"] or "").startswith("not compared") for _, record in self._profiled):
@@ -42,8 +54,12 @@ class Profiles:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if not self._profiled:
-            return
+        if self._profiled:
+            self._write_table(terminalreporter)
+        for note in self._notes:
+            terminalreporter.write_line(note)
+
+    def _write_table(self, terminalreporter: pytest.TerminalReporter) -> None:
         on_device = bool(self._state.settings.device)
         terminalreporter.section(
             f"qnn latency in ms, on the {'device' if on_device else 'emulator: not device latency'}"
@@ -66,7 +82,7 @@ class Profiles:
         lines += [f"baseline: {r['name']} on {r['soc']}: {r['baseline']}" for r in shown if r["baseline"]]
         if uncompared := sum((record["baseline"] or "").startswith("not compared") for record in records):
             lines.append(f"warning: {uncompared} of {len(records)} profiles were not compared with the baseline")
-        for line in lines + self._notes:
+        for line in lines:
             terminalreporter.write_line(line)
 
     def _write_json(self) -> None:

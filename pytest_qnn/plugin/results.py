@@ -8,12 +8,13 @@ from typing import Any
 
 import pytest
 
+from pytest_qnn.errors import InputError
 from pytest_qnn.files import write_atomically
 from pytest_qnn.plugin.cases import without_soc
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Record, plain
 from pytest_qnn.reports import page
-from pytest_qnn.reports.results import Results, Row, rows_of, write_results
+from pytest_qnn.reports.results import Results, Row, check_folder, rows_of, write_results
 from pytest_qnn.socs import SOCS
 
 # A job that is killed outright loses at most this much.
@@ -27,9 +28,12 @@ class ResultsWriter:
         self._saved_at = -float("inf")
         self._all_collected = True
         try:
+            check_folder(folder)
             self._save(complete=False)  # an earlier run's results must not pass for this one's
         except OSError as error:
             raise pytest.UsageError(f"--qnn-report: cannot write to {folder}: {error.strerror}.") from None
+        except InputError as error:
+            raise pytest.UsageError(f"--qnn-report: {error}") from None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if test := getattr(report, "qnn", None) or self._crashed(report):

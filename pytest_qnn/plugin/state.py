@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_qnn.errors import InputError, QnnError
+from pytest_qnn.files import refuse_foreign
 from pytest_qnn.plugin.options import read_settings
 from pytest_qnn.settings import resolve
 from pytest_qnn.socs import DEFAULT_SOC, Soc, parse_socs
@@ -35,6 +36,8 @@ class State:
                 self.settings, self.configured = read_settings(config)
                 self._check_setup()
                 self._read_baseline()
+                if self.settings.profile_json:
+                    refuse_foreign(self.settings.profile_json, "pytest-qnn profiles")
         except QnnError as error:
             raise pytest.UsageError(str(error)) from None
         self._terminal = os.dup(2)  # capturing is suspended while plugins are configured

@@ -10,7 +10,8 @@ from pytest_qnn.profiling import baseline
 from pytest_qnn.reports.results import Row, worst
 
 REGRESSIONS = ("broke", "less accurate", "slower")
-KINDS = (*REGRESSIONS, "fixed", "no longer run")
+UNTIMED = "not compared in latency"
+KINDS = (*REGRESSIONS, "fixed", "no longer run", UNTIMED)
 _WORKS = ("passed", "compiled")
 # Above this, a change in SQNR is the float arithmetic's own noise.
 _EXACT_ENOUGH_DB = 90
@@ -55,7 +56,11 @@ def _differences(old: Row | None, new: Row | None, max_drop: float, max_slowdown
         earlier, later = ((row["accuracy"] or {}).get("sqnr_db") for row in (old, new))
         if earlier is not None and later is not None and later < min(earlier, _EXACT_ENOUGH_DB) - max_drop:
             yield "less accurate", f"{earlier:.1f} -> {later:.1f} dB against float"
-        if old["profile"] and new["profile"]:
+        if old["profile"] and not new["profile"]:
+            yield UNTIMED, "only the earlier run was profiled"
+        elif old["profile"] and old["profile"]["level"] != new["profile"]["level"]:
+            yield UNTIMED, f"profile level {old['profile']['level']} -> {new['profile']['level']}"
+        elif old["profile"]:
             fresh, saved = (baseline.entry_of(row["profile"], row["toolchain"]) for row in (new, old))
             if (comparison := baseline.compare(fresh, saved, max_slowdown)).slower:
                 yield "slower", comparison.text

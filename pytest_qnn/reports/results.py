@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import read_document, write_document
+from pytest_qnn.files import read_document, refuse_foreign, write_document
 
 FILE = "results.json"
 _VERSION = 1
@@ -49,10 +49,18 @@ def rows_of(test: Mapping[str, Any]) -> list[Row]:
     else:  # the last module's error explains the test's outcome, or else nothing does
         settled = rows[:-1] if records[-1]["stage"] else []
     for row in settled:
-        fine = "compiled" if row["target"] == "compile-only" else "passed"
+        fine = "compiled" if row["target"] == "compile-only" or test["outcome"] == "compiled" else "passed"
         expected = "xfailed" if row["stage"] in ("run", "compare", "profile") else "refused"
         row.update(outcome=expected if row["stage"] else fine, message="the test expects this" if row["stage"] else "")
+        if row["partitions"] == 0 and not row["stage"]:
+            row.update(outcome="refused", message="nothing reached HTP, and allow_cpu accepts that")
     return rows
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse a folder in which a report would replace someone else's files."""
+    refuse_foreign(folder / FILE, "pytest-qnn results")
+    refuse_foreign(folder / "index.html", "<title>QNN results</title>")
 
 
 def write_results(folder: Path, rows: list[Row], *, complete: bool) -> None:
@@ -64,7 +72,8 @@ def write_results(folder: Path, rows: list[Row], *, complete: bool) -> None:
 def read_results(sources: Iterable[Path]) -> Results:
     """Each source is a report folder, or its `results.json`."""
     merged = Results([], [])
-    for path in dict.fromkeys(source / FILE if source.is_dir() else source for source in sources):
+    paths = (source / FILE if source.is_dir() else source for source in sources)
+    for path in {path.resolve(): path for path in paths}.values():
         if not path.exists():
             raise InputError(f"{path} does not exist. Run pytest with --qnn-report=DIR, and pass that folder.")
         document = read_document(path, "results", _VERSION)

@@ -64,3 +64,23 @@ def test_a_damaged_golden_is_kept(golden, run_pytest):
     result = run_pytest("--qnn-update-golden")
     result.stdout.fnmatch_lines(["*SetupError*Resolve any merge conflict*"])
     assert (result.ret, golden.read_text()) == (1, damaged)
+
+
+def test_an_id_with_a_hash_sign_keeps_its_other_versions(project, run_pytest):
+    project.makepyfile(test_it=SOURCE.format(names=["number # 12"], since=73))
+    for version in ("v79", "v68"):
+        run_pytest(f"--soc={version}", "--qnn-update-golden")
+    run_pytest("--soc=v68,v79").assert_outcomes(passed=2)
+
+
+def test_two_modules_never_share_a_golden(golden, project, run_pytest):
+    before = golden.read_text()
+    project.makepyfile(**{"tests/test_it": SOURCE.format(names=["c"], since=73)})
+    result = run_pytest("--import-mode=importlib", "--qnn-update-golden")
+    result.stdout.fnmatch_lines(["*would share one golden. Rename*"])
+    assert (result.ret, golden.read_text()) == (1, before)
+
+
+def test_a_dict_is_refused(project, run_pytest):
+    project.makepyfile("def test_it(qnn_golden): qnn_golden({'scale': '0.1'})")
+    run_pytest("--qnn-update-golden").stdout.fnmatch_lines(["*InputError*lines of text, not dict*"])

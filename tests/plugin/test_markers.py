@@ -48,6 +48,9 @@ def test_xfail(project, run_pytest, keywords, body, outcome):
         ("qnn_xfail(raises=OutputMismatch)", "needs raises="),
         ("qnn_xfail(raises=SetupError, reason='r')", "says nothing about the module"),
         ("qnn_xfail(raises=QnnError, reason='r', precision='int8')", "unknown precision"),
+        ("qnn_xfail(raises=QnnError, reason=3)", "needs raises="),
+        ("qnn_xfail(raises=QnnError, reason='r', match='(')", "not a regular expression"),
+        ("qnn_settings(60)", "only keywords"),
         ("qnn_requires(hpt='v73')", "Did you mean htp"),
         ("qnn_requires(htp='>=v74')", "cannot read the HTP version"),
         ("qnn_requires('v73')", "only keywords"),
@@ -59,6 +62,16 @@ def test_a_bad_marker_stops_collection(project, run_pytest, marker, message):
     result = run_pytest()
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines([f"*test_it*{message}*"])
+
+
+def test_a_precision_that_the_soc_lacks_skips_from_a_fixture_too(project, run_pytest):
+    project.makepyfile(
+        f"{HEAD}@pytest.fixture\ndef result(export_and_verify): "
+        "export_and_verify(torch.relu, torch.ones(4), precision='fp16')\ndef test_it(result): pass"
+    )
+    result = run_pytest("--soc=v68")
+    result.assert_outcomes(skipped=1)
+    result.stdout.fnmatch_lines(["SM8350: 1 unsupported"])
 
 
 def test_extended(project, run_pytest):

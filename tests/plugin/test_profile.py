@@ -69,6 +69,18 @@ def test_the_gate(project, run_pytest):
     )
 
 
+def test_a_gate_that_saw_no_profile_fails(project, run_pytest):
+    project.makepyfile("def test_it(qnn_soc): pass")
+    saved = '{"format": "pytest-qnn baseline", "version": 1, "entries": {"SM8750/emulator": {}}}'
+    (project.path / "base.json").write_text(saved)
+    for flag in ("--qnn-baseline=base.json", "--qnn-save-baseline=base.json"):
+        result = run_pytest(flag)
+        assert (result.ret, "no test was profiled" in result.stdout.str()) == (1, True)
+    result = run_pytest("--qnn-max-slowdown=p50:5%", "--qnn-profile-json=new.json")
+    result.stdout.fnmatch_lines(["*checks nothing without --qnn-baseline*", "*wrote nothing. Add --profile*"])
+    run_pytest("--qnn-profile-json=base.json").stderr.fnmatch_lines(["*base.json holds something else*"])
+
+
 def test_an_emulator_baseline_is_never_used_for_a_device(rig, project, run_pytest):
     project.makepyfile(test_it=SOURCE)
     run_pytest("--qnn-save-baseline=base.json")

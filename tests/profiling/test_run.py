@@ -86,8 +86,29 @@ def test_profile(folder, request, target):
     assert performance["p50_ms"] == ETDump(folder / "qnn-output/etdump.etdp").summary(warmup=2).total.p50 / 1e6
 
 
+def test_nothing_of_an_earlier_run_is_left_to_pass_for_this_ones(folder):
+    run(folder, "left.pt right.raw\nright.raw left.pt", "--profile", "-o", "out")
+    (folder / "out/notes.txt").write_text("mine")
+    run(folder, "left.pt right.raw", "-o", "out")
+    assert sorted(path.name for path in (folder / "out").rglob("*")) == ["Result_0", "notes.txt", "output_0.pt"]
+
+
 def test_replaying_a_failed_tests_folder_fails_the_same_way(folder, capsys):
     with pytest.raises(OutputMismatch) as caught:
         export_and_verify(nn.ConstantPad2d(1, 4.5), (torch.rand(1, 2, 4, 4),), soc="SM8750", artifacts_dir="kept")
     assert main(["run", str(caught.value.artifacts)]) == 1
     assert "\n".join(caught.value.message.splitlines()[:8]) in capsys.readouterr().err
+    assert main(["run", str(caught.value.artifacts), "--method=forward"]) == 1
+    path = caught.value.artifacts / "case.json"
+    case = json.loads(path.read_text())
+    for damage in ({"steps": []}, {"scale": case["verdict"]["scale"] | {"depth": "x"}}):
+        path.write_text(json.dumps(case | {"verdict": case["verdict"] | damage}))
+        assert (main(["run", str(path.parent)]), "is damaged" in capsys.readouterr().err) == (2, True)
+
+
+def test_a_lost_part_of_a_concatenation_is_replayed(folder, capsys):
+    inputs = (torch.rand(4, 8) * 640, torch.rand(4, 8))
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(lambda *parts: torch.cat(parts).flatten(), inputs, soc="SM8750", artifacts_dir="kept")
+    assert main(["run", str(caught.value.artifacts)]) == 1
+    assert "this part of a concatenation is lost" in capsys.readouterr().err

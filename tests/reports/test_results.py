@@ -122,3 +122,41 @@ def test_a_module_that_a_worker_cannot_import_makes_the_run_incomplete(project, 
     run_pytest("-n1", "--qnn-report=out")
     status, printed = report("out", "--compare", "out")
     assert (status, "did not reach its end" in printed) == (1, True)
+
+
+def test_a_test_that_ran_nothing_on_htp_is_no_pass_in_the_report(project, run_pytest):
+    project.makepyfile(
+        """
+        import torch
+        def test_all_on_the_cpu(export_and_verify):
+            export_and_verify(torch.erf, torch.rand(4), precision="fp16", allow_cpu="aten.erf")
+        def test_only_lowered(qnn_pipeline):
+            qnn_pipeline.lower(torch.nn.ReLU(), torch.rand(4), precision="fp16")
+        """
+    )
+    run_pytest("--qnn-report=out").assert_outcomes(passed=2)
+    found = [(row["precision"], row["partitions"], row["outcome"]) for row in rows("out")]
+    assert found == [("fp16", 0, "refused"), ("fp16", 1, "compiled")]
+
+
+def test_latency_that_cannot_be_compared_is_said(edited, report):
+    def later(some):
+        some[2]["profile"], some[3]["profile"]["level"] = None, 1
+        return some
+
+    status, printed = report(edited("later", later), "--compare", "v79")
+    assert (status, printed.rstrip().rpartition(", ")[2]) == (0, "2 not compared in latency")
+
+
+def test_a_job_that_is_named_twice_counts_once(jobs, report):
+    report("v79", str(Path("v79").resolve()), "-o", "out")
+    assert rows("out") == rows("v79")
+
+
+@pytest.mark.parametrize("name", ["index.html", "results.json"])
+def test_someone_elses_file_is_never_overwritten(jobs, report, run_pytest, name):
+    assert [report("v79", "-o", "site")[0] for _ in range(2)] == [0, 0]
+    Path("site", name).write_text("mine")
+    assert report("v79", "-o", "site")[0] == 2
+    run_pytest("--qnn-report=site").stderr.fnmatch_lines([f"*{name} holds something else*"])
+    assert Path("site", name).read_text() == "mine"
