@@ -23,6 +23,7 @@ class Program:
     achieved_precision: str = "unknown"
     log: str = field(default="", repr=False)
     cached: bool = False
+    achieved_by_method: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
 
 
 @dataclass(frozen=True)

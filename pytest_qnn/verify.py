@@ -32,7 +32,7 @@ from pytest_qnn.session import Session
 from pytest_qnn.settings import FIELDS, Settings, override, resolve_arguments
 from pytest_qnn.socs import Soc, find_soc
 from pytest_qnn.targets.base import Execution, Job
-from pytest_qnn.toolchain import graphs, lowered, quantize
+from pytest_qnn.toolchain import graphs, lowered, quantize, widths
 from pytest_qnn.toolchain.capture import capture, check_state_is_captured, run_eagerly
 from pytest_qnn.toolchain.inputs import Signature, inputs_to_lower
 from pytest_qnn.toolchain.lower import Compilation, Source
@@ -111,7 +111,7 @@ class Pipeline:
             elif quantizer is not None:
                 raise InputError("a quantizer was given with precision fp16. Pass the precision that it produces.")
             else:
-                quantize.check_achieved(quantize.achieved_by(graph), wanted)
+                widths.check_module(graph, wanted)
             evidence.expectation = expect(eager, graph, calls, wanted, checks)
             compilation = Compilation(self._soc, wanted, compiler_options or {})
             this._lower(evidence, request.source(graph), compilation, on_cpu)
@@ -171,7 +171,7 @@ class Pipeline:
             source = Source(module, inputs_to_lower(module, inputs), lowering_options or {})
             compilation = Compilation(self._soc, wanted, compiler_options or {})
             program = self._lower(evidence, source, compilation, lowered.named_ops(allow_cpu))
-            quantize.check_achieved(program.achieved_precision, wanted)
+            widths.check_program(program, wanted)
             return program
 
     def lower_with(
@@ -190,7 +190,7 @@ class Pipeline:
             compilation.check()
             with self._caller.progress("lowering"):
                 program = self._session.lowerer.lower_with(recipe, compilation, self._settings.timeout)
-            quantize.check_achieved(program.achieved_precision, wanted)
+            widths.check_program(program, wanted)
             return _accept(evidence, program, lowered.named_ops(allow_cpu))
 
     def verify(
@@ -222,7 +222,10 @@ class Pipeline:
             evidence.method = method
             evidence.calls = calls = signature.calls(more_inputs, same_shapes=False)
             this._adopt(evidence, program, wanted, allow_cpu)
-            _check_precision(program, quantized, wanted)
+            if isinstance(program, Program):
+                widths.check_program(program, wanted, method)
+            if quantized is not None:
+                widths.check_module(quantized, wanted)
             eager = run_eagerly(module, signature, calls)
             graph = quantized
             with contextlib.suppress(QnnError):  # the graph only gives the op names and the depth
@@ -317,15 +320,6 @@ def _pte_of(program: Any) -> bytes:
     if not isinstance(pte := getattr(pte, "buffer", pte), bytes):
         raise InputError(f"cannot run a {type(program).__name__}. Pass a Program, or call to_executorch() first.")
     return pte
-
-
-def _check_precision(program: Any, quantized: Any, precision: Precision) -> None:
-    if isinstance(program, Program):
-        quantize.check_achieved(program.achieved_precision, precision)
-    if quantized is not None:
-        if not isinstance(quantized, GraphModule):
-            raise InputError(f"quantized must be what quantize() returned, not {type(quantized).__name__}.")
-        quantize.check_achieved(quantize.achieved_by(quantized), precision)
 
 
 def _accept(evidence: Evidence, program: Program, on_cpu: frozenset[str]) -> Program:

@@ -15,11 +15,13 @@ from pytest_qnn.toolchain import graphs
 from pytest_qnn.toolchain.capture import restored, state_of
 from pytest_qnn.toolchain.loading import quiet
 
+CONSTANT = -1  # the label of every part that does not depend on the inputs
 _JOINS = re.compile(r"aten\.(cat|concat|concatenate|[hvd]?stack|column_stack)\.")
 _MOVES = re.compile(
-    r"aten\.(alias|clone|contiguous|detach|(un)?flatten|movedim|permute|reshape|(un)?squeeze|swapaxes|t|transpose|view)"
+    r"aten\.((un)?flatten|flip|movedim|narrow|permute|reshape|select|slice|(un)?squeeze|swapaxes|t|transpose|view)"
     r"(_copy)?\."
 )
+_KEEPS_PLACES = re.compile(r"aten\.(alias|clone|contiguous|detach|dropout|relu|_?to|type_as)(_|_copy)?\.")
 
 
 def label_parts(graph: GraphModule, calls: Sequence[Tensors]) -> list[Tensors]:
@@ -30,10 +32,15 @@ def label_parts(graph: GraphModule, calls: Sequence[Tensors]) -> list[Tensors]:
         return [_Labeller(graph).label(call) for call in calls]
 
 
+def is_join(node: Node) -> bool:
+    return bool(_JOINS.match(graphs.op_name(node.target)))
+
+
 def _is_joined(node: Node) -> bool:
     node = graphs.producer(node)
     name = graphs.op_name(node.target)
-    return bool(_JOINS.match(name) or (_MOVES.match(name) and _is_joined(node.all_input_nodes[0])))
+    hands_on = _MOVES.match(name) or _KEEPS_PLACES.match(name)
+    return _is_joined(node.all_input_nodes[0]) if hands_on else is_join(node)
 
 
 class _Labeller(Interpreter):
@@ -41,7 +48,7 @@ class _Labeller(Interpreter):
 
     def __init__(self, graph: GraphModule) -> None:
         super().__init__(graph)
-        self._outputs = graphs.outputs(graph)
+        self._outputs, self._varying = graphs.outputs(graph), graphs.input_dependent(graph)
         self._shapes: dict[Node, torch.Size] = {}
         self._others: dict[Node, Any] = {}
         self._numbers = itertools.count()
@@ -62,6 +69,9 @@ class _Labeller(Interpreter):
         if node in self._others:
             return self._others[node]
         if not _is_joined(node):
-            return torch.full(self._shapes[node], next(self._numbers), dtype=torch.int32)
+            label = next(self._numbers) if node in self._varying else CONSTANT
+            return torch.full(self._shapes[node], label, dtype=torch.int32)
         op: Any = graphs.producer(node)
+        if _KEEPS_PLACES.match(graphs.op_name(op.target)):
+            return self._labels(op.all_input_nodes[0])
         return op.target(*map_arg(op.args, self._labels), **map_arg(op.kwargs, self._labels)).contiguous()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,12 +12,15 @@ import torch
 from pytest_qnn.accuracy.checks import Check, Close, Sqnr
 from pytest_qnn.accuracy.defaults import Scale
 from pytest_qnn.accuracy.difference import Difference
+from pytest_qnn.accuracy.parts import CONSTANT
 from pytest_qnn.errors import Blame, InputError
 from pytest_qnn.records import Accuracy
 from pytest_qnn.tensors import Tensors, describe
 
 EXACT = Close()
 PART_SURVIVES = Sqnr(3)
+# Fewer values than this can all lie near zero by chance.
+_SMALLEST_PART = 4
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,9 @@ def form_error(expectation: Expectation, outputs: Sequence[Tensors]) -> str | No
 def judge(expectation: Expectation, outputs: Sequence[Tensors]) -> tuple[Accuracy, list[Failure]]:
     """The figures, and the outputs that fail, the backend's first. The outputs' form must be right."""
     compared = list(_pair(expectation, outputs))
-    failures = [failure for output in compared if (failure := _first_failure(output, expectation))]
+    # Like the quantizer's rule, this one holds unless an explicit check looks at float.
+    lost = dict(_lost_parts(compared, expectation)) if all(c.against == "quantized" for c in expectation.checks) else {}
+    failures = [failure for output in compared if (failure := lost.get(output) or _first_failure(output, expectation))]
     return _summarize(compared), sorted(failures, key=lambda failure: failure.blame)
 
 
@@ -108,8 +113,6 @@ def _first_failure(output: Output, expectation: Expectation) -> Failure | None:
     else:
         backend = scale.backend_rule(quantization.sqnr_db) if quantization else scale.float_rule()
         sound = scale.quantization_rule()
-    if lost := _lost_part(output, expectation):
-        return lost
     if quantization and backend.passes(output.overall) and sound.passes(output.overall):
         return None  # the target is right, even if it did not take the fake-quantized module's detour
     if not backend.passes(output.backend):
@@ -119,18 +122,33 @@ def _first_failure(output: Output, expectation: Expectation) -> Failure | None:
     return None
 
 
-def _lost_part(output: Output, expectation: Expectation) -> Failure | None:
-    """Scores beside pixel coordinates, say, can all round to zero, and the whole keep a fine SQNR."""
-    if not expectation.parts or output.quantized is None:
-        return None
-    labels = expectation.parts[output.call][output.index]
-    masks = (labels == label for label in labels.unique()) if labels.min() < labels.max() else ()
-    for inside in masks:
-        quantized, target = (Difference(x[inside], output.float[inside]) for x in (output.quantized, output.target))
-        if quantized.peak and not (PART_SURVIVES.passes(quantized) or PART_SURVIVES.passes(target)):
-            in_place = Difference(output.quantized * inside, output.float * inside)
-            return Failure(output, "quantization", PART_SURVIVES, in_place)
-    return None
+def _lost_parts(compared: list[Output], expectation: Expectation) -> Iterator[tuple[Output, Failure]]:
+    """Scores beside pixel coordinates, say, can all round to zero, and the whole keep a fine SQNR.
+
+    A part is judged over all calls together, and shown in the call where it is largest.
+    """
+    if not (expectation.parts and expectation.quantized):
+        return
+    for index, labels in enumerate(zip(*expectation.parts, strict=True)):
+        outputs = [output for output in compared if output.index == index]
+        pooled = _pool(labels)
+        exact, quantized = (_pool(call[index] for call in kind) for kind in (expectation.floats, expectation.quantized))
+        target, numbers = _pool(output.target for output in outputs), pooled.unique()
+        for number in numbers[numbers != CONSTANT] if len(numbers) > 1 else ():
+            part = pooled == number
+            rounded, run = (Difference(values[part], exact[part]) for values in (quantized, target))
+            if part.sum() >= _SMALLEST_PART and rounded.peak and not any(map(PART_SURVIVES.passes, (rounded, run))):
+                shown = {
+                    output: Difference(expectation.quantized[output.call][index] * inside, output.float * inside)
+                    for output, inside in zip(outputs, (each == number for each in labels), strict=True)
+                }
+                worst, difference = max(shown.items(), key=lambda pair: pair[1].peak)
+                yield worst, Failure(worst, "quantization", PART_SURVIVES, difference)
+                break
+
+
+def _pool(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
 
 
 def _explicit_failure(output: Output, expectation: Expectation) -> Failure | None:
@@ -146,7 +164,6 @@ def _explicit_failure(output: Output, expectation: Expectation) -> Failure | Non
         sound = expectation.scale.quantization_rule()
         if not sound.passes(quantization):
             return Failure(output, "quantization", sound, quantization)
-        return _lost_part(output, expectation)
     return None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_qnn.cli.flags import add_settings, given_settings
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import write_atomically
+from pytest_qnn.files import refuse_foreign, write_atomically
 from pytest_qnn.reports import page, summary
 from pytest_qnn.reports.changes import KINDS, REGRESSIONS, UNTIMED, find_changes
 from pytest_qnn.reports.results import FILE, check_folder, read_results, write_results
@@ -37,6 +37,8 @@ def main(options: argparse.Namespace) -> int:
         )
     if output:
         check_folder(output)
+        refuse_foreign(output / "summary.md", "## QNN results")
+        refuse_foreign(output / "results.csv", "name,op,soc,precision,")
     if not 0 <= options.max_sqnr_drop < math.inf:
         raise InputError("--max-sqnr-drop must be a number of at least 0.")
     results, changes = read_results(options.folders), None

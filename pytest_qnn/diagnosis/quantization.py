@@ -10,8 +10,9 @@ from typing import Any
 from torch.fx import Node
 
 from pytest_qnn.accuracy.difference import Difference
-from pytest_qnn.accuracy.references import expect
-from pytest_qnn.accuracy.verdict import judge
+from pytest_qnn.accuracy.parts import is_join
+from pytest_qnn.accuracy.references import expect, step_of
+from pytest_qnn.accuracy.verdict import PART_SURVIVES, judge
 from pytest_qnn.diagnosis.subject import Subject
 from pytest_qnn.diagnosis.trace import Finding, Tap, Trace, parameters
 from pytest_qnn.errors import QnnError
@@ -35,6 +36,8 @@ def find(trace: Trace, deadline: float) -> Finding:
     }
     figures = {tap: (so_far[tap], losses.get(tap.node)) for tap in trace.taps}
     advice = _remedy(trace.subject, deadline)
+    if trace.subject.failure().check is PART_SURVIVES and (join := _swamping_join(trace)):
+        return Finding(*join, figures, advice)
     worst, reached = min(losses.values(), default=200), min(so_far.values())
     typical = sorted(losses.values())[len(losses) // 2] if losses else 200
     floor = trace.subject.expectation.scale.quantization_rule().db
@@ -55,6 +58,19 @@ def find(trace: Trace, deadline: float) -> Finding:
             return Finding(tap, f"{cause}: the signal falls to {so_far[tap]:.1f} dB here", figures, advice)
         best_before = min(best_before, so_far[tap])
     return Finding(None, "no single op; no tensor loses much by itself, and the rounding adds up", figures, advice)
+
+
+def _swamping_join(trace: Trace) -> tuple[Tap, str] | None:
+    """The first concatenation whose step is too large for one of its operands."""
+    varying = graphs.input_dependent(trace.float_graph)
+    for tap in trace.taps:
+        if is_join(tap.op) and (step := step_of(tap.node)):
+            for number, operand in enumerate(tap.op.all_input_nodes):
+                value = trace.floats[operand]
+                if operand in varying and not PART_SURVIVES.passes(Difference((value / step).round() * step, value)):
+                    peak = value.abs().max()
+                    return tap, f"its operands share a step of {step:.3g}, and operand {number} reaches only {peak:.3g}"
+    return None
 
 
 def _unrounded(trace: Trace, dequantize: Node) -> Any:

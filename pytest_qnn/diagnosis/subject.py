@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch.fx import GraphModule
 
-from pytest_qnn.accuracy.verdict import Expectation, judge
+from pytest_qnn.accuracy.verdict import Expectation, Failure, judge
 from pytest_qnn.errors import ExecutionError, LoweringError
 from pytest_qnn.evidence import Evidence
 from pytest_qnn.pte import read_method
@@ -38,9 +38,9 @@ class Subject:
         assert self.evidence.expectation is not None
         return self.evidence.expectation
 
-    def wrong_call(self) -> int:
+    def failure(self) -> Failure:
         assert self.evidence.execution is not None
-        return judge(self.expectation, self.evidence.execution.outputs)[1][0].output.call
+        return judge(self.expectation, self.evidence.execution.outputs)[1][0]
 
     def run(self, graph: GraphModule, deadline: float) -> list[Tensors]:
         """Lower another graph as the failed one was lowered, and run it on the same target and inputs."""

@@ -55,7 +55,7 @@ class Finding(NamedTuple):
 
 class Trace:
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.call = subject, subject.wrong_call()
+        self.subject, self.call = subject, subject.failure().output.call
         self.float_graph = subject.request.capture()[0]
         self.floats = self.evaluate(self.float_graph)
         self.values = self.evaluate(subject.graph)

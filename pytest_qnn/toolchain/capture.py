@@ -107,7 +107,13 @@ def run_eagerly(
 
 def check_state_is_captured(module: GraphModule, calls: Sequence[Tensors], eager: Sequence[Sequence[Any]]) -> None:
     """Export drops assignments to plain attributes without a word, and the backend would get the blame."""
-    for outputs, leaves in zip(run_graph(module, calls), eager, strict=True):
+    try:
+        captured = run_graph(module, calls)
+    except RuntimeError as error:
+        raise InputError(
+            f"more_inputs do not fit the captured graph ({summarize(error)}). Keep them within dynamic_shapes."
+        ) from error
+    for outputs, leaves in zip(captured, eager, strict=True):
         for got, want in zip(outputs, (leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), strict=True):
             if (got.double() - want.double()).norm() > 1e-3 * want.double().norm():
                 raise ExportError(

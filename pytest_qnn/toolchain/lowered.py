@@ -19,16 +19,16 @@ _PLUMBING = ("executorch_call_delegate", "alloc")
 
 def describe_edge(manager: Any) -> dict[str, Any]:
     """The facts about a partitioned EdgeProgramManager that a Program carries."""
-    modules = [manager.exported_program(name).graph_module for name in sorted(manager.methods)]
-    graph_modules = [child for module in modules for child in module.modules() if isinstance(child, GraphModule)]
-    delegates = [child for module in modules for child in module.modules() if hasattr(child, "processed_bytes")]
-    delegated = [node for child in delegates for node in child.original_module.graph.nodes if _computes(node)]
-    on_cpu = {name for module in graph_modules for name in graphs.op_names(module)}
+    methods = {name: list(manager.exported_program(name).graph_module.modules()) for name in sorted(manager.methods)}
+    children = [child for some in methods.values() for child in some]
+    delegated = _delegated(children)
+    on_cpu = {name for child in children if isinstance(child, GraphModule) for name in graphs.op_names(child)}
     return {
-        "partitions": len(delegates),
+        "partitions": sum(map(_is_delegate, children)),
         "cpu_ops": tuple(sorted(on_cpu.difference(_PLUMBING))),
         "delegated_ops": tuple(sorted({graphs.op_name(node.target) for node in delegated})),
         "achieved_precision": _achieved_precision(delegated),
+        "achieved_by_method": {name: _achieved_precision(_delegated(some)) for name, some in methods.items()},
     }
 
 
@@ -72,6 +72,15 @@ def not_delegated(ops: Collection[str], log: str, advice: str) -> NotDelegated:
     reasons = {op: rejected.get(op, unexplained) for op in sorted(ops)}
     listed = "".join(f"\n  {op}: {reason}" for op, reason in reasons.items())
     return NotDelegated(f"{plural(len(ops), 'op')} did not reach HTP:{listed}\n{advice}", ops=reasons, log=log)
+
+
+def _is_delegate(module: Any) -> bool:
+    return hasattr(module, "processed_bytes")
+
+
+def _delegated(modules: list[Any]) -> list[Node]:
+    delegates = filter(_is_delegate, modules)
+    return [node for delegate in delegates for node in delegate.original_module.graph.nodes if _computes(node)]
 
 
 def _computes(node: Node) -> bool:

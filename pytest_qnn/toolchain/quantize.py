@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -153,25 +152,6 @@ def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, 
             )
     if problems:
         raise QuantizeError(f"the module was not quantized to {precision.name}: " + ". Also, ".join(problems[:4]) + ".")
-
-
-def check_achieved(achieved: str, precision: Precision) -> None:
-    """A result must not carry another precision's name, nor be judged by its floor. A mixture goes by either name."""
-    if precision.weight_bits and achieved == "fp16":
-        raise QuantizeError(
-            f"nothing in the program is quantized, so it is not {precision.name}. Pass precision='fp16'."
-        )
-    activations, weights = ({int(bits) for bits in re.findall(rf"(?<![p\d])(\d+){kind}", achieved)} for kind in "aw")
-    other_activations = activations and precision.activation_bits not in activations
-    if other_activations or (weights and precision.weight_bits not in weights):
-        raise QuantizeError(f"the program is quantized to {achieved}, not {precision.name}. Pass its precision.")
-
-
-def achieved_by(module: GraphModule) -> str:
-    """The widths in a fake-quantized module, written as a Program's `achieved_precision` is."""
-    activations = "+".join(f"{bits}a" for bits in sorted(activation_bits(module)))
-    weights = "+".join(f"{bits}w" for bits in sorted(set(filter(None, weight_bits(module).values()))))
-    return (activations or ("fp16a" if weights else "unknown")) + weights
 
 
 def _is_activation(quantize: Node) -> bool:

@@ -77,6 +77,12 @@ def test_bad_calibration(export_and_verify, calibration, message):
         export_and_verify(torch.relu, (torch.randn(4),), calibration=calibration)
 
 
+def test_a_later_call_beyond_the_dynamic_bound(export_and_verify):
+    shapes = ({0: torch.export.Dim("batch", max=8)},)
+    with pytest.raises(InputError, match="Keep them within dynamic_shapes"):
+        export_and_verify(torch.relu, torch.ones(8, 4), dynamic_shapes=shapes, more_inputs=[torch.ones(12, 4)])
+
+
 def test_control_flow_on_values_is_an_export_error(export_and_verify):
     with pytest.raises(ExportError, match="control flow"):
         export_and_verify(lambda x: x + 1 if x.sum() > 0 else x - 1, (torch.ones(4),))

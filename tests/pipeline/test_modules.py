@@ -9,10 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_qnn import ExportError, InputError, NotDelegated, OutputMismatch, Steps
-from pytest_qnn.accuracy.parts import label_parts
-from pytest_qnn.toolchain.capture import capture
-from pytest_qnn.toolchain.inputs import Signature
+from pytest_qnn import ExportError, InputError, NotDelegated
 from tests.helpers import conv_relu, image, on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator
@@ -79,45 +76,6 @@ def test_tensors_in_an_unknown_container_are_not_compiled_in(export_and_verify):
     batch = dataclasses.make_dataclass("Batch", ["mask"])(torch.rand(8))
     with pytest.raises(InputError, match=r"inputs\[1\] is a Batch that holds tensors"):
         export_and_verify(lambda x, batch: x * batch.mask, (torch.rand(8), batch))
-
-
-def test_scores_that_are_lost_beside_coordinates(export_and_verify):
-    def head(boxes, scores):
-        return torch.cat([boxes.sigmoid() * 640, scores.sigmoid()], 1)
-
-    inputs = (torch.randn(1, 4, 50), torch.randn(1, 80, 50))
-    with pytest.raises(OutputMismatch, match=r"(?s)blame: quantization.*within \[0, 4:84, 0:50\].*precision='16a8w'"):
-        export_and_verify(head, inputs)
-    export_and_verify(head, inputs, precision="16a8w")
-
-
-@pytest.mark.parametrize(
-    ("join", "check"),
-    [
-        pytest.param(lambda boxes, scores: torch.concat([boxes, scores], 1), None, id="concat"),
-        pytest.param(lambda boxes, scores: torch.stack([boxes, scores], -1).flatten(1), None, id="stack"),
-        pytest.param(lambda boxes, scores: torch.cat([boxes, scores], 1).permute(0, 2, 1), None, id="permuted"),
-        pytest.param(lambda boxes, scores: torch.cat([torch.cat([boxes, scores]), boxes]), None, id="nested"),
-        pytest.param(lambda boxes, scores: torch.cat([boxes, scores], 1), Steps(1), id="explicit_check"),
-    ],
-)
-def test_a_lost_part_is_found_however_it_was_joined(export_and_verify, join, check):
-    boxes, scores = torch.rand(2, 1, 4, 50)
-    with pytest.raises(OutputMismatch, match="this part of a concatenation is lost"):
-        export_and_verify(join, (boxes * 640, scores * 0.9), check=check, no_diagnosis=True)
-    export_and_verify(join, (boxes, scores), check=check)
-
-
-def test_parts_follow_a_dynamic_size(export_and_verify):
-    def join(boxes, scores):
-        return torch.cat([boxes, scores], 1).view(boxes.shape[0], 2, 4)
-
-    batch = {0: torch.export.Dim("batch", max=8)}
-    inputs, fewer = ((torch.rand(n, 4) * 640, torch.rand(n, 4)) for n in (8, 3))
-    graph, _ = capture(join, Signature(inputs), (batch, batch))
-    assert [labels[0].tolist() for labels in label_parts(graph, [inputs, fewer])] == [
-        [[[0] * 4, [1] * 4]] * n for n in (8, 3)
-    ]
 
 
 @pytest.mark.parametrize("precision", ["8a8w", "fp16"])

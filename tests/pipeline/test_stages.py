@@ -32,6 +32,23 @@ def test_a_quantized_module_is_not_reported_at_another_precision(qnn_pipeline):
     assert qnn_pipeline.verify(program, model, inputs, quantized=graph).precision == "16a4w"
 
 
+def test_fp16_activations_are_not_reported_as_quantized(qnn_pipeline):
+    model, inputs = torch.nn.Linear(8, 4), (torch.randn(2, 8),)
+    graph = qnn_pipeline.quantize(qnn_pipeline.prepare(model, inputs, precision="fp16a8w"), [inputs])
+    with pytest.raises(QuantizeError, match="quantized to fp16a8w, not 8a8w"):
+        qnn_pipeline.verify(qnn_pipeline.lower(graph, inputs, precision="fp16a8w"), model, inputs, precision="8a8w")
+
+
+def test_each_method_has_its_own_precision(qnn_pipeline):
+    model, inputs = conv_relu(), image()
+    graph = qnn_pipeline.quantize(qnn_pipeline.prepare(model, inputs), [inputs])
+    program = qnn_pipeline.lower({"quantized": graph, "float": model}, inputs, compiler_options={"use_fp16": True})
+    assert qnn_pipeline.verify(program, model, inputs, method="quantized", quantized=graph).precision == "8a8w"
+    assert qnn_pipeline.verify(program, model, inputs, method="float", precision="fp16").accuracy.sqnr_db > 50
+    with pytest.raises(QuantizeError, match="so it is not 8a8w"):
+        qnn_pipeline.verify(program, model, inputs, method="float")
+
+
 def test_the_wrong_kind_of_argument_is_named(qnn_pipeline):
     model, inputs = conv_relu(), image()
     program = qnn_pipeline.lower(model, inputs, precision="fp16")

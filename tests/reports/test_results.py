@@ -153,10 +153,11 @@ def test_a_job_that_is_named_twice_counts_once(jobs, report):
     assert rows("out") == rows("v79")
 
 
-@pytest.mark.parametrize("name", ["index.html", "results.json"])
+@pytest.mark.parametrize("name", ["index.html", "results.json", "summary.md", "results.csv"])
 def test_someone_elses_file_is_never_overwritten(jobs, report, run_pytest, name):
     assert [report("v79", "-o", "site")[0] for _ in range(2)] == [0, 0]
     Path("site", name).write_text("mine")
     assert report("v79", "-o", "site")[0] == 2
-    run_pytest("--qnn-report=site").stderr.fnmatch_lines([f"*{name} holds something else*"])
+    refused = f"{name} holds something else" in run_pytest("--qnn-report=site").stderr.str()
+    assert refused == (name in ("index.html", "results.json"))  # a job writes only those two
     assert Path("site", name).read_text() == "mine"
