@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from pytest_qnn import LoweringError, NotDelegated, UnsupportedPrecision
+from pytest_qnn.precision import PRECISIONS
 
 
 def pointwise():
@@ -18,16 +19,12 @@ def test_16_bit_matmul_needs_v73(export_and_verify):
 
 
 @pytest.mark.qnn_requires(htp="<v73")
-def test_16_bit_weights_need_v73(export_and_verify):
-    def use_16_bit_weights(quantizer):
-        from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype
-
-        quantizer.set_default_quant_config(QuantDtype.use_16a16w)
-
+def test_16_bit_weights_need_v73(export_and_verify, monkeypatch):
     with pytest.raises(UnsupportedPrecision, match="needs HTP v73 or later"):
         export_and_verify(*pointwise(), precision="16a16w")
+    monkeypatch.setitem(PRECISIONS, "16a16w", PRECISIONS["16a16w"]._replace(since_htp=68))
     with pytest.raises(NotDelegated, match="expected >= 73"):  # past the plugin's table, the compiler agrees
-        export_and_verify(*pointwise(), precision="16a8w", quantizer=use_16_bit_weights)
+        export_and_verify(*pointwise(), precision="16a16w")
 
 
 @pytest.mark.qnn_requires(htp="v68")
