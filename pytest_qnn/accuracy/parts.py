@@ -15,7 +15,9 @@ from pytest_qnn.toolchain import graphs
 from pytest_qnn.toolchain.capture import restored, state_of
 from pytest_qnn.toolchain.loading import quiet
 
-CONSTANT = -1  # the label of every part that does not depend on the inputs
+# The label of every part that does not depend on the inputs. A class token of 1e-6 rounds to zero even at 16 bits,
+# and harms nothing.
+CONSTANT = -1
 _JOINS = re.compile(r"aten\.(cat|concat|concatenate|[hvd]?stack|column_stack)\.")
 _MOVES = re.compile(
     r"aten\.((un)?flatten|flip|movedim|narrow|permute|reshape|select|slice|(un)?squeeze|swapaxes|t|transpose|view)"

@@ -19,7 +19,8 @@ from pytest_qnn.tensors import Tensors, describe
 
 EXACT = Close()
 PART_SURVIVES = Sqnr(3)
-# Fewer values than this can all lie near zero by chance.
+# Fewer values than this can all lie near zero by chance: with twelve healthy one-logit heads at 8a8w, some head
+# rounds to zero on 3 inputs of 25, while the output is 37 to 39 dB from float.
 _SMALLEST_PART = 4
 
 
@@ -131,20 +132,34 @@ def _lost_parts(compared: list[Output], expectation: Expectation) -> Iterator[tu
         return
     for index, labels in enumerate(zip(*expectation.parts, strict=True)):
         outputs = [output for output in compared if output.index == index]
-        pooled = _pool(labels)
-        exact, quantized = (_pool(call[index] for call in kind) for kind in (expectation.floats, expectation.quantized))
-        target, numbers = _pool(output.target for output in outputs), pooled.unique()
-        for number in numbers[numbers != CONSTANT] if len(numbers) > 1 else ():
-            part = pooled == number
-            rounded, run = (Difference(values[part], exact[part]) for values in (quantized, target))
-            if part.sum() >= _SMALLEST_PART and rounded.peak and not any(map(PART_SURVIVES.passes, (rounded, run))):
-                shown = {
-                    output: Difference(expectation.quantized[output.call][index] * inside, output.float * inside)
-                    for output, inside in zip(outputs, (each == number for each in labels), strict=True)
-                }
-                worst, difference = max(shown.items(), key=lambda pair: pair[1].peak)
-                yield worst, Failure(worst, "quantization", PART_SURVIVES, difference)
-                break
+        quantized = [call[index] for call in expectation.quantized]
+        if (number := _first_lost(outputs, quantized, labels)) is None:
+            continue
+        masks = [each == number for each in labels]
+        shown = [
+            Difference(rounded * inside, output.float * inside)
+            for output, rounded, inside in zip(outputs, quantized, masks, strict=True)
+        ]
+        worst, difference = max(zip(outputs, shown, strict=True), key=lambda pair: pair[1].peak)
+        yield worst, Failure(worst, "quantization", PART_SURVIVES, difference)
+
+
+def _first_lost(outputs: list[Output], quantized: list[torch.Tensor], labels: Tensors) -> int | None:
+    """The number of the first part that neither the fake-quantized module nor the target keeps, in one output."""
+    pooled = _pool(labels)
+    numbers: list[int] = pooled.unique().tolist()
+    if len(numbers) == 1:
+        return None
+    exact, target = _pool(output.float for output in outputs), _pool(output.target for output in outputs)
+    candidates = (_pool(quantized), target)
+    for number in numbers:
+        part = pooled == number
+        if number == CONSTANT or part.sum() < _SMALLEST_PART:
+            continue
+        rounded, run = (Difference(values[part], exact[part]) for values in candidates)
+        if rounded.peak and not (PART_SURVIVES.passes(rounded) or PART_SURVIVES.passes(run)):
+            return number
+    return None
 
 
 def _pool(tensors: Iterable[torch.Tensor]) -> torch.Tensor:

@@ -36,7 +36,7 @@ def find(trace: Trace, deadline: float) -> Finding:
     }
     figures = {tap: (so_far[tap], losses.get(tap.node)) for tap in trace.taps}
     advice = _remedy(trace.subject, deadline)
-    if trace.subject.failure().check is PART_SURVIVES and (join := _swamping_join(trace)):
+    if trace.failure.check is PART_SURVIVES and (join := _swamping_join(trace)):
         return Finding(*join, figures, advice)
     worst, reached = min(losses.values(), default=200), min(so_far.values())
     typical = sorted(losses.values())[len(losses) // 2] if losses else 200

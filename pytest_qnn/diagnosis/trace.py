@@ -55,7 +55,8 @@ class Finding(NamedTuple):
 
 class Trace:
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.call = subject, subject.failure().output.call
+        self.subject, self.failure = subject, subject.failure()
+        self.call = self.failure.output.call
         self.float_graph = subject.request.capture()[0]
         self.floats = self.evaluate(self.float_graph)
         self.values = self.evaluate(subject.graph)

@@ -34,30 +34,32 @@ class Profiles:
             self._notes.append("warning: --qnn-max-slowdown checks nothing without --qnn-baseline.")
         if not self._profiled:
             if settings.baseline or settings.save_baseline:
-                self._notes.append("error: no test was profiled, so there is nothing to compare or save as a baseline.")
-                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+                self._fail(session, "no test was profiled, so there is nothing to compare or save as a baseline.")
             elif typed("qnn_profile_json"):
                 self._notes.append("warning: no test was profiled, so --qnn-profile-json wrote nothing. Add --profile.")
             return
         self._profiled.sort(key=lambda pair: (pair[1]["name"], pair[1]["soc"]))
         if all((record["baseline"] or "").startswith("not compared") for _, record in self._profiled):
-            self._notes.append(
-                "error: nothing was compared with the baseline. Save it again for these tests; and write "
-                "--qnn-baseline=FILE with '=', or pytest may take the file for a test path and rename every test."
+            self._fail(
+                session,
+                "nothing was compared with the baseline. Save it again for these tests; and write "
+                "--qnn-baseline=FILE with '=', or pytest may take the file for a test path and rename every test.",
             )
-            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         try:
             self._write_json()
             self._save_baseline()
         except (OSError, InputError) as error:
-            self._notes.append(f"error: the profiles could not be saved: {error}")
-            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+            self._fail(session, f"the profiles could not be saved: {error}")
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._profiled:
             self._write_table(terminalreporter)
         for note in self._notes:
             terminalreporter.write_line(note)
+
+    def _fail(self, session: pytest.Session, reason: str) -> None:
+        self._notes.append(f"error: {reason}")
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def _write_table(self, terminalreporter: pytest.TerminalReporter) -> None:
         on_device = bool(self._state.settings.device)

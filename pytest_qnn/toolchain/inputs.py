@@ -84,14 +84,14 @@ class Signature:
 
     def calls(self, more: Iterable[Any] | None, *, same_shapes: bool) -> list[Tensors]:
         more = () if more is None else more
-        if isinstance(more, torch.Tensor | Mapping) or not hasattr(more, "__iter__"):
+        if not _is_several(more):
             raise InputError("more_inputs must be an iterable of calls. For a single one, pass [inputs].")
         later = (self.flatten(call, f"more_inputs[{i}]", same_shapes=same_shapes) for i, call in enumerate(more))
         return [self.example, *later]
 
     def calibration(self, batches: Iterable[Any], *, same_shapes: bool) -> Iterator[Tensors]:
         """The batches, flattened and checked one at a time."""
-        if isinstance(batches, torch.Tensor | Mapping) or not hasattr(batches, "__iter__"):
+        if not _is_several(batches):
             raise InputError("calibration must be an iterable of batches. For a single batch, pass [batch].")
         for index, batch in enumerate(batches):
             what = f"calibration batch {index}"
@@ -164,6 +164,11 @@ def output_leaves(output: Any) -> list[Any]:
         elif not isinstance(leaf, torch.dtype | torch.device | type):
             raise InputError(f"the module returns a {type(leaf).__name__}. Return tensors, in tuples, lists or dicts.")
     return leaves
+
+
+def _is_several(calls: Any) -> bool:
+    """A tensor and a mapping are iterable too, but each is the inputs of a single call."""
+    return hasattr(calls, "__iter__") and not isinstance(calls, torch.Tensor | Mapping)
 
 
 def _as_args(inputs: Any) -> tuple[Any, ...]:
