@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from benchmarks import harness, stock, workload
-from pytest_qnn.tables import table
+from pytest_qnn.util.tables import table
 
 
 def _on_the_stock_path(name: str, soc: str) -> None:

@@ -25,14 +25,16 @@ from pytest_qnn.errors import (
 
 if TYPE_CHECKING:
     from pytest_qnn.accuracy.checks import Close, Cosine, Sqnr, Steps
+    from pytest_qnn.pipeline.api import Pipeline, export_and_verify
+    from pytest_qnn.pipeline.arguments import ExportAndVerify
     from pytest_qnn.records import Program, Result
-    from pytest_qnn.verify import Pipeline, export_and_verify
 
 __all__ = [
     "Close",
     "Cosine",
     "DeviceError",
     "ExecutionError",
+    "ExportAndVerify",
     "ExportError",
     "InputError",
     "LatencyError",
@@ -55,7 +57,8 @@ __all__ = [
 _LAZY = {
     **dict.fromkeys(("Close", "Cosine", "Sqnr", "Steps"), "accuracy.checks"),
     **dict.fromkeys(("Program", "Result"), "records"),
-    **dict.fromkeys(("Pipeline", "export_and_verify"), "verify"),
+    **dict.fromkeys(("Pipeline", "export_and_verify"), "pipeline.api"),
+    "ExportAndVerify": "pipeline.arguments",
 }
 
 

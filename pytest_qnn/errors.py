@@ -10,12 +10,15 @@ if TYPE_CHECKING:
     from pytest_qnn.records import Culprit, Result
 
 Blame = Literal["backend", "quantization"]
+Stage = Literal[
+    "verify", "input", "export", "quantize", "lower", "partition", "run", "compare", "profile", "setup", "device"
+]
 
 
 class QnnError(Exception):
     """Base of all errors. The pipeline fills in where it happened as the error passes through."""
 
-    stage = "verify"
+    stage: Stage = "verify"
 
     def __init__(self, message: str, *, log: str = "") -> None:
         super().__init__(message)

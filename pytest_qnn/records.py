@@ -4,9 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from pytest_qnn.errors import Stage
+from pytest_qnn.precision import Widths
+from pytest_qnn.settings import TargetName
 from pytest_qnn.socs import Soc
+
+if TYPE_CHECKING:
+    import torch
+
+# From the worst to the best.
+Outcome = Literal["failed", "xfailed", "passed", "compiled", "refused", "unsupported", "skipped"]
+
+
+class CpuNode(NamedTuple):
+    op: str  # as the edge program names it
+    source: str  # the name of its node in the module that was lowered
 
 
 @dataclass(frozen=True)
@@ -23,7 +37,9 @@ class Program:
     achieved_precision: str = "unknown"
     log: str = field(default="", repr=False)
     cached: bool = False
-    achieved_by_method: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
+    # Private: what each method computes in, and each node that stayed on the CPU.
+    widths: dict[str, Widths] = field(default_factory=dict, repr=False, hash=False)
+    cpu_nodes: tuple[CpuNode, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,7 @@ class Accuracy:
 class Profile:
     """Latency of one program on one target, warm-ups dropped."""
 
-    target: str
+    target: TargetName
     device: str | None
     thermal: str | None
     warmup: int
@@ -88,10 +104,10 @@ class Culprit:
 class Result:
     """One verified module. `target` says where it ran: "emulator", "device" or "compile-only"."""
 
-    outputs: tuple[Any, ...] = field(repr=False)
+    outputs: tuple[torch.Tensor | float | bool | str | None, ...] = field(repr=False)
     soc: Soc
     precision: str
-    target: str
+    target: TargetName
     partitions: int
     cpu_ops: tuple[str, ...]
     accuracy: Accuracy | None
@@ -107,10 +123,10 @@ class Record:
 
     soc: str
     precision: str
-    target: str
+    target: TargetName
     name: str = ""  # the test without its SoC, and a number from its second module on
     device: str | None = None
-    stage: str | None = None  # where it failed
+    stage: Stage | None = None  # where it failed
     ops: tuple[str, ...] = ()
     partitions: int | None = None
     cpu_ops: tuple[str, ...] = ()
@@ -118,6 +134,8 @@ class Record:
     accuracy: Accuracy | None = None
     profile: Profile | None = None
     baseline: str | None = None  # how the profile compared
+    compared: bool | None = None  # False if the baseline has no like entry
+    host_cpu: str | None = None  # of an emulator run, whose numbers it computed
     cached: bool | None = None
     artifacts: str | None = None
 

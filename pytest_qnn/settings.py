@@ -8,13 +8,14 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.names import choose
 from pytest_qnn.precision import PRECISIONS, find_precision
 from pytest_qnn.socs import Soc, parse_socs
+from pytest_qnn.util.names import choose
 
+TargetName = Literal["emulator", "device", "compile-only"]
 DEVICE_TARGETS = {
     "aarch64-android": "build-android",
     "aarch64-oe-linux-gcc9.3": "build-oe-linux",
@@ -169,7 +170,7 @@ class Settings:
     report: Path | None = _setting(None, _path, "DIR", "write results.json and index.html here")
 
     @property
-    def target(self) -> str:
+    def target(self) -> TargetName:
         return "compile-only" if self.compile_only else "device" if self.device else "emulator"
 
     @property

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.names import choose
+from pytest_qnn.util.names import choose
 
 
 class Soc(str):

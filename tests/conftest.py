@@ -40,9 +40,9 @@ def toolchain():
     if unsupported_host():
         pytest.skip(unsupported_host())
     load_toolchain(True)
-    from pytest_qnn.toolchain.lower import _warm_up
+    from pytest_qnn.compat.speedups import warm_up
 
-    _warm_up()
+    warm_up()
 
 
 @pytest.fixture

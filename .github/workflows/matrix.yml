@@ -73,7 +73,8 @@ jobs:
           pattern: results-*
           path: reports
           merge-multiple: true
-      # Merging needs only the standard library. The folders are named, so that a job that left none is an error.
+      - run: pip install pydantic  # all that merging needs
+      # The folders are named, so that a job that left none is an error.
       - run: |
           shopt -s nullglob
           python -m pytest_qnn report reports/{v68,v69,v73,v75,v79,v81} reports/phones* --output qnn-report

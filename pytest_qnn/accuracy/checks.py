@@ -6,12 +6,14 @@ import dataclasses
 import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from pytest_qnn.accuracy.difference import SQNR_LIMIT_DB, Difference, Mask
 from pytest_qnn.errors import InputError
+
+Reference = Literal["float", "quantized"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,7 +21,7 @@ class Check:
     """`against` names the reference, "float" or "quantized". `reason` says why the default does not do."""
 
     _: KW_ONLY
-    against: str = "float"
+    against: Reference = "float"
     reason: str = ""
 
     def __post_init__(self) -> None:
@@ -56,7 +58,7 @@ class Steps(Check):
 
     count: float
     _: KW_ONLY
-    against: str = "quantized"
+    against: Reference = "quantized"
 
     def offenders(self, difference: Difference) -> Mask:
         if difference.step is None:

@@ -54,7 +54,7 @@ class Rounding(Check):
 
 
 @dataclass(frozen=True)
-class Scale:
+class Tolerances:
     """What the defaults depend on: the narrowest activations and weights, and the number of ops."""
 
     activation_bits: int | None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,19 +11,27 @@ from pytest_qnn.accuracy.checks import Check, Sqnr
 from pytest_qnn.accuracy.difference import Difference, Mask, as_array
 from pytest_qnn.accuracy.verdict import EXACT, PART_SURVIVES, Expectation, Failure, Output, form_error, judge
 from pytest_qnn.errors import OutputMismatch
-from pytest_qnn.names import plural
+from pytest_qnn.graph.tensors import Tensors, describe
 from pytest_qnn.records import Accuracy
-from pytest_qnn.tables import table
-from pytest_qnn.tensors import Tensors, describe
+from pytest_qnn.util.names import plural
+from pytest_qnn.util.tables import table
 
 _WORST_SHOWN = 4
 
 
-def compare(expectation: Expectation, outputs: Sequence[Tensors]) -> tuple[Accuracy | None, OutputMismatch | None]:
+class Verdict(NamedTuple):
+    accuracy: Accuracy | None  # None: the outputs have the wrong form
+    mismatch: OutputMismatch | None = None
+    failure: Failure | None = None
+
+
+def compare(expectation: Expectation, outputs: Sequence[Tensors]) -> Verdict:
     if problem := form_error(expectation, outputs):
-        return None, OutputMismatch(f"{problem}. blame: backend")
+        return Verdict(None, OutputMismatch(f"{problem}. blame: backend"))
     accuracy, failures = judge(expectation, outputs)
-    return accuracy, OutputMismatch(_explain(failures, expectation), blame=failures[0].blame) if failures else None
+    if not failures:
+        return Verdict(accuracy)
+    return Verdict(accuracy, OutputMismatch(_explain(failures, expectation), blame=failures[0].blame), failures[0])
 
 
 def _explain(failures: list[Failure], expectation: Expectation) -> str:
@@ -32,7 +41,7 @@ def _explain(failures: list[Failure], expectation: Expectation) -> str:
         offenders = difference.error > 0
     if blame == "quantization":
         meaning = "the fake-quantized module is already this far from float"
-    elif output.quantized is None and (expectation.scale.activation_bits or expectation.scale.weight_bits):
+    elif output.quantized is None and (expectation.tolerances.activation_bits or expectation.tolerances.weight_bits):
         meaning = "or else quantization: pass quantized= to tell them apart"
     else:
         meaning = f"the target differs from the {'float' if output.quantized is None else 'fake-quantized'} module"

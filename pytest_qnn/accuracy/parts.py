@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 
-from pytest_qnn.tensors import Tensors, dense_copy
-from pytest_qnn.toolchain import graphs
-from pytest_qnn.toolchain.capture import restored, state_of
-from pytest_qnn.toolchain.loading import quiet
+from pytest_qnn.compat.quiet import quiet
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.capture import restored, state_of
+from pytest_qnn.graph.tensors import Tensors, dense_copy
 
 # The label of every part that does not depend on the inputs. A class token of 1e-6 rounds to zero even at 16 bits,
 # and harms nothing.
@@ -28,19 +28,19 @@ _KEEPS_PLACES = re.compile(r"aten\.(alias|clone|contiguous|detach|dropout|relu|_
 
 def label_parts(graph: GraphModule, calls: Sequence[Tensors]) -> list[Tensors]:
     """For each call and output, integers of its shape that differ by part. Empty if no output is a concatenation."""
-    if not any(map(_is_joined, graphs.outputs(graph))):
+    if not any(map(_is_joined, queries.outputs(graph))):
         return []
     with torch.no_grad(), quiet(), restored(state_of(graph)):
         return [_Labeller(graph).label(call) for call in calls]
 
 
 def is_join(node: Node) -> bool:
-    return bool(_JOINS.match(graphs.op_name(node.target)))
+    return bool(_JOINS.match(queries.op_name(node.target)))
 
 
 def _is_joined(node: Node) -> bool:
-    node = graphs.producer(node)
-    name = graphs.op_name(node.target)
+    node = queries.producer(node)
+    name = queries.op_name(node.target)
     hands_on = _MOVES.match(name) or _KEEPS_PLACES.match(name)
     return _is_joined(node.all_input_nodes[0]) if hands_on else is_join(node)
 
@@ -50,7 +50,7 @@ class _Labeller(Interpreter):
 
     def __init__(self, graph: GraphModule) -> None:
         super().__init__(graph)
-        self._outputs, self._varying = graphs.outputs(graph), graphs.input_dependent(graph)
+        self._outputs, self._varying = queries.outputs(graph), queries.input_dependent(graph)
         self._shapes: dict[Node, torch.Size] = {}
         self._others: dict[Node, Any] = {}
         self._numbers = itertools.count()
@@ -73,7 +73,7 @@ class _Labeller(Interpreter):
         if not _is_joined(node):
             label = next(self._numbers) if node in self._varying else CONSTANT
             return torch.full(self._shapes[node], label, dtype=torch.int32)
-        op: Any = graphs.producer(node)
-        if _KEEPS_PLACES.match(graphs.op_name(op.target)):
+        op: Any = queries.producer(node)
+        if _KEEPS_PLACES.match(queries.op_name(op.target)):
             return self._labels(op.all_input_nodes[0])
         return op.target(*map_arg(op.args, self._labels), **map_arg(op.kwargs, self._labels)).contiguous()

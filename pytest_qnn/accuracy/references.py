@@ -9,14 +9,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pytest_qnn.accuracy.checks import Check
-from pytest_qnn.accuracy.defaults import Scale
+from pytest_qnn.accuracy.defaults import Tolerances
 from pytest_qnn.accuracy.parts import label_parts
 from pytest_qnn.accuracy.verdict import Expectation, form_error, refuse_vacuous_checks
 from pytest_qnn.errors import QuantizeError, summarize
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.capture import run_graph
+from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.precision import Precision
-from pytest_qnn.tensors import Tensors
-from pytest_qnn.toolchain import graphs, quantize
-from pytest_qnn.toolchain.capture import run_graph
+from pytest_qnn.toolchain import widths
 
 
 def expect(
@@ -28,33 +29,35 @@ def expect(
 ) -> Expectation:
     """`eager` holds each call's float leaves; `graph` is what was lowered, fake-quantized or not, if known."""
     floats = [tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor)) for leaves in eager]
-    if graph is not None and any(graphs.is_dequantize(node) for node in _all_nodes(graph)):
+    if graph is not None and any(queries.is_dequantize(node) for node in _all_nodes(graph)):
         try:
             quantized = run_graph(graph, calls)
         except Exception as error:
             raise QuantizeError(f"the fake-quantized module fails on these inputs: {summarize(error)}") from error
-        steps = [step_of(node) for node in graphs.outputs(graph)]
-        expectation = Expectation(floats, quantized, steps, scale_of(graph), checks, label_parts(graph, calls))
+        steps = [step_of(node) for node in queries.outputs(graph)]
+        expectation = Expectation(floats, quantized, steps, tolerances_of(graph), checks, label_parts(graph, calls))
         if problem := form_error(expectation, quantized):
             raise QuantizeError(f"quantization changed the module's outputs: {problem.replace('the target', 'it')}.")
     else:
-        scale = Scale(precision.activation_bits, precision.weight_bits, scale_of(graph).depth if graph else 1)
-        expectation = Expectation(floats, None, [], scale, checks)
+        tolerances = Tolerances(
+            precision.activation_bits, precision.weight_bits, tolerances_of(graph).depth if graph else 1
+        )
+        expectation = Expectation(floats, None, [], tolerances, checks)
     refuse_vacuous_checks(expectation)
     return expectation
 
 
-def scale_of(graph: GraphModule) -> Scale:
+def tolerances_of(graph: GraphModule) -> Tolerances:
     parts = [module for module in graph.modules() if isinstance(module, GraphModule)]
-    activations = [bits for part in parts for bits in quantize.activation_bits(part)]
-    weights = [bits for part in parts for bits in quantize.weight_bits(part).values() if bits]
-    depth = sum(graphs.is_op(node) for part in parts for node in graphs.input_dependent(part))
-    blockwise = any("dequantize_affine" in graphs.op_name(node.target) for node in _all_nodes(graph))
-    return Scale(min(activations, default=None), min(weights, default=None), depth, blockwise)
+    activations = [bits for part in parts for bits in widths.activation_bits(part)]
+    weights = [bits for part in parts for bits in widths.weight_bits(part).values() if bits]
+    depth = sum(queries.is_op(node) for part in parts for node in queries.input_dependent(part))
+    blockwise = any("dequantize_affine" in queries.op_name(node.target) for node in _all_nodes(graph))
+    return Tolerances(min(activations, default=None), min(weights, default=None), depth, blockwise)
 
 
 def step_of(node: Any) -> float | None:
-    scale = graphs.arguments(node).get("scale") if isinstance(node, Node) and graphs.is_dequantize(node) else None
+    scale = queries.arguments(node).get("scale") if isinstance(node, Node) and queries.is_dequantize(node) else None
     return scale if isinstance(scale, float) else None
 
 

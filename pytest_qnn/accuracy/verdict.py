@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 
 from pytest_qnn.accuracy.checks import Check, Close, Sqnr
-from pytest_qnn.accuracy.defaults import Scale
+from pytest_qnn.accuracy.defaults import Tolerances
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.parts import CONSTANT
 from pytest_qnn.errors import Blame, InputError
+from pytest_qnn.graph.tensors import Tensors, describe
 from pytest_qnn.records import Accuracy
-from pytest_qnn.tensors import Tensors, describe
 
 EXACT = Close()
 PART_SURVIVES = Sqnr(3)
@@ -31,7 +31,7 @@ class Expectation:
     floats: Sequence[Tensors]
     quantized: Sequence[Tensors] | None
     steps: Sequence[float | None]  # each output's quantization step
-    scale: Scale
+    tolerances: Tolerances
     checks: tuple[Check, ...] = ()
     parts: Sequence[Tensors] = ()  # if an output is a concatenation: for each element, the number of its part
 
@@ -104,7 +104,7 @@ def _pair(expectation: Expectation, outputs: Sequence[Tensors]) -> Iterator[Outp
 
 
 def _first_failure(output: Output, expectation: Expectation) -> Failure | None:
-    scale, quantization = expectation.scale, output.quantization
+    scale, quantization = expectation.tolerances, output.quantization
     backend: Check
     sound: Check
     if not output.float.is_floating_point():
@@ -176,7 +176,7 @@ def _explicit_failure(output: Output, expectation: Expectation) -> Failure | Non
                 return Failure(output, "quantization", check, output.overall)
             return Failure(output, "backend", check, output.against(check))
     if quantization and all(check.against == "quantized" for check in expectation.checks):
-        sound = expectation.scale.quantization_rule()
+        sound = expectation.tolerances.quantization_rule()
         if not sound.passes(quantization):
             return Failure(output, "quantization", sound, quantization)
     return None

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from pytest_qnn import compat
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
 from pytest_qnn.errors import QnnError, SetupError
 from pytest_qnn.settings import resolve_arguments
@@ -66,18 +67,18 @@ def _host() -> str:
 
 
 def _toolchain() -> str:
-    from pytest_qnn.toolchain import loading, sdk, shortcuts
+    from pytest_qnn.toolchain import loading, sdk
 
     source = sdk.find_sdk().root or "the onnxruntime-qnn wheel"
     loading.load_toolchain(True)
-    slower = "" if shortcuts.available() else "; the speed-ups were not checked on these versions, and are off"
+    slower = "" if compat.is_checked() else "; the speed-ups were not checked on these versions, and are off"
     return f"{sdk.describe_versions(sdk.versions())}; QNN from {source}{slower}"
 
 
 def _one_op(soc: str, settings: dict[str, Any]) -> str:
     import torch
 
-    from pytest_qnn.verify import Pipeline
+    from pytest_qnn.pipeline.api import Pipeline
 
     with contextlib.closing(Pipeline(soc, **settings)) as pipeline:
         accuracy = pipeline.export_and_verify(torch.sigmoid, (torch.linspace(-4, 4, 64),), no_cache=True).accuracy

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import write_atomically
 from pytest_qnn.profiling import export
 from pytest_qnn.profiling.dump import ETDump
+from pytest_qnn.util.files import write_atomically
 
 _FORMATS = {"table": export.to_text, "json": export.to_json, "csv": export.to_csv, "trace": export.to_trace}
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.evidence import load_tensor
-from pytest_qnn.files import read_bytes, read_text
-from pytest_qnn.pte import Method, TensorSpec
-from pytest_qnn.tensors import RawTensor, Tensors
-from pytest_qnn.toolchain.inputs import check_tensor
+from pytest_qnn.graph.inputs import check_tensor
+from pytest_qnn.graph.tensors import RawTensor, Tensors
+from pytest_qnn.pipeline.artifacts import load_tensor
+from pytest_qnn.toolchain.pte import Method, TensorSpec
+from pytest_qnn.util.files import read_bytes, read_text
 
 _WORD = re.compile(r"""(?:([^\s"']+):=)?(?:"([^"]*)"|'([^']*)'|(\S+))""")
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from pytest_qnn.cli.flags import add_settings, given_settings
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import refuse_foreign, write_atomically
 from pytest_qnn.reports import page, summary
 from pytest_qnn.reports.changes import KINDS, REGRESSIONS, UNTIMED, find_changes
 from pytest_qnn.reports.results import FILE, check_folder, read_results, write_results
 from pytest_qnn.settings import resolve_arguments
-from pytest_qnn.tables import printable
+from pytest_qnn.util.files import refuse_foreign, write_atomically
+from pytest_qnn.util.tables import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import read_bytes, starts_with_mark, write_atomically, write_document
-from pytest_qnn.names import plural
-from pytest_qnn.progress import progress
-from pytest_qnn.pte import Method, read_method, read_methods
 from pytest_qnn.settings import Settings, resolve_arguments
 from pytest_qnn.socs import Soc
+from pytest_qnn.toolchain.pte import Method, read_method, read_methods
+from pytest_qnn.util.files import read_bytes, starts_with_mark, write_atomically, write_document
+from pytest_qnn.util.names import plural
+from pytest_qnn.util.progress import progress
 
 if TYPE_CHECKING:
     from pytest_qnn.targets.base import Job, Target
@@ -42,10 +42,10 @@ def main(options: argparse.Namespace) -> int:
 
         from pytest_qnn.accuracy.explain import compare
         from pytest_qnn.cli.input_list import read_input_list
-        from pytest_qnn.evidence import read_case
+        from pytest_qnn.graph.tensors import describe
+        from pytest_qnn.pipeline.artifacts import read_case
         from pytest_qnn.targets.base import Job
         from pytest_qnn.targets.select import open_target
-        from pytest_qnn.tensors import describe
 
     name, expectation = read_case(options.model) if replay else (None, None)
     if options.input_list or options.method not in (None, name):
@@ -75,7 +75,7 @@ def main(options: argparse.Namespace) -> int:
             _profile(target, job, settings, options.output)
     if expectation is None:
         print("the outputs were not compared with anything")
-    elif mismatch := compare(expectation, execution.outputs)[1]:
+    elif mismatch := compare(expectation, execution.outputs).mismatch:
         raise mismatch
     else:
         print("the outputs match the test's references")
@@ -106,7 +106,7 @@ def _soc(method: Method, settings: Settings) -> Soc:
 
 
 def _profile(target: Target, job: Job, settings: Settings, folder: Path) -> None:
-    from pytest_qnn.measure import measure
+    from pytest_qnn.pipeline.timing import measure
     from pytest_qnn.profiling import export, latency
     from pytest_qnn.profiling.dump import ETDump
     from pytest_qnn.records import plain

@@ -6,7 +6,7 @@ import argparse
 
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.socs import FLAGSHIPS, SOCS
-from pytest_qnn.tables import table
+from pytest_qnn.util.tables import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 
+from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.diagnosis import backend, quantization, reproducer
-from pytest_qnn.diagnosis.subject import Subject
-from pytest_qnn.diagnosis.trace import Finding, Trace
+from pytest_qnn.diagnosis.subject import Finding, Subject
 from pytest_qnn.errors import OutputMismatch, summarize
-from pytest_qnn.tables import table
+from pytest_qnn.util.tables import table
 
 __all__ = ["Subject", "diagnose"]
 
@@ -17,22 +17,22 @@ _AT_LEAST_SECONDS = 30
 _ROWS_AROUND = 2
 
 
-def diagnose(mismatch: OutputMismatch, subject: Subject, test_seconds: float) -> None:
-    """Set the mismatch's culprit, extend its message, and add a reproducer to the evidence."""
-    if subject.evidence.record.accuracy is None:  # the outputs have the wrong form, so there are no values to follow
-        return
-    # After a cache hit, the test's time says nothing about what a lowering costs.
-    at_least = subject.settings.timeout if subject.evidence.record.cached else _AT_LEAST_SECONDS
-    deadline = time.monotonic() + max(at_least, _TIMES_THE_TEST * test_seconds)
+def diagnose(
+    mismatch: OutputMismatch, subject: Subject, test_seconds: float, at_least: float | None
+) -> dict[str, bytes]:
+    """Set the mismatch's culprit and extend its message. It returns the files of a reproducer."""
+    if (failure := subject.verdict.failure) is None:  # the outputs have the wrong form, so no values can be followed
+        return {}
+    deadline = time.monotonic() + max(at_least or _AT_LEAST_SECONDS, _TIMES_THE_TEST * test_seconds)
     try:
-        trace = Trace(subject)
-        finding = (backend if mismatch.blame == "backend" else quantization).find(trace, deadline)
+        trace = Trace.of(subject.quantized.captured, subject.quantized.graph, failure.output.call)
+        finding = (backend if mismatch.blame == "backend" else quantization).find(subject, trace, deadline)
         mismatch.culprit = finding.tap and trace.describe(finding.tap, finding.reason)
         mismatch.message += _text(mismatch, finding, trace)
-        if finding.tap:
-            subject.evidence.extra_files |= reproducer.files(trace, finding.tap)
+        return reproducer.files(trace, finding.tap, subject.quantized.config) if finding.tap else {}
     except Exception as error:
         mismatch.message += f"\nthe search for the culprit stopped: {summarize(error, lines=1)}"
+        return {}
 
 
 def _text(mismatch: OutputMismatch, finding: Finding, trace: Trace) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from torch.fx import Node
@@ -12,40 +13,40 @@ from torch.fx import Node
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.parts import is_join
 from pytest_qnn.accuracy.references import expect, step_of
+from pytest_qnn.accuracy.trace import Tap, Trace, parameters
 from pytest_qnn.accuracy.verdict import PART_SURVIVES, judge
-from pytest_qnn.diagnosis.subject import Subject
-from pytest_qnn.diagnosis.trace import Finding, Tap, Trace, parameters
+from pytest_qnn.diagnosis.subject import Finding, Subject
 from pytest_qnn.errors import QnnError
+from pytest_qnn.graph import queries
 from pytest_qnn.precision import PRECISIONS
-from pytest_qnn.socs import Soc
-from pytest_qnn.toolchain import graphs, quantize
-from pytest_qnn.toolchain.quantize import Scheme
+from pytest_qnn.toolchain import quantize, widths
+from pytest_qnn.toolchain.quantize import QuantConfig
 
 _STEP_CHANGE_DB = 10
 _LADDER = ("8a8w", "16a8w", "16a16w")
 
 
-def find(trace: Trace, deadline: float) -> Finding:
+def find(subject: Subject, trace: Trace, deadline: float) -> Finding:
     so_far = {tap: Difference(trace.values[tap.node], trace.floats[tap.origin]).sqnr_db for tap in trace.taps}
-    varying = graphs.input_dependent(trace.subject.graph)
+    varying = queries.input_dependent(trace.graph)
     # What each activation loses as it is quantized, whatever it had lost before.
     losses = {
         node: Difference(trace.values[node], _unrounded(trace, node)).sqnr_db
-        for node in trace.subject.graph.graph.nodes
-        if node in varying and graphs.is_dequantize(node) and graphs.is_quantize(node.all_input_nodes[0])
+        for node in trace.graph.graph.nodes
+        if node in varying and queries.is_dequantize(node) and queries.is_quantize(node.all_input_nodes[0])
     }
     figures = {tap: (so_far[tap], losses.get(tap.node)) for tap in trace.taps}
-    advice = _remedy(trace.subject, deadline)
-    if trace.failure.check is PART_SURVIVES and (join := _swamping_join(trace)):
+    advice = _remedy(subject, deadline)
+    if subject.verdict.failure and subject.verdict.failure.check is PART_SURVIVES and (join := _swamping_join(trace)):
         return Finding(*join, figures, advice)
     worst, reached = min(losses.values(), default=200), min(so_far.values())
     typical = sorted(losses.values())[len(losses) // 2] if losses else 200
-    floor = trace.subject.expectation.scale.quantization_rule().db
+    floor = subject.expectation.tolerances.quantization_rule().db
     if worst < min(reached + _STEP_CHANGE_DB, max(floor, typical - _STEP_CHANGE_DB)):
         lossy = next(node for node, db in losses.items() if db <= worst + 3)
         return Finding(*_explain_tensor(trace, lossy, losses[lossy]), figures, advice)
     # No activation explains it, so look for an op that is much noisier than all before it.
-    best_before, weights = typical, quantize.weight_bits(trace.subject.graph)
+    best_before, weights = typical, widths.weight_bits(trace.graph)
     for tap in trace.taps:
         if so_far[tap] < min(best_before - _STEP_CHANGE_DB, max(floor, reached + _STEP_CHANGE_DB)):
             bits = next(filter(None, map(weights.get, tap.parts)), None)
@@ -62,7 +63,7 @@ def find(trace: Trace, deadline: float) -> Finding:
 
 def _swamping_join(trace: Trace) -> tuple[Tap, str] | None:
     """The first concatenation whose step is too large for one of its operands."""
-    varying = graphs.input_dependent(trace.float_graph)
+    varying = queries.input_dependent(trace.captured.graph)
     for tap in trace.taps:
         if is_join(tap.op) and (step := step_of(tap.node)):
             for number, operand in enumerate(tap.op.all_input_nodes):
@@ -85,12 +86,12 @@ def _bulk_db(trace: Trace, dequantize: Node) -> float:
 
 
 def _explain_tensor(trace: Trace, dequantize: Node, db: float) -> tuple[Tap | None, str]:
-    given, source = graphs.arguments(dequantize), graphs.producer(dequantize)
+    given, source = queries.arguments(dequantize), queries.producer(dequantize)
     value = _unrounded(trace, dequantize)
     low, high = ((given[end] - given["zero_point"]) * given["scale"] for end in ("quant_min", "quant_max"))
-    maker = next((tap for tap in trace.taps if source in tap.parts or graphs.producer(tap.node) is source), None)
+    maker = next((tap for tap in trace.taps if source in tap.parts or queries.producer(tap.node) is source), None)
     reader = next((tap for tap in trace.taps if any(dequantize in part.all_input_nodes for part in tap.parts)), None)
-    placeholders = trace.subject.graph.graph.find_nodes(op="placeholder")
+    placeholders = trace.graph.graph.find_nodes(op="placeholder")
     name = (
         f"input {placeholders.index(source)}"
         if source in placeholders
@@ -109,25 +110,25 @@ def _explain_tensor(trace: Trace, dequantize: Node, db: float) -> tuple[Tap | No
 
 def _remedy(subject: Subject, deadline: float) -> str:
     """The first of the finer settings whose fake-quantized module passes."""
-    request, wanted = subject.request, subject.expectation
-    last_resort = "precision='fp16'" if request.soc.fp16 else "other calibration data"
-    for setting, scheme in _finer(subject.scheme, request.soc).items():
-        if not request.can_calibrate_again or scheme.quantizer is not None or time.monotonic() > deadline:
+    captured, used, wanted = subject.quantized.captured, subject.quantized.config, subject.expectation
+    last_resort = "precision='fp16'" if used.soc.fp16 else "other calibration data"
+    for setting, config in _finer(used).items():
+        if isinstance(used.calibration, Iterator) or used.custom or time.monotonic() > deadline:
             return f"try: a finer precision, or {last_resort}; neither was tried"
         with contextlib.suppress(QnnError):
-            graph = request.quantize(request.capture()[0], scheme)
-            trial = expect(wanted.floats, graph, request.calls, scheme.precision, wanted.checks)
+            graph = quantize.quantize(captured, config).graph
+            trial = expect(wanted.floats, graph, captured.calls, config.precision, wanted.checks)
             if trial.quantized and not judge(trial, trial.quantized)[1]:
                 return f"try: {setting}, with which the fake-quantized module passes"
     return f"try: {last_resort}; no finer quantization passes"
 
 
-def _finer(scheme: Scheme, soc: Soc) -> dict[str, Scheme]:
-    schemes = {"observer=MinMaxObserver": scheme.for_several_batches()} if scheme.observer is None else {}
-    current = scheme.precision
+def _finer(config: QuantConfig) -> dict[str, QuantConfig]:
+    configs = {"observer=MinMaxObserver": config.for_several_batches()} if config.observer is None else {}
+    current = config.precision
     for other in map(PRECISIONS.__getitem__, _LADDER):
         activations, weights = other.activation_bits or 0, other.weight_bits or 0
         no_coarser = activations >= (current.activation_bits or 16) and weights >= (current.weight_bits or 0)
-        if other != current and no_coarser and not other.missing_on(soc):
-            schemes[f"precision={other.name!r}"] = dataclasses.replace(scheme, precision=other)
-    return schemes
+        if other != current and no_coarser and not other.missing_on(config.soc):
+            configs[f"precision={other.name!r}"] = dataclasses.replace(config, precision=other)
+    return configs

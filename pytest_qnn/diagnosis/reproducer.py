@@ -9,9 +9,10 @@ import textwrap
 import torch
 from torch.fx import Graph, Node
 
-from pytest_qnn.diagnosis.trace import Tap, Trace
-from pytest_qnn.tensors import dense_copy
-from pytest_qnn.toolchain import graphs
+from pytest_qnn.accuracy.trace import Tap, Trace
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.tensors import dense_copy
+from pytest_qnn.toolchain.quantize import QuantConfig
 
 # Not named test_*.py, or the next plain `pytest` would collect it.
 FILE = "reproducer.py"
@@ -38,25 +39,25 @@ def test_{name}(export_and_verify):
 """
 
 
-def files(trace: Trace, tap: Tap) -> dict[str, bytes]:
-    op = graphs.op_name(tap.op.target)
+def files(trace: Trace, tap: Tap, config: QuantConfig) -> dict[str, bytes]:
+    op = queries.op_name(tap.op.target)
     name = re.sub(r"\W", "_", op.split(".")[-2:][0])
     tests = {name: [tap.op]}
     # A convolution hands on its result channels last, and some faults show only in that layout.
-    if before := [node for node in tap.op.all_input_nodes if graphs.op_name(node.target).startswith("aten.conv")]:
+    if before := [node for node in tap.op.all_input_nodes if queries.op_name(node.target).startswith("aten.conv")]:
         tests[f"{name}_after_its_convolution"] = [*before, tap.op]
-    source, data = _HEADER.format(op=op, file=FILE, soc=trace.subject.request.soc), {}
+    source, data = _HEADER.format(op=op, file=FILE, soc=config.soc), {}
     for test, ops in tests.items():
         forward, inputs, weights = _cut_out(trace, ops)
         data[test] = (inputs, weights)
-        source += _TEST.format(name=test, forward=textwrap.indent(forward, " " * 8), options=_options(trace, weights))
+        source += _TEST.format(name=test, forward=textwrap.indent(forward, " " * 8), options=_options(config, weights))
     torch.save(data, stored := io.BytesIO())
     return {FILE: source.encode(), FILE.replace(".py", ".pt"): stored.getvalue()}
 
 
 def _cut_out(trace: Trace, ops: list[Node]) -> tuple[str, tuple[object, ...], dict[str, torch.Tensor]]:
     """The source of a `forward` that computes the last of `ops`, with its inputs and its weights."""
-    varying = graphs.input_dependent(trace.float_graph)
+    varying = queries.input_dependent(trace.captured.graph)
     graph, copies = Graph(), dict[Node, Node]()
     inputs, weights = list[object](), dict[str, torch.Tensor]()
     for node in dict.fromkeys(source for op in ops for source in op.all_input_nodes):
@@ -79,8 +80,7 @@ def _cut_out(trace: Trace, ops: list[Node]) -> tuple[str, tuple[object, ...], di
     return re.sub(r";  [\w =]+ = None", "", graph.python_code("self").src.strip()), tuple(inputs), weights
 
 
-def _options(trace: Trace, weights: dict[str, torch.Tensor]) -> str:
-    scheme = trace.subject.scheme
-    precision = "fp16" if scheme.precision.name == "fp16a8w" and not weights else scheme.precision.name
-    options = [f"precision={precision!r}", *([] if scheme.per_channel else ["per_channel=False"])]
-    return ", ".join(options + ([f"block_size={scheme.block_size}"] if scheme.precision.blockwise else []))
+def _options(config: QuantConfig, weights: dict[str, torch.Tensor]) -> str:
+    precision = "fp16" if config.precision.name == "fp16a8w" and not weights else config.precision.name
+    options = [f"precision={precision!r}", *([] if config.per_channel else ["per_channel=False"])]
+    return ", ".join(options + ([f"block_size={config.block_size}"] if config.precision.blockwise else []))

@@ -9,7 +9,7 @@ from pytest_qnn.plugin.golden import Goldens
 from pytest_qnn.plugin.options import pytest_addoption, pytest_load_initial_conftests
 from pytest_qnn.plugin.profiles import Profiles
 from pytest_qnn.plugin.reporting import Reporter
-from pytest_qnn.plugin.state import STATE, State
+from pytest_qnn.plugin.state import STATE, PluginState
 
 __all__ = ["pytest_addoption", "pytest_configure", "pytest_load_initial_conftests"]
 
@@ -27,7 +27,7 @@ _RUN_NOTHING = (
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[STATE] = state = State(config)
+    config.stash[STATE] = state = PluginState(config)
     config.add_cleanup(state.close)
     markers.register(config)
     plugins: dict[str, object] = {"fixtures": fixtures, "markers": markers, "outcomes": outcomes, "seeds": seeds}

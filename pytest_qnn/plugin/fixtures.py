@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, cast
 
 import pytest
@@ -12,17 +12,17 @@ import pytest
 from pytest_qnn.plugin import markers
 from pytest_qnn.plugin.cases import parameter, rerun_command, without_soc
 from pytest_qnn.plugin.state import STATE
-from pytest_qnn.precision import DEFAULT_PRECISION, find_precision
+from pytest_qnn.precision import DEFAULT_PRECISION, PrecisionName, find_precision
 from pytest_qnn.socs import Soc, find_soc
 
 if TYPE_CHECKING:
-    from pytest_qnn.attempt import Caller
-    from pytest_qnn.records import Result
+    from pytest_qnn.pipeline.api import Pipeline
+    from pytest_qnn.pipeline.arguments import ExportAndVerify
+    from pytest_qnn.pipeline.recorder import Recorder
     from pytest_qnn.targets.device import Device
     from pytest_qnn.targets.pool import Pool
-    from pytest_qnn.verify import Pipeline
 
-CALLER: pytest.StashKey[Caller] = pytest.StashKey()
+RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
 
 
 @pytest.hookimpl(trylast=True)
@@ -49,7 +49,7 @@ def qnn_soc(request: pytest.FixtureRequest) -> Soc:
 
 
 @pytest.fixture
-def qnn_precision(request: pytest.FixtureRequest, qnn_soc: Soc) -> str:
+def qnn_precision(request: pytest.FixtureRequest, qnn_soc: Soc) -> PrecisionName:
     """Runs the test once per `--qnn-precision`, and becomes its default precision."""
     return find_precision(request.param).name
 
@@ -70,28 +70,35 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
     """The stages of `export_and_verify`, one at a time."""
     item, state = request.node, request.config.stash[STATE]
     session = state.session
-    from pytest_qnn.attempt import Caller
-    from pytest_qnn.progress import progress
-    from pytest_qnn.verify import Pipeline
+    from pytest_qnn.pipeline.api import Pipeline
+    from pytest_qnn.pipeline.context import Context
+    from pytest_qnn.pipeline.recorder import Recorder
+    from pytest_qnn.util.progress import progress
 
     # Different ids can look alike once they are made safe for a file name.
     folder = (
         re.sub(r"[^A-Za-z0-9_.-]+", "-", item.name).strip("-")[:120] + f"-{zlib.crc32(ascii(item.nodeid).encode()):08x}"
     )
-    item.stash[CALLER] = caller = Caller(
+    item.stash[RECORDER] = recorder = Recorder(
         name=without_soc(item.nodeid),
-        precision=parameter(item, "qnn_precision") or DEFAULT_PRECISION,
         folder=state.settings.artifacts_dir / folder,
         rerun=rerun_command(item),
-        baseline=state.baseline,
-        progress=lambda doing: progress(f"{doing}: {item.name}", state.say),
-        uses_precision=lambda precision: markers.mark_faults(item, precision),
+        on_start=lambda precision: markers.mark_faults(item, precision),
         expects=lambda error, precision: markers.is_known(item, error, precision),
     )
-    return Pipeline._within(session, markers.settings_for(item), find_soc(qnn_soc), caller)
+    context = Context(
+        find_soc(qnn_soc),
+        markers.settings_for(item),
+        session,
+        recorder,
+        precision=parameter(item, "qnn_precision") or DEFAULT_PRECISION,
+        baseline=state.baseline,
+        progress=lambda doing: progress(f"{doing}: {item.name}", state.say),
+    )
+    return Pipeline(qnn_soc, _context=context)
 
 
 @pytest.fixture
-def export_and_verify(qnn_pipeline: Pipeline) -> Callable[..., Result]:
+def export_and_verify(qnn_pipeline: Pipeline) -> ExportAndVerify:
     """Quantize a module, lower it for the SoC, run it, and fail unless its output is right."""
     return qnn_pipeline.export_and_verify

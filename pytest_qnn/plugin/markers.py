@@ -11,12 +11,12 @@ from typing import Any
 import pytest
 
 from pytest_qnn.errors import DeviceError, InputError, NothingRuns, QnnError, SetupError, UnsupportedPrecision
-from pytest_qnn.names import choose
 from pytest_qnn.plugin.cases import parameter, soc_of
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.precision import find_precision
 from pytest_qnn.settings import Settings, override
 from pytest_qnn.socs import Soc, htp_versions
+from pytest_qnn.util.names import choose
 
 _KEYWORDS = {
     "qnn_requires": ("htp", "device", "fp16", "vtcm_mb", "program", "reason"),
@@ -125,30 +125,34 @@ def _apply(item: pytest.Item, settings: Settings) -> None:
     soc = soc_of(item)
     for mark in marks:
         _validate(mark)
-    if soc is None:
+    needs = [mark.kwargs for mark in marks if mark.name == "qnn_requires"]
+    absent = next(filter(None, (_run_lacks(need, settings) for need in needs)), None)
+    if soc is None:  # it uses no QNN fixture, so it runs once if any SoC of the run will do
+        lacks = [_soc_lacks(needs, each) for each in item.config.stash[STATE].socs] if needs else [None]
+        if reason := absent or (lacks[0] if all(lacks) else None):
+            item.add_marker(pytest.mark.skip(reason=reason))
         return
     settings_for(item)
     precision = parameter(item, "qnn_precision")
-    needs = [mark.kwargs for mark in marks if mark.name == "qnn_requires"]
-    lacking = next(filter(None, (_soc_lacks(need, soc) for need in needs)), None)
+    lacking = _soc_lacks(needs, soc)
     lacking = lacking or (precision and find_precision(precision).missing_on(soc))
     item.stash[UNSUPPORTED] = bool(lacking)
     from pytest_qnn.toolchain.sdk import unsupported_host
 
-    reason = unsupported_host() or lacking or next(filter(None, (_run_lacks(need, settings) for need in needs)), None)
-    if reason:
+    if reason := unsupported_host() or lacking or absent:
         item.add_marker(pytest.mark.skip(reason=reason))
     else:
         mark_faults(item, precision and find_precision(precision).name)
 
 
-def _soc_lacks(need: Any, soc: Soc) -> str | None:
-    if need.get("htp") and soc.htp not in htp_versions(need["htp"]):
-        return _because(need, f"needs HTP {need['htp']}, and {soc} is v{soc.htp}")
-    if need.get("fp16") and not soc.fp16:
-        return _because(need, f"needs fp16, which {soc} lacks")
-    if need.get("vtcm_mb", 0) > soc.vtcm_mb:
-        return _because(need, f"needs {need['vtcm_mb']} MB of VTCM, and {soc} has {soc.vtcm_mb}")
+def _soc_lacks(needs: list[Any], soc: Soc) -> str | None:
+    for need in needs:
+        if need.get("htp") and soc.htp not in htp_versions(need["htp"]):
+            return _because(need, f"needs HTP {need['htp']}, and {soc} is v{soc.htp}")
+        if need.get("fp16") and not soc.fp16:
+            return _because(need, f"needs fp16, which {soc} lacks")
+        if need.get("vtcm_mb", 0) > soc.vtcm_mb:
+            return _because(need, f"needs {need['vtcm_mb']} MB of VTCM, and {soc} has {soc.vtcm_mb}")
     return None
 
 

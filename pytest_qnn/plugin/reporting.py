@@ -7,13 +7,13 @@ from typing import Any
 
 import pytest
 
-from pytest_qnn.names import plural
 from pytest_qnn.plugin.options import FOREIGN_FLAGS
-from pytest_qnn.plugin.state import State
+from pytest_qnn.plugin.state import PluginState
+from pytest_qnn.util.names import plural
 
 
 class Reporter:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: PluginState) -> None:
         self._state = state
         self.tests: list[dict[str, Any]] = []
 

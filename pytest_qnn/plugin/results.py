@@ -9,20 +9,21 @@ from typing import Any
 import pytest
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import write_atomically
 from pytest_qnn.plugin.cases import without_soc
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Record, plain
 from pytest_qnn.reports import page
 from pytest_qnn.reports.results import Results, Row, check_folder, rows_of, write_results
+from pytest_qnn.settings import TargetName
 from pytest_qnn.socs import SOCS
+from pytest_qnn.util.files import write_atomically
 
 # A job that is killed outright loses at most this much.
 _SAVE_EVERY_SECONDS = 20
 
 
 class ResultsWriter:
-    def __init__(self, folder: Path, target: str) -> None:
+    def __init__(self, folder: Path, target: TargetName) -> None:
         self._folder, self._target = folder, target
         self._rows: list[Row] = []
         self._saved_at = -float("inf")

@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_qnn.errors import InputError, QnnError
-from pytest_qnn.files import refuse_foreign
+from pytest_qnn.errors import QnnError
 from pytest_qnn.plugin.options import read_settings
+from pytest_qnn.profiling.baseline import baseline_for
 from pytest_qnn.settings import resolve
 from pytest_qnn.socs import DEFAULT_SOC, Soc, parse_socs
+from pytest_qnn.util.files import refuse_foreign
 
 if TYPE_CHECKING:
-    from pytest_qnn.session import Session
+    from pytest_qnn.pipeline.session import Session
 
-STATE = pytest.StashKey["State"]()
+STATE = pytest.StashKey["PluginState"]()
 
 
-class State:
+class PluginState:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         told = getattr(config, "workerinput", {}).get("qnn")
@@ -35,7 +36,7 @@ class State:
             else:
                 self.settings, self.configured = read_settings(config)
                 self._check_setup()
-                self._read_baseline()
+                self.baseline = baseline_for(self.settings, self.socs)
                 if self.settings.profile_json:
                     refuse_foreign(self.settings.profile_json, "pytest-qnn profiles")
         except QnnError as error:
@@ -51,7 +52,7 @@ class State:
         from pytest_qnn.toolchain.loading import load_toolchain
 
         load_toolchain(not self.settings.no_speedups)  # before the next import, which would bring in torch noisily
-        from pytest_qnn.session import Session
+        from pytest_qnn.pipeline.session import Session
 
         return Session(self.settings, self.devices)
 
@@ -75,24 +76,6 @@ class State:
             "devices": self.devices,
             "baseline": self.baseline,
         }
-
-    def _read_baseline(self) -> None:
-        settings = self.settings
-        if not (settings.baseline or settings.save_baseline):
-            return
-        from pytest_qnn.profiling.baseline import group_of, read_baseline
-
-        if settings.save_baseline and settings.save_baseline.exists():
-            read_baseline(settings.save_baseline)  # find out now, not after the run, that it is some other file
-        if settings.baseline:
-            self.baseline = read_baseline(settings.baseline)
-            if missing := [
-                group for soc in self.socs if (group := group_of(soc, settings.target)) not in self.baseline
-            ]:
-                raise InputError(
-                    f"{settings.baseline} has figures for {', '.join(self.baseline) or 'nothing'}, and none for "
-                    f"{', '.join(missing)}. Record them first, with --qnn-save-baseline."
-                )
 
     def _check_setup(self) -> None:
         """Asking for a SoC or a device where QNN cannot run is an error; merely having QNN tests is not."""

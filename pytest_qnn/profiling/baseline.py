@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import read_document, write_document
-from pytest_qnn.locks import locked
-from pytest_qnn.settings import STATISTICS, parse_threshold
+from pytest_qnn.settings import STATISTICS, Settings, parse_threshold
+from pytest_qnn.util.files import read_document, write_document
+from pytest_qnn.util.locks import locked
 
 _VERSION = 1
 _FIGURES = tuple(f"{name}_ms" for name in (*STATISTICS, "iqr"))
@@ -20,7 +20,7 @@ Entries = dict[str, dict[str, Entry]]
 
 
 class Comparison(NamedTuple):
-    slower: bool
+    slower: bool | None  # None: there was nothing to compare with
     text: str
 
 
@@ -45,6 +45,21 @@ def read_baseline(path: Path) -> Entries:
     return entries
 
 
+def baseline_for(settings: Settings, socs: Iterable[str]) -> Entries:
+    """The entries that a run is held to. A file that cannot serve is refused now, and not after the run."""
+    if settings.save_baseline and settings.save_baseline.exists():
+        read_baseline(settings.save_baseline)
+    if not settings.baseline:
+        return {}
+    entries = read_baseline(settings.baseline)
+    if missing := [group for soc in socs if (group := group_of(soc, settings.target)) not in entries]:
+        raise InputError(
+            f"{settings.baseline} has figures for {', '.join(entries) or 'nothing'}, and none for "
+            f"{', '.join(missing)}. Record them first, with --qnn-save-baseline."
+        )
+    return entries
+
+
 def save_baseline(path: Path, fresh: Entries) -> None:
     """Entries of other tests, SoCs and targets stay."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,9 +78,9 @@ def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
     A noisy run cannot hide behind its own spread if even its fastest iteration is too slow.
     """
     if before is None:
-        return Comparison(False, "not compared: it is not in the baseline")
+        return Comparison(None, "not compared: it is not in the baseline")
     if before.get("level") != now["level"]:
-        return Comparison(False, f"not compared: the baseline is of profile level {before.get('level')}")
+        return Comparison(None, f"not compared: the baseline is of profile level {before.get('level')}")
     statistic, share = parse_threshold(threshold)
     new, old, noise = now[f"{statistic}_ms"], before[f"{statistic}_ms"], now["iqr_ms"] + before["iqr_ms"]
     change = f"{new / old - 1:+.0%}" if old else "up"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pytest_qnn.flatbuffer import Damaged, Table
-from pytest_qnn.pte import SCALAR_TYPES
+from pytest_qnn.toolchain.pte import SCALAR_TYPES
+from pytest_qnn.util.flatbuffer import Damaged, Table
 
 # ValueType: the field of Value that holds it, and that field's format.
 _SCALARS = {1: (3, "q"), 2: (6, "?"), 3: (4, "f"), 4: (5, "d")}

@@ -7,13 +7,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import read_bytes
-from pytest_qnn.flatbuffer import Buffer, Damaged, Table
 from pytest_qnn.profiling.debug_values import read_value
 from pytest_qnn.profiling.statistics import Row, Stats, Summary
+from pytest_qnn.util.files import read_bytes
+from pytest_qnn.util.flatbuffer import Buffer, Damaged, Table
 
 MAX_BYTES = 256 * 2**20
 EXECUTE, DELEGATE_CALL = "Method::execute", "DELEGATE_CALL"
@@ -58,7 +58,7 @@ class ETDump:
         source: str | os.PathLike[str] | bytes,
         debug_buffer: str | os.PathLike[str] | bytes | None = None,
         *,
-        clock: str = "ns",
+        clock: Literal["ns", "cycles"] = "ns",
     ) -> None:
         if clock not in ("ns", "cycles"):
             raise InputError(f"clock must be 'ns' or 'cycles', not {clock!r}.")

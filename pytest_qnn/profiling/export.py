@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_qnn.profiling.dump import DELEGATE_CALL, ETDump, Event
 from pytest_qnn.profiling.statistics import Row, Stats
-from pytest_qnn.tables import csv_text, table
+from pytest_qnn.util.tables import csv_text, table
 
 _NANOSECONDS = {"ns": 1, "us": 1000, "ms": 1_000_000}
 

@@ -8,8 +8,8 @@ from typing import Any
 from pytest_qnn.profiling.dump import ETDump
 from pytest_qnn.profiling.statistics import Stats
 from pytest_qnn.records import Profile
-from pytest_qnn.settings import Settings
-from pytest_qnn.tables import table
+from pytest_qnn.settings import Settings, TargetName
+from pytest_qnn.util.tables import table
 
 _ACCELERATOR = "Accelerator (execute) time"
 _OPS_SHOWN = 8
@@ -21,7 +21,9 @@ def run_counts(settings: Settings) -> tuple[int, int]:
     return warmup if settings.warmup is None else settings.warmup, settings.iterations or iterations
 
 
-def profile_of(dump: ETDump, warmup: int, level: int, target: str, device: str | None, thermal: str | None) -> Profile:
+def profile_of(
+    dump: ETDump, warmup: int, level: int, target: TargetName, device: str | None, thermal: str | None
+) -> Profile:
     summary, runs = dump.summary(warmup), dump.executions(warmup)
 
     def accelerator(unit: str) -> Stats | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,17 +20,11 @@ class Stats(NamedTuple):
 
     @classmethod
     def of(cls, samples: Iterable[float]) -> Stats:
-        values = sorted(map(float, samples))
-        count = len(values)
-        mean = math.fsum(values) / count
-
-        def percentile(share: float) -> float:
-            below, part = divmod((count - 1) * share, 1)
-            return values[int(below)] + part * (values[min(int(below) + 1, count - 1)] - values[int(below)])
-
-        stdev = math.sqrt(math.fsum((value - mean) ** 2 for value in values) / max(1, count - 1))
-        spread = percentile(0.75) - percentile(0.25)
-        return cls(count, values[0], percentile(0.5), percentile(0.9), values[-1], mean, stdev, spread)
+        values = list(map(float, samples))
+        several = values * 2 if len(values) == 1 else values  # the library wants two, and one run has no spread
+        percentile = [math.nan, *statistics.quantiles(several, n=100, method="inclusive")]
+        mean, stdev, iqr = statistics.fmean(values), statistics.stdev(several), percentile[75] - percentile[25]
+        return cls(len(values), min(values), percentile[50], percentile[90], max(values), mean, stdev, iqr)
 
 
 class Row(NamedTuple):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import read_text
 from pytest_qnn.reports.goldens import Golden, is_golden, ops_in, short_name
+from pytest_qnn.util.files import read_text
 
 UNREACHABLE = "unreachable.list"
 

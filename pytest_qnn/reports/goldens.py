@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import check_version, read_text, write_atomically
-from pytest_qnn.names import plural
 from pytest_qnn.socs import HTP_VERSIONS
+from pytest_qnn.util.files import check_version, read_text, write_atomically
+from pytest_qnn.util.names import plural
 
 _VERSION = 1
 _HEADER = "# pytest-qnn golden "

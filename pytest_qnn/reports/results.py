@@ -5,31 +5,17 @@ from __future__ import annotations
 import datetime
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.files import read_document, refuse_foreign, write_document
+from pytest_qnn.records import Outcome
+from pytest_qnn.util.files import read_document, refuse_foreign, write_document
 
 FILE = "results.json"
 _VERSION = 1
-# From the worst to the best. Where several results share a cell, the first one present decides its look.
-OUTCOMES = ("failed", "xfailed", "passed", "compiled", "refused", "unsupported", "skipped")
+# Where several results share a cell, the first one present decides its look.
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 Row = dict[str, Any]
-
-_TEXT, _OPTIONAL_TEXT, _NUMBER = (str,), (str, type(None)), (int, float, type(None))
-_FIELDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("test", "name", "op", "soc", "precision", "target", "outcome", "message", "rerun"), _TEXT),
-    **dict.fromkeys(("stage", "device", "check"), _OPTIONAL_TEXT),
-    **dict.fromkeys(("accuracy", "profile"), (dict, type(None))),
-    "ops": (list,),
-    "toolchain": (dict,),
-    "partitions": _NUMBER,
-}
-_PROFILE = {
-    **dict.fromkeys(("min_ms", "p50_ms", "p90_ms", "mean_ms", "iqr_ms", "iterations", "level"), (int, float)),
-    **dict.fromkeys(("device", "thermal"), _OPTIONAL_TEXT),
-    "op_cycles": (dict,),
-}
 
 
 class Results(NamedTuple):
@@ -71,17 +57,15 @@ def write_results(folder: Path, rows: list[Row], *, complete: bool) -> None:
 
 def read_results(sources: Iterable[Path]) -> Results:
     """Each source is a report folder, or its `results.json`."""
+    from pytest_qnn.reports.schema import checked_rows
+
     merged = Results([], [])
     paths = (source / FILE if source.is_dir() else source for source in sources)
     for path in {path.resolve(): path for path in paths}.values():
         if not path.exists():
             raise InputError(f"{path} does not exist. Run pytest with --qnn-report=DIR, and pass that folder.")
         document = read_document(path, "results", _VERSION)
-        rows: list[Any] = found if isinstance(found := document.get("results"), list) else [None]
-        for number, row in enumerate(rows, 1):
-            if problem := _problem(row):
-                raise InputError(f"{path} is damaged: result {number} has no usable {problem}. Run its job again.")
-            merged.rows.append(row)
+        merged.rows.extend(checked_rows(path, document))
         if not document.get("complete"):
             merged.incomplete.append(str(path))
     return merged
@@ -89,18 +73,3 @@ def read_results(sources: Iterable[Path]) -> Results:
 
 def worst(rows: Iterable[Row]) -> Row:
     return min(rows, key=lambda row: OUTCOMES.index(row["outcome"]))
-
-
-def _problem(row: Any) -> str | None:
-    def lacking(record: Mapping[str, Any], fields: Mapping[str, tuple[type, ...]]) -> str | None:
-        return next((name for name, kinds in fields.items() if not isinstance(record.get(name, ...), kinds)), None)
-
-    if not isinstance(row, dict):
-        return "record"
-    return (
-        lacking(row, _FIELDS)
-        or ("outcome" if row["outcome"] not in OUTCOMES else None)
-        or (row["accuracy"] is not None and lacking(row["accuracy"], {"sqnr_db": _NUMBER}))
-        or (row["profile"] is not None and lacking(row["profile"], _PROFILE))
-        or None
-    )

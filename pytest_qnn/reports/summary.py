@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from pytest_qnn.reports.changes import KINDS, Change
 from pytest_qnn.reports.results import OUTCOMES, Results, Row
-from pytest_qnn.tables import csv_text
 from pytest_qnn.toolchain.sdk import describe_versions
+from pytest_qnn.util.tables import csv_text
 
 # A job page takes at most 1 MiB.
 _LISTED = 50

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.pte import Method
-from pytest_qnn.settings import Settings
+from pytest_qnn.graph.tensors import Tensors, describe, dtype_name
+from pytest_qnn.settings import Settings, TargetName
 from pytest_qnn.socs import Soc
-from pytest_qnn.tensors import Tensors, describe, dtype_name
+from pytest_qnn.toolchain.pte import Method
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Job:
     iterations: int = 1
     profile_level: int = 0
     debug_buffer_size: int = 0
+    fresh_process: bool = False  # on a device, every run has one
 
     def __post_init__(self) -> None:
         """The runner reads an input file before it looks at the size, so nothing wrong may reach it."""
@@ -49,13 +50,16 @@ class Job:
 
 @dataclass(frozen=True)
 class Execution:
+    """What a target gave: a flat tuple of outputs for each call, and where it ran."""
+
     outputs: list[Tensors]
     log: str
-    target: str
+    target: TargetName
     etdump: bytes | None = None
     debug_buffer: bytes | None = None
     device: str | None = None
     thermal: str | None = None
+    host_cpu: str | None = None  # of the emulator
 
 
 class Target(Protocol):

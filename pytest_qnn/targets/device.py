@@ -9,6 +9,7 @@ import re
 import shlex
 
 from pytest_qnn.errors import DeviceError, ExecutionError, QnnError
+from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.settings import Settings
 from pytest_qnn.socs import Soc
 from pytest_qnn.targets import signatures
@@ -16,7 +17,6 @@ from pytest_qnn.targets.adb import Link, LinkLost
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.targets.bundle import Bundle
 from pytest_qnn.targets.runner import DEBUG_BUFFER, ETDUMP, Invocation
-from pytest_qnn.tensors import Tensors
 from pytest_qnn.toolchain import nativelog
 from pytest_qnn.toolchain.sdk import find_sdk
 

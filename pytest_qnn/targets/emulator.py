@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 import torch
 
 from pytest_qnn.errors import ExecutionError, SetupError
+from pytest_qnn.graph.tensors import RawTensor
 from pytest_qnn.settings import PERFORMANCE_MODES, Settings
 from pytest_qnn.targets.base import Execution, Job
-from pytest_qnn.tensors import RawTensor
 from pytest_qnn.toolchain import nativelog
 from pytest_qnn.toolchain.isolate import Child, ChildFailure
 from pytest_qnn.toolchain.loading import load_toolchain
@@ -38,7 +39,7 @@ class Emulator:
         request = {item.name: getattr(job, item.name) for item in dataclasses.fields(job)}
         request |= {"calls": [list(map(RawTensor.of, call)) for call in job.calls], "options": options}
         try:
-            if options or settings.no_speedups:  # a runtime option cannot be unset again
+            if options or job.fresh_process or settings.no_speedups:  # a runtime option cannot be unset again
                 with contextlib.closing(Child(_execute)) as child:
                     answer, log = child.call(request, settings.timeout)
             else:
@@ -47,9 +48,8 @@ class Emulator:
             message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
             raise ExecutionError(message, log=failure.log) from None
         outputs, etdump, debug_buffer = answer
-        return Execution(
-            [tuple(raw.tensor() for raw in call) for call in outputs], log, "emulator", etdump, debug_buffer
-        )
+        tensors = [tuple(raw.tensor() for raw in call) for call in outputs]
+        return Execution(tensors, log, "emulator", etdump, debug_buffer, host_cpu=_host_cpu())
 
     def close(self) -> None:
         if self._child:
@@ -76,6 +76,11 @@ class Emulator:
         if self._runs >= _RUNS_PER_CHILD or self._bytes >= _BYTES_PER_CHILD:
             self.close()
         return answer
+
+
+@functools.cache
+def _host_cpu() -> str:
+    return str(torch.cpu.get_capabilities()["cpu_name"])
 
 
 def _execute(request: dict[str, Any]) -> tuple[list[list[RawTensor]], bytes | None, bytes | None]:

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pytest_qnn.errors import DeviceError
-from pytest_qnn.locks import locked
 from pytest_qnn.settings import Settings
 from pytest_qnn.socs import Soc, find_soc
 from pytest_qnn.targets.adb import Link, LinkLost, Server
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.targets.device import Device
+from pytest_qnn.util.locks import locked
 
 # Not TMPDIR: jobs that share a device often have a temporary folder each.
 _LOCKS = Path("/tmp")

@@ -6,13 +6,13 @@ import re
 from shlex import quote
 
 from pytest_qnn.errors import DeviceError, SetupError
-from pytest_qnn.names import plural
 from pytest_qnn.settings import Settings
 from pytest_qnn.socs import SOCS, Soc
-from pytest_qnn.tables import printable
 from pytest_qnn.targets.adb import Link, Server
 from pytest_qnn.targets.bundle import Bundle
 from pytest_qnn.toolchain.sdk import find_sdk
+from pytest_qnn.util.names import plural
+from pytest_qnn.util.tables import printable
 
 # /sys/devices/soc0/soc_id, for boards and for phones before Android 12. These are the kernel's numbers, not QNN's.
 _SOC_IDS = {

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import torch
 
 from pytest_qnn.errors import DeviceError, InputError
-from pytest_qnn.pte import TensorSpec
+from pytest_qnn.graph.tensors import RawTensor, Tensors
 from pytest_qnn.settings import PERFORMANCE_MODES, Settings
 from pytest_qnn.targets.base import Job
-from pytest_qnn.tensors import RawTensor, Tensors
+from pytest_qnn.toolchain.pte import TensorSpec
 
 ETDUMP, DEBUG_BUFFER = "out/etdump.etdp", "out/debug_output.bin"
 

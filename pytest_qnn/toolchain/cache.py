@@ -14,9 +14,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from pytest_qnn.files import write_atomically
-from pytest_qnn.records import Program
+from pytest_qnn.precision import Widths
+from pytest_qnn.records import CpuNode, Program
 from pytest_qnn.socs import find_soc
+from pytest_qnn.util.files import write_atomically
 
 _MAGIC = b"pytest-qnn program 1"
 _SUFFIX = ".qnn-program"
@@ -40,8 +41,10 @@ class ProgramCache:
                 name: tuple(v) if isinstance(v, list) else v for name, v in json.loads(header).items()
             }
             facts.update(pte=pte, soc=find_soc(facts["soc"]), cached=True)
+            facts["widths"] = {name: Widths(tuple(a), tuple(w), f) for name, (a, w, f) in facts["widths"].items()}
+            facts["cpu_nodes"] = tuple(CpuNode(*node) for node in facts["cpu_nodes"])
             program = Program(**facts)
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError, TypeError, KeyError):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)  # eviction goes by last use

@@ -23,6 +23,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from pytest_qnn.compat.quiet import TRACE_LOGGER
 from pytest_qnn.errors import summarize
 from pytest_qnn.toolchain.nativelog import BUILDER_WARNING
 
@@ -142,5 +143,5 @@ class Child:
         warnings.filterwarnings("always", re.escape(BUILDER_WARNING))
         warnings.showwarning = lambda message, *_: print(message)
         logging.disable(logging.NOTSET)
-        logging.getLogger("torch.__trace").handlers.clear()
+        logging.getLogger(TRACE_LOGGER).handlers.clear()
         logging.root.handlers[:] = [logging.StreamHandler(sys.stderr)]

@@ -8,12 +8,10 @@ import ctypes
 import functools
 import gc
 import importlib
-import io
-import logging
 import os
-import warnings
 from collections.abc import Iterator
 
+from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import SetupError, summarize
 from pytest_qnn.toolchain.sdk import find_sdk
 
@@ -24,26 +22,6 @@ _MODULES = (
     "executorch.backends.qualcomm.quantizer.quantizer",
     "executorch.runtime",
 )
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Drop the warnings, log lines and prints that the toolchain makes in a healthy run."""
-    disabled = logging.root.manager.disable
-    handlers, level = logging.root.handlers[:], logging.root.level
-    logging.disable(logging.CRITICAL)
-    # torch traces every tensor, at a price, once this logger has a handler; pytest gives it one.
-    trace = logging.getLogger("torch.__trace")
-    tracers = trace.handlers[:]
-    trace.handlers[:] = [handler for handler in tracers if type(handler).__module__.startswith("torch")]
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        trace.handlers[:] = dict.fromkeys(tracers + trace.handlers)
-        logging.disable(disabled)
-        logging.root.handlers[:] = handlers  # ExecuTorch calls logging.basicConfig as it is imported
-        logging.root.setLevel(level)
 
 
 @contextlib.contextmanager
@@ -100,8 +78,8 @@ def _guard_amd_convolutions(speedups: bool) -> None:
     """Eager convolutions can crash in MKLDNN on AMD hosts, and the float reference runs before any lowering."""
     from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
 
-    from pytest_qnn.toolchain import shortcuts
+    from pytest_qnn.compat.speedups import read_cpu_vendor
 
     if speedups:
-        shortcuts.read_cpu_vendor()
+        read_cpu_vendor()
     disable_mkldnn_on_amd()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.metadata
 import importlib.util
 import mmap
 import os
@@ -15,8 +14,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_qnn.compat import package_version
 from pytest_qnn.errors import SetupError
-from pytest_qnn.files import user_cache_dir
+from pytest_qnn.util.files import user_cache_dir
 
 HOST_LIBRARIES = Path("lib/x86_64-linux-clang")
 _BUILD_ID = re.compile(rb"v[2-9]\.[0-9]{1,3}\.[0-9]{1,2}\.[0-9]{12}")
@@ -102,11 +102,3 @@ def versions() -> dict[str, str]:
 
 def describe_versions(toolchain: dict[str, str]) -> str:
     return ", ".join(f"{'QNN' if name == 'qnn' else name} {version}" for name, version in toolchain.items())
-
-
-@functools.cache
-def package_version(name: str) -> str:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return "missing"

@@ -1,49 +1,108 @@
-"""What the user lowers as it is must not carry another precision's name, nor be judged by its floor."""
+"""The widths that a graph or a program really has. Neither may carry another precision's name, or get its floor."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Collection
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from pytest_qnn.errors import InputError, QuantizeError
-from pytest_qnn.precision import Precision
+from pytest_qnn.graph import queries
+from pytest_qnn.precision import Precision, Widths
 from pytest_qnn.records import Program
-from pytest_qnn.toolchain.quantize import activation_bits, weight_bits
+from pytest_qnn.toolchain.delegation import covered
+
+
+def weight_bits(module: GraphModule) -> dict[Node, int | None]:
+    """For each convolution and linear with a constant weight: the weight's bits, or None if it is float."""
+    varying = queries.input_dependent(module)
+    weighted = [node for node in module.graph.nodes if queries.op_name(node.target).startswith(queries.WEIGHTED)]
+    return {
+        node: queries.quantized_bits(node.args[1]) if queries.is_dequantize(node.args[1]) else None
+        for node in weighted
+        if node.args[1] not in varying
+    }
+
+
+def activation_bits(module: GraphModule) -> set[int]:
+    varying = queries.input_dependent(module)
+    return {queries.quantized_bits(node) for node in varying if queries.is_quantize(node) and _is_activation(node)}
+
+
+def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, allow_float: Collection[str]) -> None:
+    """HTP runs whatever the quantizer passed over in fp16, and the test would be green for the wrong reason."""
+    if precision.weight_bits is None:
+        return check_module(module, precision)
+    exempt = covered(queries.op_names(module), allow_float)
+    weights, activations = weight_bits(module), activation_bits(module)
+    problems = []
+    if precision.activation_bits is None:
+        if not any(weights.values()):
+            problems.append("it has no convolution or linear weight to quantize; use fp16")
+    elif activations and precision.activation_bits not in activations:
+        problems.append(f"its activations have {min(activations)} bits; pass the precision that the quantizer gives")
+    elif (left := sorted(_float_ops(module) - set(exempt))) and not (custom and activations):
+        problems.append(f"{', '.join(left)} stayed in float; test it at fp16, or name it in allow_float")
+    if custom and (widths := set(filter(None, weights.values()))) and precision.weight_bits not in widths:
+        problems.append(f"its weights have {min(widths)} bits; pass the precision that the quantizer gives")
+    for node, bits in weights.items():
+        if not custom and bits != precision.weight_bits and queries.op_name(node.target) not in exempt:
+            got = f"has {bits} bits" if bits else "stayed in float"
+            problems.append(
+                f"the weight of {queries.op_name(node.target)} {got}; name the op in allow_float to accept it"
+            )
+    if problems:
+        raise QuantizeError(f"the module was not quantized to {precision.name}: " + ". Also, ".join(problems[:4]) + ".")
+
+
+def _is_activation(quantize: Node) -> bool:
+    return not any(
+        queries.op_name(op.target).startswith(queries.WEIGHTED) and dequantize in op.args[1:]
+        for dequantize in quantize.users
+        for op in dequantize.users
+    )
+
+
+def _float_ops(module: GraphModule) -> set[str]:
+    """The ops that compute floats from the input and touch no quantized tensor."""
+
+    def quantized_after(node: Node) -> bool:
+        return any(
+            queries.is_quantize(user) or (not queries.is_op(user) and quantized_after(user)) for user in node.users
+        )
+
+    return {
+        queries.op_name(node.target)
+        for node in queries.input_dependent(module)
+        if queries.is_op(node)
+        and queries.yields_float(node)
+        and not any(map(queries.is_dequantize, node.all_input_nodes))
+        and not quantized_after(node)
+    }
 
 
 def check_program(program: Program, precision: Precision, method: str | None = None) -> None:
     """With no method named, it is enough that one of them has the precision."""
-    _check([achieved for name, achieved in program.achieved_by_method.items() if method in (None, name)], precision)
+    _check([widths for name, widths in program.widths.items() if method in (None, name)], precision)
 
 
 def check_module(module: Any, precision: Precision) -> None:
     """A module with nothing quantized in it says nothing about the program."""
     if not isinstance(module, GraphModule):
         raise InputError(f"quantized must be what quantize() returned, not {type(module).__name__}.")
-    activations = "+".join(f"{bits}a" for bits in sorted(activation_bits(module)))
-    weights = "+".join(f"{bits}w" for bits in sorted(set(filter(None, weight_bits(module).values()))))
-    _check([(activations or "fp16a") + weights] if activations or weights else [], precision)
+    weights = set(filter(None, weight_bits(module).values()))
+    activations = activation_bits(module)
+    widths = Widths(tuple(sorted(activations)), tuple(sorted(weights)), fp16=not activations)
+    _check([widths] if widths.quantized else [], precision)
 
 
-def _check(achieved: list[str], precision: Precision) -> None:
-    if not achieved or any(_fits(each, precision) for each in achieved):
+def _check(achieved: list[Widths], precision: Precision) -> None:
+    if not achieved or any(each.fits(precision) for each in achieved):
         return
-    if set(achieved) == {"fp16"}:
+    if not any(each.quantized for each in achieved):
         raise QuantizeError(
             f"nothing in the program is quantized, so it is not {precision.name}. Pass precision='fp16'."
         )
-    found = " and ".join(dict.fromkeys(achieved))
+    found = " and ".join(dict.fromkeys(map(str, achieved)))
     raise QuantizeError(f"the program is quantized to {found}, not {precision.name}. Pass its precision.")
-
-
-def _fits(achieved: str, precision: Precision) -> bool:
-    """A mixture, such as "8a+fp16", goes by the name of any quantized precision in it."""
-    if achieved == "int":
-        return True
-    if achieved == "fp16":
-        return precision.weight_bits is None
-    activations, weights = ({int(bits) for bits in re.findall(rf"(?<![p\d])(\d+){kind}", achieved)} for kind in "aw")
-    same = precision.activation_bits in activations if activations else precision.activation_bits is None
-    return same and (not weights or precision.weight_bits in weights)

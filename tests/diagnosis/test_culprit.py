@@ -95,6 +95,6 @@ def test_it_can_be_switched_off(export_and_verify):
 
 @pytest.mark.qnn_xfail(raises=OutputMismatch, reason="the pad value is clipped")
 def test_it_costs_nothing_on_a_pass_or_an_expected_failure(export_and_verify, monkeypatch):
-    monkeypatch.setattr("pytest_qnn.verify.diagnose", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr("pytest_qnn.pipeline.api.diagnose", lambda *_: pytest.fail("it searched"))
     export_and_verify(torch.relu, torch.randn(8))
     export_and_verify(*network("pad", "end"))

@@ -1,6 +1,7 @@
 """Each model at fp16 and at a fitting quantized precision, calibrated on other inputs than the one verified."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -69,21 +70,21 @@ def test_whisper_encoder(export_and_verify, qnn_precision):
 )
 def test_one_corrupted_layer_on_the_target_fails(qnn_pipeline, load, layer, qnn_precision, monkeypatch):
     """The references stay healthy: only the graph that is lowered gets one layer's output channels out of order."""
-    from pytest_qnn.request import Request
-    from pytest_qnn.toolchain import graphs
+    from pytest_qnn.graph import queries
+    from pytest_qnn.toolchain.lower import LoweringInput
 
-    def corrupted(request, graph):
-        graph = copy.deepcopy(graph)
-        (node,) = [node for node in graph.graph.nodes if graphs.is_op(node) and graphs.module_path(node) == layer]
-        stored = node.args[1].args[0] if graphs.is_dequantize(node.args[1]) else node.args[1]
-        weight = graphs.attribute(graph, stored)
+    def corrupted(source, specs):
+        graph = copy.deepcopy(source.module)
+        (node,) = [node for node in graph.graph.nodes if queries.is_op(node) and queries.module_path(node) == layer]
+        stored = node.args[1].args[0] if queries.is_dequantize(node.args[1]) else node.args[1]
+        weight = queries.attribute(graph, stored)
         weight.data = weight.data.roll(1, 0)
-        return healthy(request, graph)
+        return healthy(dataclasses.replace(source, module=graph), specs)
 
-    healthy = Request.source
-    monkeypatch.setattr(Request, "source", corrupted)
+    healthy = LoweringInput.lower
+    monkeypatch.setattr(LoweringInput, "lower", corrupted)
     model, inputs = load()
     with pytest.raises(OutputMismatch) as caught:
-        qnn_pipeline.export_and_verify(model, inputs(0), calibration=calibration(inputs))
+        qnn_pipeline.export_and_verify(model, inputs(0), calibration=calibration(inputs), no_cache=True)
     print(caught.value)
     assert (caught.value.blame, caught.value.culprit.module) == ("backend", layer)

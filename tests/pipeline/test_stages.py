@@ -1,9 +1,18 @@
 """The stages, called one at a time, with users' mistakes."""
 
+import contextlib
+import dataclasses
+import inspect
+import typing
+
 import pytest
 import torch
 
-from pytest_qnn import InputError, QuantizeError
+from pytest_qnn import InputError, OutputMismatch, Pipeline, QuantizeError
+from pytest_qnn.pipeline import arguments
+from pytest_qnn.precision import PRECISIONS, PrecisionName
+from pytest_qnn.settings import FIELDS, PER_TEST
+from pytest_qnn.targets.emulator import Emulator
 from tests.helpers import conv_relu, image, on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator
@@ -62,3 +71,57 @@ def test_the_wrong_kind_of_argument_is_named(qnn_pipeline):
     for message, mistake in mistakes.items():
         with pytest.raises(InputError, match=message):
             mistake()
+
+
+def test_quantize_warns_of_ops_left_in_float_and_still_returns(qnn_pipeline):
+    model, inputs = lambda x: torch.nn.functional.relu6(x), (torch.randn(4, 8),)
+    with pytest.warns(UserWarning, match="not quantized to 16a8w: aten.relu6.default stayed in float"):
+        graph = qnn_pipeline.quantize(qnn_pipeline.prepare(model, inputs, precision="16a8w"), [inputs])
+    assert torch.equal(graph(*inputs)[0], model(*inputs))
+    qnn_pipeline.quantize(qnn_pipeline.prepare(model, inputs), [inputs], allow_float="aten.relu6")
+
+
+def test_a_failure_in_quantize_names_the_prepared_precision(qnn_pipeline):
+    with pytest.raises(InputError, match="no calibration data") as caught:
+        qnn_pipeline.quantize(qnn_pipeline.prepare(conv_relu(), image(), precision="16a4w"))
+    assert caught.value.precision == "16a4w"
+
+
+def test_no_speedups_reaches_every_stage(monkeypatch):
+    monkeypatch.setattr("pytest_qnn.graph.capture.lowers_like_strict_export", lambda _: pytest.fail("a speed-up ran"))
+    model, inputs = conv_relu(), image()
+    with contextlib.closing(Pipeline("SM8750", device=(), no_speedups=True)) as pipeline:
+        assert pipeline.verify(pipeline.lower(model, inputs, precision="fp16"), model, inputs).accuracy.sqnr_db > 50
+
+
+def test_a_mismatch_that_does_not_repeat_says_so_and_names_the_cpu(export_and_verify, monkeypatch):
+    with pytest.raises(OutputMismatch) as steady:
+        export_and_verify(torch.nn.ConstantPad2d(1, 4.5), torch.rand(1, 2, 4, 4))
+    run = Emulator.run
+
+    def spoiled_when_shared(self, job, settings):
+        execution = run(self, job, settings)
+        return execution if job.fresh_process else dataclasses.replace(execution, outputs=[(-execution.outputs[0][0],)])
+
+    monkeypatch.setattr(Emulator, "run", spoiled_when_shared)
+    with pytest.raises(OutputMismatch, match="This output does not repeat"):
+        export_and_verify(torch.relu, torch.randn(8))
+    assert "does not repeat" not in steady.value.message
+    assert steady.value.where.endswith(f"emulator on {torch.cpu.get_capabilities()['cpu_name']}")
+
+
+def test_the_typed_keywords_are_the_real_ones():
+    parameters = inspect.signature(Pipeline.export_and_verify).parameters
+    keywords = {name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
+    assert set(arguments.CallSettings.__annotations__) == set(PER_TEST)
+    assert set(arguments.Options.__annotations__) == keywords | set(PER_TEST)
+    assert set(arguments.PipelineSettings.__annotations__) <= set(FIELDS)
+    assert set(typing.get_args(PrecisionName)) == set(PRECISIONS)
+
+
+@pytest.mark.parametrize("name", [name for name in vars(Pipeline) if not name.startswith("_")])
+def test_each_argument_is_typed_and_documented(name):
+    method = getattr(Pipeline, name)
+    for parameter in list(inspect.signature(method).parameters.values())[1:]:
+        assert parameter.annotation not in ("Any", parameter.empty)
+        assert parameter.name in method.__doc__.partition("Args:")[2]

@@ -22,7 +22,7 @@ def test_a_failure_keeps_its_files_and_prints_a_command_that_reruns_it(project, 
     kept = {path.name for path in folder.iterdir()}
     assert kept >= {"model.pte", "input_0_0.pt", "target_0_0.pt", "float_0_0.pt", "quantized_0_0.pt", "log.txt"}
     result.stdout.fnmatch_lines([f"*files: {folder}"])
-    assert "verify.py" not in result.stdout.str()
+    assert "pytest_qnn/pipeline" not in result.stdout.str()
 
     command = next(line.partition("rerun: ")[2] for line in result.outlines if "rerun: " in line)
     again = run_pytest(*shlex.split(command)[1:])

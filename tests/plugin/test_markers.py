@@ -20,6 +20,15 @@ def test_requires(project, run_pytest, need, runs_on):
 
 
 @pytest.mark.parametrize(
+    ("need", "outcome"),
+    [("program='nope'", "skipped"), ("device=True", "skipped"), ("htp='v68'", "skipped"), ("htp='v73'", "passed")],
+)
+def test_requires_holds_without_a_qnn_fixture(project, run_pytest, need, outcome):
+    project.makepyfile(f"{HEAD}@pytest.mark.qnn_requires({need})\ndef test_it(): pass")
+    run_pytest("--soc=v69,v73").assert_outcomes(**{outcome: 1})
+
+
+@pytest.mark.parametrize(
     ("keywords", "body", "outcome"),
     [
         ("raises=OutputMismatch", "raise OutputMismatch('x')", "xfailed"),

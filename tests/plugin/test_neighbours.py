@@ -17,7 +17,10 @@ def test_loading_imports_nothing_heavy(project):
         import sys
         def test_it():
             assert "pytest_qnn.plugin" in sys.modules
-            assert not {"torch", "numpy", "adbutils", "executorch"} & set(sys.modules)
+            heavy = {"torch", "torchao", "numpy", "adbutils", "executorch", "pydantic", "webencodings"}
+            assert not heavy & set(sys.modules)
+            ours = {name.split(".")[1] for name in sys.modules if name.startswith("pytest_qnn.")}
+            assert not ours & {"accuracy", "diagnosis", "graph", "pipeline", "targets", "toolchain"}
         """
     )
     with pytest.MonkeyPatch.context() as patch:

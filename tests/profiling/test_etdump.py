@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_qnn.cli import main
+from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.etdump import MAX_BYTES, ETDump, ETDumpError, Stats
 from pytest_qnn.profiling import export
-from pytest_qnn.toolchain.loading import quiet
 
 BACKENDS = ("qnn", "xnnpack", "portable")
 

@@ -1,21 +1,26 @@
-"""Imports go one way, as `docs/architecture.md` draws them."""
+"""Imports go one way, as `docs/architecture.md` draws them, and only `compat` reaches into internals."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
 
 PACKAGE = Path(__file__).parents[2] / "pytest_qnn"
 LAYERS = [
-    "errors files flatbuffer locks names precision progress pte records settings socs tables tensors",
+    "errors",
+    "util",
+    "precision records settings socs",
+    "compat",
+    "graph",
     "toolchain",
     "accuracy profiling targets etdump",
-    "attempt evidence measure request session",
     "diagnosis",
-    "verify reports",
+    "pipeline reports",
     "plugin cli __init__ __main__",
 ]
 LAYER = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
+FOR_TYPE_CHECKERS = {"errors": {"pytest_qnn.records.Culprit", "pytest_qnn.records.Result"}}
 
 
 def imported(path):
@@ -30,6 +35,26 @@ def imported(path):
 def test_a_part_imports_only_from_below(part):
     files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/*.py")]
     names = {name for path in files for name in imported(path)}
-    assert [name for name in names if name.startswith("pytest_qnn.") and LAYER[name.split(".")[1]] > LAYER[part]] == []
-    assert part == "toolchain" or not any(name.startswith("executorch.backends") for name in names)
+    above = {name for name in names if name.startswith("pytest_qnn.") and LAYER[name.split(".")[1]] > LAYER[part]}
+    assert above <= FOR_TYPE_CHECKERS.get(part, set())
+    assert part in ("compat", "toolchain") or not any(name.startswith("executorch.backends") for name in names)
     assert part == "plugin" or not {"pytest", "_pytest", "xdist"} & {name.split(".")[0] for name in names}
+
+
+def is_private(name):
+    return bool(re.search(r"(^|\.)_[a-zA-Z]", name))
+
+
+def test_only_compat_reaches_into_internals():
+    trees = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if path.parent.name != "compat"}
+    nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
+    ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {"_asdict", "_fields", "_replace", "_exit"}  # the standard library's
+    attributes = [
+        (path.name, node.attr)
+        for path, node in nodes
+        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ours
+        if getattr(node.value, "id", "") != "self"
+    ]
+    assert [each for each in attributes if each[0] != "scheduling.py"] == []  # it extends xdist's scheduler
+    assert [(path.name, name) for path in trees for name in imported(path) if is_private(name)] == []

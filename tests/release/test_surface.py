@@ -80,19 +80,21 @@ device_target device_dir adb_server adb_timeout shared_buffer performance_mode p
 profile_json save_baseline baseline max_slowdown no_cache cache_dir cache_size no_speedups update_golden
 golden_dir report"""
 TARGET = (
-    "--soc --device --build-dir --device-soc --device-target --device-dir --adb-server --adb-timeout --shared-buffer"
+    "--soc --device --build-dir --device-soc --device-target --device-dir --adb-server --adb-timeout "
+    "--shared-buffer --performance-mode"
 )
 COMMANDS = {
     "coverage": "--golden-dir",
-    "doctor": f"{TARGET} --performance-mode --timeout",
+    "doctor": f"{TARGET} --timeout",
     "etdump": "--format -o --output --warmup --clock",
     "report": "-o --output --compare --max-sqnr-drop --max-slowdown",
-    "run": f"{TARGET} --performance-mode --timeout -i --input-list --input_list -o --output --method --profile "
+    "run": f"{TARGET} --timeout -i --input-list --input_list -o --output --method --profile "
     "--iterations --warmup --profile-level",
     "socs": "",
 }
-PROPERTIES = """soc target precision sqnr_db latency_min_ms latency_p50_ms latency_p90_ms latency_mean_ms latency_stdev_ms
-latency_iqr_ms load_ms accelerator_ms framework_ms accelerator_cycles iterations cycles.aten_relu_default"""
+PROPERTIES = """soc target precision sqnr_db latency_min_ms latency_p50_ms latency_p90_ms latency_mean_ms
+latency_stdev_ms latency_iqr_ms load_ms accelerator_ms framework_ms accelerator_cycles iterations
+cycles.aten_relu_default"""
 
 
 def find(name):

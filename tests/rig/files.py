@@ -6,11 +6,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from pytest_qnn.files import user_cache_dir
-from pytest_qnn.locks import locked
 from pytest_qnn.settings import DEVICE_TARGETS
 from pytest_qnn.socs import HTP_VERSIONS
 from pytest_qnn.toolchain.sdk import HOST_LIBRARIES, find_sdk
+from pytest_qnn.util.files import user_cache_dir
+from pytest_qnn.util.locks import locked
 
 SOURCE = Path(__file__).with_name("runner.cpp")
 

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Program
-from pytest_qnn.session import program_key, source_key
 from pytest_qnn.socs import SOCS
 from pytest_qnn.toolchain.cache import ProgramCache
-from pytest_qnn.toolchain.fingerprint import hash_tree
-from pytest_qnn.toolchain.lower import Compilation, Source
+from pytest_qnn.toolchain.keys import hash_tree, program_key, source_key
+from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 
 aten = torch.ops.aten
 numbers = st.floats(width=32, allow_nan=False)
@@ -39,8 +38,8 @@ def key_of(op, weight, scale, shape, dtype, soc, precision, compiler, skipped, t
     scaled = graph.call_function(aten.mul.Scalar, (graph.placeholder("x"), scale))
     graph.output(graph.call_function(op, (scaled, graph.get_attr("weight"))))
     module = torch.fx.GraphModule({"weight": torch.tensor(weight)}, graph)
-    source = Source(module, (torch.rand(shape).to(dtype),), {"skip_node_id_set": set(skipped)})
-    compilation = Compilation(SOCS[soc], PRECISIONS[precision], dict.fromkeys(compiler, True))
+    source = LoweringInput(module, (torch.rand(shape).to(dtype),), {"skip_node_id_set": set(skipped)})
+    compilation = CompilerConfig(SOCS[soc], PRECISIONS[precision], dict.fromkeys(compiler, True))
     return program_key(source_key(source), compilation, toolchain)
 
 
@@ -53,9 +52,9 @@ def test_the_key_changes_with_each_ingredient_and_with_nothing_else(one, other):
 
 def test_what_cannot_be_hashed_has_no_key():
     module = torch.fx.symbolic_trace(lambda x: x + 1)
-    assert source_key(Source(module, ()))
-    assert source_key(Source(torch.nn.ReLU(), ())) is None
-    assert source_key(Source(module, (), {"passes_job": lambda: None})) is None
+    assert source_key(LoweringInput(module, ()))
+    assert source_key(LoweringInput(torch.nn.ReLU(), ())) is None
+    assert source_key(LoweringInput(module, (), {"passes_job": lambda: None})) is None
 
 
 def test_an_edit_in_a_source_checkout_is_a_new_toolchain(tmp_path):

@@ -1,4 +1,4 @@
-"""Everything that reaches into torch's or ExecuTorch's internals to save time or memory.
+"""Patches to torch, torchao and ExecuTorch that save time.
 
 None of it changes what is compiled; `benchmarks/equivalence.py` compares it with the stock path. It applies
 only to the releases in CHECKED. Lasting patches are made in the forked child that lowers one module and dies, so
@@ -10,15 +10,18 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from pytest_qnn.toolchain.sdk import package_version
+import torch
 
-CHECKED = {"torch": "2.15.0", "executorch": "1.6.0"}
+from pytest_qnn.compat import is_checked
+from pytest_qnn.compat.quiet import quiet
+
 _MATCHED_BY_SOURCE = tuple(
     f"aten.{name}." for name in ("max", "min", "avg_pool1d", "adaptive_avg_pool1d", "stack", "unbind")
 )
@@ -27,31 +30,12 @@ _FP16_MAX = 65504
 _decoded_options: dict[bytes, Any] = {}
 
 
-def available() -> bool:
-    # A source build of ExecuTorch is "1.6.0+<commit>" and may hold any edit; torch's "+cpu" is only a flavour.
-    found = {"torch": package_version("torch").partition("+")[0], "executorch": package_version("executorch")}
-    return found == CHECKED
-
-
 def read_cpu_vendor() -> None:
     """ExecuTorch asks py-cpuinfo, which takes over a second."""
     from executorch.backends.qualcomm.utils import qnn_sdk_setup
 
-    if available():
+    if is_checked():
         qnn_sdk_setup._vendor_is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-
-
-def release_models() -> None:
-    """torchao and torch each keep every module that is quantized, weights and all, as a key of an unbounded cache.
-
-    Emptying these can change no result, so this alone is done whatever the release and the settings.
-    """
-    import torch.ao.quantization.fx.utils
-    import torchao.utils
-
-    with contextlib.suppress(AttributeError):
-        torchao.utils._assert_and_get_unique_device.cache_clear()
-        torch.ao.quantization.fx.utils.assert_and_get_unique_device.cache_clear()
 
 
 def lowers_like_strict_export(module: Any) -> bool:
@@ -65,7 +49,7 @@ def lowers_like_strict_export(module: Any) -> bool:
         name = str(node.target)
         if name.startswith(_MATCHED_BY_SOURCE) or (huge and name.startswith(_ARITHMETIC)):
             return False
-    return available()
+    return is_checked()
 
 
 def decode_ahead(specs: Any) -> None:
@@ -76,9 +60,27 @@ def decode_ahead(specs: Any) -> None:
         _decoded_options[data] = flatbuffer_to_option(data)
 
 
+@functools.cache
+def warm_up() -> None:
+    """Do the first lowering's imports and table building here, or every child would do them again."""
+    from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+    from executorch.backends.qualcomm.utils.utils import qnn_edge_config
+    from executorch.exir import to_edge
+
+    with quiet(), torch.random.fork_rng(devices=[]):
+        model = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.ReLU())
+        program = torch.export.export(model, (torch.ones(1, 1, 2, 2),), strict=True)
+        passes = get_qnn_pass_manager_cls()()
+        program = passes.transform_for_export_pipeline(program)
+        edge = to_edge(program, compile_config=qnn_edge_config())
+        edge.transform(passes.get_to_edge_transform_passes(program))
+        to_edge(program).to_executorch()
+    gc.collect()
+    gc.freeze()
+
+
 def patch_child() -> None:
     """Scan the op registry and decode the compiler options once, not dozens of times."""
-    import torch
     from executorch.backends.qualcomm.serialization import qc_schema_serialize
     from torch._export import utils
 

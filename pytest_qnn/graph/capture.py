@@ -4,20 +4,35 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from pytest_qnn.compat.internals import write_count
+from pytest_qnn.compat.quiet import quiet
+from pytest_qnn.compat.speedups import lowers_like_strict_export
 from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
-from pytest_qnn.tensors import Tensors, dense_copy
-from pytest_qnn.toolchain import graphs, shortcuts
-from pytest_qnn.toolchain.copies import private_copy
-from pytest_qnn.toolchain.inputs import Signature, check_tensor, output_leaves
-from pytest_qnn.toolchain.loading import quiet
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.copies import private_copy
+from pytest_qnn.graph.inputs import Signature, check_tensor, output_leaves
+from pytest_qnn.graph.tensors import Tensors, dense_copy
 
 # In a node's meta: the name that it had when it was captured. Most of the quantizer's passes hand it on.
 ORIGIN = "qnn_origin"
+
+
+@dataclass(frozen=True)
+class Captured:
+    """The user's module as a float graph, with the calls to make and what the module itself returns for each."""
+
+    model: Any
+    signature: Signature
+    dims: tuple[Any, ...] | None
+    calls: Sequence[Tensors]
+    graph: GraphModule
+    eager: Sequence[Sequence[Any]]
 
 
 class _TensorsOnly(torch.nn.Module):
@@ -42,7 +57,7 @@ def capture(
     dims: tuple[Any, ...] | None = None,
     *,
     training: bool = False,
-    speedups: bool = True,
+    speed_up: bool = True,
 ) -> tuple[GraphModule, list[torch.Tensor]]:
     """The graph, which owns its tensors, and the tensors it was made from, which a closure may share.
 
@@ -71,11 +86,11 @@ def capture(
         ) from error
     if not training:
         _refuse_training_mode(module)
-    if not (speedups and shortcuts.lowers_like_strict_export(module)):
+    if not (speed_up and lowers_like_strict_export(module)):
         with contextlib.suppress(Exception):
             module = export(strict=True)
     shared = _take_ownership(module)
-    if not training and graphs.mutated_roots(module):
+    if not training and queries.mutated_roots(module):
         module = _write_state_last(module, signature.example, dims)
     for node in module.graph.nodes:
         node.meta[ORIGIN] = node.name
@@ -86,7 +101,7 @@ def run_eagerly(
     model: Any, signature: Signature, calls: Sequence[Tensors], shared: Sequence[torch.Tensor] = ()
 ) -> list[list[Any]]:
     """The float reference: each call's output leaves, starting from the model's present state."""
-    copied = private_copy(model)
+    copied = private_copy(model) if calls else model
     results = []
     with torch.no_grad(), restored(shared):
         for call in calls:
@@ -105,15 +120,17 @@ def run_eagerly(
     return results
 
 
-def check_state_is_captured(module: GraphModule, calls: Sequence[Tensors], eager: Sequence[Sequence[Any]]) -> None:
+def check_state_is_captured(captured: Captured) -> None:
     """Export drops assignments to plain attributes without a word, and the backend would get the blame."""
+    if len(captured.calls) == 1:
+        return
     try:
-        captured = run_graph(module, calls)
+        replayed = run_graph(captured.graph, captured.calls)
     except RuntimeError as error:
         raise InputError(
             f"more_inputs do not fit the captured graph ({summarize(error)}). Keep them within dynamic_shapes."
         ) from error
-    for outputs, leaves in zip(captured, eager, strict=True):
+    for outputs, leaves in zip(replayed, captured.eager, strict=True):
         for got, want in zip(outputs, (leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), strict=True):
             if (got.double() - want.double()).norm() > 1e-3 * want.double().norm():
                 raise ExportError(
@@ -130,18 +147,18 @@ def run_graph(module: GraphModule, calls: Sequence[Tensors]) -> list[Tensors]:
 
 def state_of(module: GraphModule) -> list[torch.Tensor]:
     """The tensors that a run of the graph may change."""
-    return [graphs.attribute(module, node) for node in graphs.mutated_roots(module) if node.op == "get_attr"]
+    return [queries.attribute(module, node) for node in queries.mutated_roots(module) if node.op == "get_attr"]
 
 
 @contextlib.contextmanager
 def restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    saved = [(tensor, tensor._version, tensor.detach().clone()) for tensor in tensors]
+    saved = [(tensor, write_count(tensor), tensor.detach().clone()) for tensor in tensors]
     try:
         yield
     finally:
         with torch.no_grad():
             for tensor, version, before in saved:
-                if tensor._version != version:
+                if write_count(tensor) != version:
                     tensor.copy_(before)
 
 
@@ -149,7 +166,7 @@ def _take_ownership(module: GraphModule) -> list[torch.Tensor]:
     """Replace the constants that a function closed over with copies, and return the originals."""
     originals = []
     for node in module.graph.find_nodes(op="get_attr"):
-        tensor = graphs.attribute(module, node)
+        tensor = queries.attribute(module, node)
         if not isinstance(tensor, torch.Tensor):
             continue
         if tensor.dtype == torch.float64 and tensor.dim() > 0 and node.users:
@@ -165,9 +182,9 @@ def _take_ownership(module: GraphModule) -> list[torch.Tensor]:
 def _folds(constant: Node) -> bool:
     """Whether torchao will fold a BatchNorm into this weight or bias, which it can do only to a parameter."""
     return any(
-        graphs.op_name(op.target).startswith(graphs.WEIGHTED)
+        queries.op_name(op.target).startswith(queries.WEIGHTED)
         and constant in op.args[1:]
-        and any("batch_norm" in graphs.op_name(user.target) for user in op.users)
+        and any("batch_norm" in queries.op_name(user.target) for user in op.users)
         for op in constant.users
     )
 
@@ -177,10 +194,10 @@ def _write_state_last(module: GraphModule, example: Tensors, dims: tuple[Any, ..
 
     The quantizer mishandles them in place. Writes to inputs are dropped: no runner hands an input back.
     """
-    for node in graphs.mutated_roots(module):
+    for node in queries.mutated_roots(module):
         if node.op == "get_attr":  # a function's closure gives constants, and only buffers may change
             owner, _, name = str(node.target).rpartition(".")
-            tensor = graphs.attribute(module, node)
+            tensor = queries.attribute(module, node)
             delattr(module.get_submodule(owner), name)
             module.get_submodule(owner).register_buffer(name, tensor.detach())
     try:
@@ -200,10 +217,10 @@ def _write_state_last(module: GraphModule, example: Tensors, dims: tuple[Any, ..
 
 def _refuse_training_mode(module: GraphModule) -> None:
     for node in module.graph.nodes:
-        name, given = graphs.op_name(node.target), graphs.arguments(node)
+        name, given = queries.op_name(node.target), queries.arguments(node)
         drops = ("dropout" in name and given.get("train") and given.get("p")) or given.get("dropout_p")
         tracks = "batch_norm" in name and given.get("training") and given.get("running_mean") is not None
         if drops or tracks:
-            where = graphs.module_path(node) or "the module"
+            where = queries.module_path(node) or "the module"
             kind = "dropout" if drops else "BatchNorm"
             raise InputError(f"{where} has {kind} in training mode, so no two runs agree. Call .eval() on the model.")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_qnn import Close, Cosine, InputError, Sqnr, Steps
-from pytest_qnn.accuracy.defaults import Scale
+from pytest_qnn.accuracy.defaults import Tolerances
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.explain import compare
 from pytest_qnn.accuracy.verdict import Expectation, refuse_vacuous_checks
@@ -19,10 +19,10 @@ def cases(draw):
     exact = torch.randn(draw(st.integers(32, 4000)), generator=generator) * 10 ** draw(st.floats(-3, 3))
     bits, depth = draw(st.sampled_from([8, 16, None])), draw(st.integers(1, 2000))
     if bits is None:
-        return Expectation([(exact,)], None, [], Scale(None, None, depth)), exact.half().float()
+        return Expectation([(exact,)], None, [], Tolerances(None, None, depth)), exact.half().float()
     step = float(exact.max() - exact.min()) / (2**bits - 1)
     rounded = (exact / step).round() * step
-    scale = Scale(bits, draw(st.sampled_from([None, 2, 4, 8])), depth)
+    scale = Tolerances(bits, draw(st.sampled_from([None, 2, 4, 8])), depth)
     return Expectation([(exact,)], [(rounded,)], [step], scale), rounded
 
 
@@ -68,27 +68,27 @@ def test_a_fitted_check_passes(case, check, noise):
 @given(st.lists(st.integers(-(2**31), 2**31 - 2), min_size=1, max_size=20), st.sampled_from([(), (Sqnr(1),)]))
 def test_integers_are_exact_whatever_the_check(values, checks):
     exact = torch.tensor(values)
-    expectation = Expectation([(exact,)], [(exact,)], [None], Scale(8, 8, 500), checks)
+    expectation = Expectation([(exact,)], [(exact,)], [None], Tolerances(8, 8, 500), checks)
     assert mismatch(expectation, exact) is None
     assert mismatch(expectation, exact + (torch.arange(len(exact)) == 0)).blame == "backend"
 
 
 def test_count_shape_and_dtype():
     exact = torch.ones(2, 3)
-    expectation = Expectation([(exact,)], None, [], Scale(None, None, 1))
+    expectation = Expectation([(exact,)], None, [], Tolerances(None, None, 1))
     assert "returned 2 outputs" in compare(expectation, [(exact, exact)])[1].message
     assert "float32[3, 2] on the target" in mismatch(expectation, exact.t()).message
     assert "float16[2, 3] on the target" in mismatch(expectation, exact.half()).message
 
 
 def test_an_all_zero_reference_wants_zeros():
-    expectation = Expectation([(torch.zeros(4),)], None, [], Scale(None, None, 1))
+    expectation = Expectation([(torch.zeros(4),)], None, [], Tolerances(None, None, 1))
     assert mismatch(expectation, torch.zeros(4)) is None
     assert mismatch(expectation, torch.full((4,), 1e-3))
 
 
 def test_a_step_so_coarse_that_zeros_are_near_blames_quantization():
-    expectation = Expectation([(torch.full((8,), 0.1),)], [(torch.zeros(8),)], [1.0], Scale(8, None, 1))
+    expectation = Expectation([(torch.full((8,), 0.1),)], [(torch.zeros(8),)], [1.0], Tolerances(8, None, 1))
     assert mismatch(expectation, torch.zeros(8)).blame == "quantization"
 
 
@@ -96,4 +96,4 @@ def test_a_step_so_coarse_that_zeros_are_near_blames_quantization():
 def test_a_check_that_zeros_pass_is_refused(check):
     exact = torch.linspace(-1, 1, 9)
     with pytest.raises(InputError, match="zeros would pass"):
-        refuse_vacuous_checks(Expectation([(exact,)], [(exact,)], [2 / 255], Scale(8, None, 1), (check,)))
+        refuse_vacuous_checks(Expectation([(exact,)], [(exact,)], [2 / 255], Tolerances(8, None, 1), (check,)))

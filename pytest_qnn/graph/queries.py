@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils import _pytree as pytree
 
-TorchOp = torch._ops.OpOverload | torch._ops.OpOverloadPacket
+from pytest_qnn.compat.internals import TorchOp, pytree, schema_of
+
 WEIGHTED = ("aten.conv", "aten.linear")
 
 
@@ -71,7 +71,7 @@ def attribute(module: GraphModule, node: Node) -> Any:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An op's arguments by the names in its schema."""
-    schema = _schema(node)
+    schema = schema_of(node.target)
     names = [argument.name for argument in schema.arguments] if schema else []
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
@@ -80,7 +80,7 @@ def mutated_roots(module: GraphModule) -> set[Node]:
     """The inputs and attributes that the graph writes to, directly or through a view."""
     roots = set()
     for node in module.graph.nodes:
-        if getattr(_schema(node), "is_mutable", False):
+        if getattr(schema_of(node.target), "is_mutable", False):
             written = node
             while written.all_input_nodes and _aliases_its_input(written):
                 written = written.all_input_nodes[0]
@@ -90,13 +90,8 @@ def mutated_roots(module: GraphModule) -> set[Node]:
 
 
 def _aliases_its_input(node: Node) -> bool:
-    schema = _schema(node)
+    schema = schema_of(node.target)
     return node.target is operator.getitem or bool(schema and schema.arguments[0].alias_info)
-
-
-def _schema(node: Node) -> Any:
-    packet = isinstance(node.target, torch._ops.OpOverloadPacket)
-    return getattr(getattr(node.target, "default", None) if packet else node.target, "_schema", None)
 
 
 def quantized_bits(node: Node) -> int:

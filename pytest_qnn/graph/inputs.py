@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from pytest_qnn.compat.internals import pytree
 from pytest_qnn.errors import InputError
-from pytest_qnn.tensors import Tensors, dense_copy, describe
+from pytest_qnn.graph.tensors import Tensors, dense_copy, describe
 
 _INT32 = torch.iinfo(torch.int32)
 _SCALARS = (type(None), bool, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -5,8 +5,8 @@ import torch
 
 from pytest_qnn import OutputMismatch, Steps
 from pytest_qnn.accuracy.parts import label_parts
-from pytest_qnn.toolchain.capture import capture
-from pytest_qnn.toolchain.inputs import Signature
+from pytest_qnn.graph.capture import capture
+from pytest_qnn.graph.inputs import Signature
 from tests.helpers import on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator

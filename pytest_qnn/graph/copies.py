@@ -9,10 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
+from pytest_qnn.compat.internals import adopt
+from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import InputError, summarize
-from pytest_qnn.tensors import dense_copy
-from pytest_qnn.toolchain.loading import quiet
+from pytest_qnn.graph.tensors import dense_copy
 
 
 class _Closure(torch.nn.Module):
@@ -21,7 +23,7 @@ class _Closure(torch.nn.Module):
     def __init__(self, function: Callable[..., Any], modules: dict[str, torch.nn.Module]) -> None:
         super().__init__()
         self._function = function
-        self._modules.update(modules)
+        adopt(self, modules)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
@@ -81,3 +83,9 @@ def _with_copied_modules(function: Callable[..., Any]) -> Callable[..., Any]:
         rebuilt = types.FunctionType(code, scope, function.__name__, function.__defaults__, tuple(cells.values()))
         rebuilt.__kwdefaults__ = function.__kwdefaults__
     return _Closure(rebuilt, modules) if modules else function
+
+
+def copy_graph(module: GraphModule) -> GraphModule:
+    """A graph that may be rewritten freely. It shares its tensors, which passes replace and do not write to."""
+    with quiet():
+        return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})

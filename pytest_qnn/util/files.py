@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 import os
@@ -50,9 +49,10 @@ def read_bytes(path: Path, what: str) -> bytes:
 
 def read_text(path: Path, what: str) -> str:
     """The text of a file as any editor saves it: UTF-8 or UTF-16, with or without a BOM, any line ending."""
-    data = read_bytes(path, what)
+    import webencodings
+
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text: str = webencodings.decode(read_bytes(path, what), "utf-8", errors="strict")[0]
         if "\0" in text:
             raise UnicodeError
     except UnicodeError:
@@ -69,7 +69,7 @@ def write_document(path: Path, kind: str, version: int, content: dict[str, Any])
 def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
     """Read what `write_document` wrote, refusing other formats and later versions."""
     try:
-        document = json.loads(read_text(path, f"{kind} file"), parse_constant=_refuse_constant)
+        document = json.loads(read_bytes(path, f"{kind} file"), parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}. Restore it, or make it again.") from None
     if not isinstance(document, dict) or document.get("format") != f"pytest-qnn {kind}":

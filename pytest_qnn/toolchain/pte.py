@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.flatbuffer import Buffer, Damaged, Table
 from pytest_qnn.socs import SOCS, Soc
+from pytest_qnn.util.flatbuffer import Buffer, Damaged, Table
 
 # ExecuTorch's ScalarType: torch's name for it, and its size in bytes.
 SCALAR_TYPES = {

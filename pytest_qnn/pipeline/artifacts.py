@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 
 from pytest_qnn.accuracy import checks
-from pytest_qnn.accuracy.defaults import Scale
+from pytest_qnn.accuracy.defaults import Tolerances
 from pytest_qnn.accuracy.verdict import Expectation, judge
 from pytest_qnn.errors import InputError, QnnError, summarize
-from pytest_qnn.files import read_document, write_document
-from pytest_qnn.records import Program, Record, plain
+from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.records import Program, plain
 from pytest_qnn.targets.base import Execution
-from pytest_qnn.tensors import Tensors
+from pytest_qnn.util.files import read_document, write_document
 
 CASE_FILE = "case.json"
 _VERSION = 1
@@ -25,10 +25,11 @@ _CHECKS = {kind.__name__: kind for kind in (checks.Steps, checks.Sqnr, checks.Co
 
 
 @dataclass
-class Evidence:
-    """Whatever an attempt has made so far."""
+class Artifacts:
+    """The files of a failure. Each is kept if the attempt got far enough to make it."""
 
-    record: Record
+    soc: str
+    precision: str
     method: str = "forward"
     calls: Sequence[Tensors] = ()
     program: Program | None = None
@@ -40,7 +41,7 @@ class Evidence:
         if (folder / CASE_FILE).exists():  # ours, from an earlier run
             shutil.rmtree(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        case = {"soc": self.record.soc, "precision": self.record.precision, "method": self.method}
+        case = {"soc": self.soc, "precision": self.precision, "method": self.method}
         write_document(folder / CASE_FILE, "case", _VERSION, plain(case | {"verdict": self._verdict()}))
         logs = [item.log for item in (self.program, self.execution, error) if item]
         files = {"error.txt": error.message + "\n", "log.txt": "".join(dict.fromkeys(logs))}
@@ -65,7 +66,7 @@ class Evidence:
             "outputs": len(expectation.floats[0]),
             "quantized": expectation.quantized is not None,
             "steps": expectation.steps,
-            "scale": expectation.scale,
+            "scale": expectation.tolerances,
             "parts": bool(expectation.parts),
             "checks": [{"kind": type(check).__name__, **dataclasses.asdict(check)} for check in expectation.checks],
         }
@@ -85,7 +86,7 @@ def read_case(folder: Path) -> tuple[str, Expectation | None]:
 
         explicit = tuple(_CHECKS[check.pop("kind")](**check) for check in verdict["checks"])
         quantized = load("quantized") if verdict["quantized"] else None
-        scale, parts = Scale(**verdict["scale"]), load("parts") if verdict["parts"] else ()
+        scale, parts = Tolerances(**verdict["scale"]), load("parts") if verdict["parts"] else ()
         expectation = Expectation(load("float"), quantized, verdict["steps"], scale, explicit, parts)
         judge(expectation, expectation.floats)  # uses every field, so that a bad one shows here
         return case["method"], expectation

@@ -1,0 +1,1 @@
+"""Modules as FX graphs: torch alone, and no QNN."""

@@ -1,0 +1,25 @@
+"""Where in the user's code a node came from."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from importlib import resources
+from pathlib import Path
+
+from torch.fx import Node
+
+_FRAME = re.compile(r'File "([^"<]+)", line ([0-9]+)')
+_NOT_THE_USERS = tuple(f"{resources.files(package)}{os.sep}" for package in ("torch", "pytest_qnn"))
+
+
+def location(node: Node, model: object) -> str:
+    """ "file.py:12", of the innermost frame that is the user's; empty if there is none."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    if code := getattr(inspect.unwrap(getattr(model, "forward", model)), "__code__", None):  # type: ignore[arg-type]
+        frames.insert(0, (code.co_filename, code.co_firstlineno))
+    for file, line in reversed(frames):
+        if not file.startswith(_NOT_THE_USERS):
+            return f"{os.path.relpath(file) if Path(file).is_relative_to(Path.cwd()) else file}:{line}"
+    return ""

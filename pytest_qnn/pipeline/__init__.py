@@ -1,0 +1,1 @@
+"""The five stages, and what strings them together. It knows no pytest."""

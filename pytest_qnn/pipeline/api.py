@@ -1,0 +1,393 @@
+"""`Pipeline`: the stages in a row, and one at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from torch.fx import GraphModule
+
+from pytest_qnn.accuracy.checks import as_checks
+from pytest_qnn.accuracy.explain import Verdict
+from pytest_qnn.accuracy.references import expect
+from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn.diagnosis import Subject, diagnose
+from pytest_qnn.errors import InputError, NothingRuns, OutputMismatch, QnnError, QuantizeError
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.capture import check_state_is_captured, run_eagerly
+from pytest_qnn.graph.inputs import Signature, inputs_to_lower
+from pytest_qnn.pipeline import arguments as types
+from pytest_qnn.pipeline.context import Context
+from pytest_qnn.pipeline.inquiry import Variants, tell_if_unrepeatable
+from pytest_qnn.pipeline.stages import Stages
+from pytest_qnn.precision import PrecisionName
+from pytest_qnn.records import Program, Result
+from pytest_qnn.settings import FIELDS
+from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.toolchain import lowered, quantize, widths
+from pytest_qnn.toolchain.delegation import named_ops
+from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
+from pytest_qnn.toolchain.pte import read_method
+from pytest_qnn.util.files import read_bytes
+
+
+class Pipeline:
+    """`export_and_verify`, and its stages one at a time, for one SoC. Under pytest, use the `qnn_pipeline` fixture.
+
+    Args:
+        soc: A SoC's name, such as "SM8750", or an HTP version, such as "v79".
+        **settings: The flags' names as keywords, such as `device="..."`.
+    """
+
+    def __init__(
+        self, soc: str, *, _context: Context | None = None, **settings: Unpack[types.PipelineSettings]
+    ) -> None:
+        self._context = _context or Context.standalone(soc, settings)
+
+    def close(self) -> None:
+        """End the helper processes. They also end with this process."""
+        self._context.session.close()
+
+    def export_and_verify(
+        self,
+        module: types.Model,
+        inputs: types.Inputs,
+        kwargs: types.Keywords | None = None,
+        *,
+        precision: PrecisionName | None = None,
+        calibration: Iterable[types.Inputs] | None = None,
+        check: types.Checks | None = None,
+        allow_cpu: types.Ops = (),
+        allow_float: types.Ops = (),
+        per_channel: bool = True,
+        block_size: int = 32,
+        observer: types.Observer | None = None,
+        quantizer: types.QuantizerOrHook | None = None,
+        compiler_options: types.Keywords | None = None,
+        lowering_options: types.Keywords | None = None,
+        dynamic_shapes: types.DynamicShapes | None = None,
+        more_inputs: Iterable[types.Inputs] = (),
+        max_latency_ms: float | None = None,
+        **settings: Unpack[types.CallSettings],
+    ) -> Result:
+        """Quantize, lower and run `module`, and fail unless its output is right.
+
+        Args:
+            module: An `nn.Module` in eval mode, or any function. It is not changed.
+            inputs: A tensor, a tuple of arguments or a mapping of keywords. Values other than tensors are compiled in.
+            kwargs: Keyword arguments beside positional `inputs`.
+            precision: By default the test's `qnn_precision`, or else "8a8w".
+            calibration: Batches, each laid out like `inputs`. By default, the inputs themselves.
+            check: Explicit checks, such as `Sqnr(40)`, in place of the default verdict.
+            allow_cpu: Ops that may stay on the CPU, such as `{"aten.embedding.default"}`.
+            allow_float: Ops that the quantizer may leave in float.
+            per_channel: Whether weights are quantized per channel, or else per tensor.
+            block_size: Input channels per block, for "16a4w_block".
+            observer: A torchao observer class for activations.
+            quantizer: A quantizer in place of the backend's, or a function that adjusts the backend's.
+            compiler_options: Keywords of ExecuTorch's two `generate_*_compiler_spec` functions, and `more_socs`.
+            lowering_options: Keywords of ExecuTorch's `to_edge_transform_and_lower_to_qnn`.
+            dynamic_shapes: As for `torch.export`.
+            more_inputs: Further calls to the same loaded program, whose state carries over.
+            max_latency_ms: A budget for the median latency. It applies on devices only.
+            **settings: Per-test settings, such as `timeout=60`.
+
+        Returns:
+            The outputs, the figures and the program.
+
+        Raises:
+            QnnError: Its subclass names the stage that failed.
+
+        Example:
+            export_and_verify(nn.Conv2d(3, 4, 3), torch.randn(1, 3, 8, 8), precision="16a8w")
+        """
+        __tracebackhide__ = True
+        with self._context.stages(precision, settings, whole=True) as stages:
+            started, checks, on_cpu = time.monotonic(), as_checks(check), named_ops(allow_cpu)
+            signature = Signature(inputs, kwargs)
+            dims = signature.dynamic_dims(module, dynamic_shapes)
+            calls = signature.calls(more_inputs, same_shapes=dims is None)
+            config = _config(stages, per_channel, block_size, observer, quantizer, calibration=calibration)
+            config = config.for_several_batches() if calibration is not None or len(calls) > 1 else config
+            compiler = CompilerConfig(stages.soc, stages.precision, compiler_options or {})
+            stages.attempt.called(calls)
+
+            captured = stages.capture(module, signature, calls, dims)
+            check_state_is_captured(captured)
+            quantized = stages.quantize(captured, config, on_cpu | named_ops(allow_float))
+            expectation = expect(captured.eager, quantized.graph, calls, stages.precision, checks)
+            stages.attempt.expected(expectation)
+            source = LoweringInput.of(quantized, lowering_options or {})
+            program = stages.lower(source, compiler, on_cpu)
+
+            def search(mismatch: OutputMismatch, verdict: Verdict, job: Job) -> None:
+                subject = Subject(quantized, expectation, verdict, Variants(stages, source, compiler, job).run)
+                # After a cache hit, the test's time says nothing about what a lowering costs.
+                at_least = stages.settings.timeout if program.cached else None
+                with stages.progress("looking for the culprit"):
+                    stages.attempt.attach(diagnose(mismatch, subject, time.monotonic() - started, at_least))
+
+            job = stages.job(program, "forward", calls, expectation.floats)
+            result = _unrun(stages, program, queries.op_names(captured.graph))
+            return self._run_and_judge(stages, result, job, expectation, captured.eager[0], max_latency_ms, search)
+
+    def prepare(
+        self,
+        module: types.Model,
+        inputs: types.Inputs,
+        kwargs: types.Keywords | None = None,
+        *,
+        precision: PrecisionName | None = None,
+        per_channel: bool = True,
+        block_size: int = 32,
+        observer: types.Observer | None = None,
+        quantizer: types.QuantizerOrHook | None = None,
+        qat: bool = False,
+    ) -> GraphModule:
+        """Capture `module`, and insert observers.
+
+        Args:
+            module, inputs, kwargs, precision, per_channel, block_size, observer, quantizer: As for `export_and_verify`.
+            qat: Insert fake quantization instead, for training.
+
+        Returns:
+            A copy that takes the input tensors alone, and returns a flat tuple.
+        """
+        __tracebackhide__ = True
+        with self._context.stages(precision) as stages:
+            captured = stages.capture(module, Signature(inputs, kwargs), calls=(), training=qat)
+            config = _config(stages, per_channel, block_size, observer, quantizer, qat=qat)
+            return quantize.prepare(captured.graph, config if qat else config.for_several_batches())
+
+    def quantize(
+        self, prepared: GraphModule, calibration: Iterable[types.Inputs] = (), *, allow_float: types.Ops = ()
+    ) -> GraphModule:
+        """Calibrate a prepared module and convert it. It warns if ops stay in float.
+
+        Args:
+            prepared: What `prepare` returned.
+            calibration: Batches of flat tensors. None are needed if the module has seen data already.
+            allow_float: Ops that may stay in float without a warning.
+
+        Returns:
+            The fake-quantized module.
+        """
+        __tracebackhide__ = True
+        asked = quantize.prepared_for(prepared)
+        with self._context.stages(asked and asked.precision) as stages:
+            if not isinstance(prepared, GraphModule):
+                raise InputError(f"cannot quantize a {type(prepared).__name__}. Pass what prepare() returned.")
+            example = [torch.ones(x.shape, dtype=x.dtype) for x in queries.inputs(prepared)]
+            graph = quantize.convert(prepared, Signature(example).calibration(calibration, same_shapes=True))
+        try:
+            if asked:
+                widths.check_quantized(graph, stages.precision, custom=asked.custom, allow_float=named_ops(allow_float))
+        except QuantizeError as error:
+            warnings.warn(error.message, stacklevel=2)
+        return graph
+
+    def lower(
+        self,
+        module: types.Lowerable | Mapping[str, types.Lowerable],
+        inputs: types.Inputs | None = None,
+        *,
+        precision: PrecisionName | None = None,
+        allow_cpu: types.Ops = (),
+        compiler_options: types.Keywords | None = None,
+        lowering_options: types.Keywords | None = None,
+    ) -> Program:
+        """Lower a module as it is, without quantizing it.
+
+        Args:
+            module: An `nn.Module` or an `ExportedProgram`. A dict of them gives a method for each key.
+            inputs: Its positional inputs, or a dict of them by method.
+            precision: What the module was prepared for, or "fp16".
+            allow_cpu, compiler_options, lowering_options: As for `export_and_verify`.
+        """
+        __tracebackhide__ = True
+        with self._context.stages(precision) as stages:
+            source = LoweringInput(module, inputs_to_lower(module, inputs), lowering_options or {})
+            compiler = CompilerConfig(stages.soc, stages.precision, compiler_options or {})
+            program = stages.lower(source, compiler, named_ops(allow_cpu))
+            widths.check_program(program, stages.precision)
+            return program
+
+    def lower_with(
+        self,
+        recipe: Callable[[list[Any]], object],
+        *,
+        precision: PrecisionName | None = None,
+        allow_cpu: types.Ops = (),
+        compiler_options: types.Keywords | None = None,
+    ) -> Program:
+        """Lower with your own code, in a child process.
+
+        Args:
+            recipe: It is given the compiler specs, and returns a program manager or a `.pte`'s bytes.
+            precision, allow_cpu, compiler_options: As for `lower`.
+        """
+        __tracebackhide__ = True
+        with self._context.stages(precision) as stages:
+            compiler = CompilerConfig(stages.soc, stages.precision, compiler_options or {})
+            program = stages.lower(recipe, compiler, named_ops(allow_cpu))
+            widths.check_program(program, stages.precision)
+            return program
+
+    def verify(
+        self,
+        program: types.Runnable,
+        module: types.Model,
+        inputs: types.Inputs,
+        kwargs: types.Keywords | None = None,
+        *,
+        quantized: GraphModule | None = None,
+        method: str = "forward",
+        precision: PrecisionName | None = None,
+        check: types.Checks | None = None,
+        allow_cpu: types.Ops = (),
+        more_inputs: Iterable[types.Inputs] = (),
+        max_latency_ms: float | None = None,
+        **settings: Unpack[types.CallSettings],
+    ) -> Result:
+        """Run a program, and fail unless its output matches the module's.
+
+        Args:
+            program: A `Program`, a program manager, or a `.pte` by path or as bytes.
+            module: The float module.
+            quantized: What `quantize` returned. Without it, only the lower floor against float applies.
+            method: The method to run.
+            precision: By default a `Program`'s own. A `.pte` does not name its precision.
+            inputs, kwargs, check, allow_cpu, more_inputs, max_latency_ms, **settings: As for `export_and_verify`.
+        """
+        __tracebackhide__ = True
+        given = program if isinstance(program, Program) else _pte_of(program)
+        # A .pte does not name its precision, and an fp16 one must not be judged by a quantized one's floor.
+        if isinstance(given, bytes) and not precision and quantized is None and read_method(given, method).fp16:
+            precision = "fp16"
+        with self._context.stages(precision or getattr(given, "precision", None), settings, whole=True) as stages:
+            signature = Signature(inputs, kwargs)
+            calls = signature.calls(more_inputs, same_shapes=False)
+            stages.attempt.called(calls, method)
+            program = _adopt(stages, given, allow_cpu)
+            widths.check_program(program, stages.precision, method)
+            if quantized is not None:
+                widths.check_module(quantized, stages.precision)
+            graph: GraphModule | None
+            try:
+                captured = stages.capture(module, signature, calls)
+                eager, graph, ops = captured.eager, quantized or captured.graph, queries.op_names(captured.graph)
+            except QnnError:  # the reference need not be exportable
+                eager, graph, ops = run_eagerly(module, signature, calls), quantized, ()
+            expectation = expect(eager, graph, calls, stages.precision, as_checks(check))
+            stages.attempt.expected(expectation)
+            job = stages.job(program, method, calls, expectation.floats)
+            return self._run_and_judge(stages, _unrun(stages, program, ops), job, expectation, eager[0], max_latency_ms)
+
+    def run(
+        self, program: Program, inputs: types.Inputs, *, method: str = "forward", debug_buffer_size: int = 0
+    ) -> Execution:
+        """Run a program once and judge nothing, for outputs that have no reference, or to see its log or tensors.
+
+        Args:
+            program: What `lower` returned, or a Result's `program`.
+            inputs: The input tensors.
+            method: The method to run.
+            debug_buffer_size: Bytes for the tensors of a program that was lowered with `dump_intermediate_outputs`.
+
+        Returns:
+            `outputs` for each call, `log`, `etdump` and `debug_buffer`.
+        """
+        __tracebackhide__ = True
+        if not isinstance(program, Program):
+            raise InputError(f"run takes a Program, not {type(program).__name__}. For a .pte, use verify().")
+        with self._context.stages(program.precision, whole=True) as stages:
+            calls = [Signature(inputs).example]
+            stages.attempt.called(calls, method)
+            _adopt(stages, program, ())
+            if stages.settings.compile_only:
+                raise NothingRuns("--qnn-compile-only runs nothing, and this test needs a run")
+            job = dataclasses.replace(stages.job(program, method, calls), debug_buffer_size=debug_buffer_size)
+            execution = stages.run(job)
+            stages.profile(job, None)
+            return execution
+
+    def _run_and_judge(
+        self,
+        stages: Stages,
+        result: Result,
+        job: Job,
+        expectation: Expectation,
+        leaves: Sequence[Any],
+        max_latency_ms: float | None,
+        search: Callable[[OutputMismatch, Verdict, Job], None] | None = None,
+    ) -> Result:
+        __tracebackhide__ = True
+        if stages.settings.compile_only:
+            return result
+        execution = stages.run(job)
+        verdict = stages.judge(expectation, execution)
+        result = dataclasses.replace(result, accuracy=verdict.accuracy, device=execution.device)
+        if mismatch := verdict.mismatch:
+            mismatch.result = dataclasses.replace(result, outputs=execution.outputs[0])
+            if not self._context.recorder.expects(mismatch, stages.precision.name):
+                tell_if_unrepeatable(mismatch, stages, job, execution)
+                if search and not stages.settings.no_diagnosis:
+                    search(mismatch, verdict, job)
+            raise mismatch
+        # Python scalars and None are constants of the program, and keep their places among the tensors.
+        tensors = iter(execution.outputs[0])
+        outputs = tuple(next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
+        return dataclasses.replace(result, outputs=outputs, profile=stages.profile(job, max_latency_ms))
+
+
+def export_and_verify(
+    module: types.Model,
+    inputs: types.Inputs,
+    kwargs: types.Keywords | None = None,
+    *,
+    soc: str,
+    **options: Unpack[types.OptionsAndSettings],
+) -> Result:
+    """`Pipeline.export_and_verify` without pytest.
+
+    Args:
+        module, inputs, kwargs: As for `Pipeline.export_and_verify`.
+        soc: A SoC's name, such as "SM8750".
+        **options: That method's other arguments, and settings such as `device`.
+    """
+    rest: dict[str, Any] = dict(options)
+    settings = {name: rest.pop(name) for name in FIELDS if name in rest and name != "precision"}
+    with contextlib.closing(Pipeline(soc, **settings)) as pipeline:
+        return pipeline.export_and_verify(module, inputs, kwargs, **rest)
+
+
+def _config(stages: Stages, *options: Any, **more: Any) -> quantize.QuantConfig:
+    more["speed_up"] = not stages.settings.no_speedups
+    return quantize.QuantConfig(stages.soc, stages.precision, *options, **more)
+
+
+def _pte_of(program: object) -> bytes:
+    pte = read_bytes(Path(program), "program") if isinstance(program, str | os.PathLike) else program
+    if not isinstance(pte := getattr(pte, "buffer", pte), bytes):
+        raise InputError(f"cannot run a {type(program).__name__}. Pass a Program, or call to_executorch() first.")
+    return pte
+
+
+def _adopt(stages: Stages, program: Program | bytes, allow_cpu: types.Ops) -> Program:
+    """A Program's CPU ops were accepted when it was lowered. Another SoC's program is refused."""
+    if isinstance(program, bytes):
+        return stages.accept(lowered.describe_pte(program, stages.soc, stages.precision.name), named_ops(allow_cpu))
+    lowered.describe_pte(program.pte, stages.soc, stages.precision.name)
+    return stages.accept(program, program.cpu_ops)
+
+
+def _unrun(stages: Stages, program: Program, ops: tuple[str, ...]) -> Result:
+    where = (stages.soc, stages.precision.name, stages.settings.target)
+    return Result((), *where, program.partitions, program.cpu_ops, None, None, program, ops)

@@ -1,0 +1,117 @@
+"""What a test should remember. The stages write here and never read."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn.errors import QnnError, UnsupportedPrecision
+from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.pipeline.artifacts import Artifacts
+from pytest_qnn.precision import Precision
+from pytest_qnn.profiling.baseline import Comparison
+from pytest_qnn.records import Accuracy, Profile, Program, Record
+from pytest_qnn.settings import TargetName
+from pytest_qnn.socs import Soc
+from pytest_qnn.targets.base import Execution
+
+
+class Attempt:
+    """One module's pass through the stages: its record, and the files to keep should it fail."""
+
+    def __init__(self, record: Record, artifacts: Artifacts) -> None:
+        self._record, self._artifacts = record, artifacts
+
+    def called(self, calls: Sequence[Tensors], method: str = "forward") -> None:
+        self._artifacts.calls, self._artifacts.method = calls, method
+
+    def captured(self, ops: tuple[str, ...]) -> None:
+        self._record.ops = ops
+
+    def expected(self, expectation: Expectation) -> None:
+        self._artifacts.expectation = expectation
+        self._record.check = "; ".join(f"{c!r}{c.reason and ': '}{c.reason}" for c in expectation.checks) or None
+
+    def lowered(self, program: Program) -> None:
+        record, self._artifacts.program = self._record, program
+        record.partitions, record.cpu_ops, record.cached = program.partitions, program.cpu_ops, program.cached
+
+    def executed(self, execution: Execution) -> None:
+        self._artifacts.execution = execution
+        self._record.device, self._record.host_cpu = execution.device, execution.host_cpu
+
+    def judged(self, accuracy: Accuracy | None) -> None:
+        self._record.accuracy = accuracy
+
+    def profiled(self, profile: Profile, comparison: Comparison | None) -> None:
+        self._record.profile = profile
+        if comparison:
+            self._record.baseline, self._record.compared = comparison.text, comparison.slower is not None
+
+    def attach(self, files: Mapping[str, bytes]) -> None:
+        self._artifacts.extra_files |= files
+
+
+@dataclass
+class Recorder:
+    """The records of one test, or of one script's Pipeline."""
+
+    name: str = ""
+    folder: Path | None = None
+    rerun: str | None = None
+    on_start: Callable[[str], None] = lambda _: None  # is given each attempt's precision
+    expects: Callable[[QnnError, str], bool] = lambda *_: False  # whether this error, at this precision, is known
+    records: list[Record] = field(default_factory=list)
+    lowered: Record | None = None  # of the latest stage that only made a program
+    _reported: int = 0
+
+    @property
+    def next_name(self) -> str:
+        return f"{self.name} #{len(self.records) + 1}" if self.records else self.name
+
+    def unreported(self) -> list[Record]:
+        """The records made since the last call. With subtests, one test has several reports."""
+        fresh, self._reported = self.records[self._reported :], len(self.records)
+        return fresh
+
+    @contextlib.contextmanager
+    def attempt(self, soc: Soc, precision: Precision, target: TargetName, *, whole: bool) -> Iterator[Attempt]:
+        """An attempt that is not `whole` is a stage run by itself, and leaves no record unless it fails."""
+        __tracebackhide__ = True
+        record, artifacts = Record(soc.name, precision.name, target, self.next_name), Artifacts(soc, precision.name)
+        if reason := precision.missing_on(soc):
+            record.stage = UnsupportedPrecision.stage
+            self.records.append(record)
+            raise UnsupportedPrecision(reason)
+        self.on_start(precision.name)
+        try:
+            with torch.inference_mode(False):  # export and lowering cannot work with inference tensors
+                yield Attempt(record, artifacts)
+        except QnnError as error:
+            record.stage = error.stage
+            machine = f" {record.device}" if record.device else f" on {record.host_cpu}" if record.host_cpu else ""
+            error.where = f"{soc}, {precision.name}, {target}{machine}"
+            error.precision, error.rerun = precision.name, self.rerun
+            if self.folder and not self.expects(error, precision.name):
+                self._keep(record, artifacts, error, self.folder)
+            self.records.append(record)
+            raise
+        if whole:
+            self.records.append(record)
+        elif artifacts.program:
+            self.lowered = record
+
+    def _keep(self, record: Record, artifacts: Artifacts, error: QnnError, folder: Path) -> None:
+        if earlier := sum(each.artifacts is not None for each in self.records):
+            folder = folder.with_name(f"{folder.name}-{earlier + 1}")
+        try:
+            artifacts.save(folder, error)
+        except (OSError, RuntimeError) as problem:  # torch.save raises RuntimeError on a full disk
+            error.message += f"\nIts files could not be kept in {folder}: {problem}. Set --qnn-artifacts-dir."
+        else:
+            error.artifacts, record.artifacts = folder, str(folder)

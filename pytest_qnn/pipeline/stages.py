@@ -1,0 +1,100 @@
+"""The five stages, each from one frozen value to the next.
+
+capture -> Captured -> quantize -> Quantized -> lower -> Program -> run -> Execution -> judge -> Verdict
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_qnn.accuracy.explain import Verdict, compare
+from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.capture import Captured, capture, run_eagerly
+from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.pipeline.recorder import Attempt
+from pytest_qnn.pipeline.session import Session
+from pytest_qnn.pipeline.timing import hold_to_limits
+from pytest_qnn.precision import Precision
+from pytest_qnn.profiling.baseline import Entry
+from pytest_qnn.records import Profile, Program
+from pytest_qnn.settings import Settings
+from pytest_qnn.socs import Soc
+from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.toolchain import widths
+from pytest_qnn.toolchain.delegation import check_delegated
+from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
+from pytest_qnn.toolchain.pte import read_method
+from pytest_qnn.toolchain.quantize import QuantConfig, Quantized, quantize
+
+Progress = Callable[[str], AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The stages for one SoC at one precision. Each tells `attempt` what it made."""
+
+    soc: Soc
+    precision: Precision
+    settings: Settings
+    session: Session
+    attempt: Attempt
+    progress: Progress
+    baseline: Entry | None
+
+    def capture(
+        self,
+        model: Any,
+        signature: Signature,
+        calls: Sequence[Tensors],
+        dims: tuple[Any, ...] | None = None,
+        *,
+        training: bool = False,
+    ) -> Captured:
+        with self.progress("exporting"):
+            graph, shared = capture(model, signature, dims, training=training, speed_up=not self.settings.no_speedups)
+            captured = Captured(model, signature, dims, calls, graph, run_eagerly(model, signature, calls, shared))
+        self.attempt.captured(queries.op_names(graph))
+        return captured
+
+    def quantize(self, captured: Captured, config: QuantConfig, allow_float: Collection[str]) -> Quantized:
+        with self.progress("quantizing"):
+            quantized = quantize(captured, config)
+        widths.check_quantized(quantized.graph, self.precision, custom=config.custom, allow_float=allow_float)
+        return quantized
+
+    def lower(self, source: LoweringInput | Recipe, compiler: CompilerConfig, allow_cpu: Collection[str]) -> Program:
+        with self.progress("lowering"):
+            return self.accept(self.session.lower(source, compiler, self.settings), allow_cpu)
+
+    def run(self, job: Job) -> Execution:
+        with self.progress(f"running on the {self.settings.target}"):
+            execution = self.session.target.run(job, self.settings)
+        self.attempt.executed(execution)
+        return execution
+
+    def judge(self, expectation: Expectation, execution: Execution) -> Verdict:
+        verdict = compare(expectation, execution.outputs)
+        self.attempt.judged(verdict.accuracy)
+        return verdict
+
+    def accept(self, program: Program, allow_cpu: Collection[str]) -> Program:
+        """The end of `lower`, and all of it for a program that was lowered elsewhere."""
+        self.attempt.lowered(program)
+        check_delegated(program, allow_cpu)
+        return program
+
+    def job(self, program: Program, method: str, calls: Sequence[Tensors], like: Sequence[Tensors] = ()) -> Job:
+        """`like` holds tensors in the shapes of each call's outputs, if they are known."""
+        shapes = [[tensor.shape for tensor in call] for call in like] or None
+        return Job(program.pte, read_method(program.pte, method), calls, self.soc, shapes)
+
+    def profile(self, job: Job, max_latency_ms: float | None) -> Profile | None:
+        with self.progress("profiling"):
+            job = dataclasses.replace(job, debug_buffer_size=0)
+            return hold_to_limits(self.session.target, job, self.settings, self.baseline, max_latency_ms, self.attempt)

@@ -1,0 +1,45 @@
+"""What a test's records amount to: its outcome, its JUnit properties and its section of pytest's report."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+from pytest_qnn.profiling import latency
+from pytest_qnn.records import Outcome, Record, plain
+
+
+def outcome_of_pass(records: list[Record], *, ran: bool) -> Outcome:
+    """A test that passed by expecting a refusal, or without a run, must not read as a working op."""
+    if records and records[-1].stage in ("quantize", "lower", "partition"):
+        return "refused"
+    return "passed" if ran else "compiled"
+
+
+def discard_artifacts(records: list[Record]) -> None:
+    """For a test that expected its errors, and has no use for their folders."""
+    for record in records:
+        if record.artifacts:
+            shutil.rmtree(record.artifacts, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                Path(record.artifacts).parent.rmdir()
+            record.artifacts = None
+
+
+def junit_properties(record: Record, number: int) -> list[tuple[str, Any]]:
+    """Flat values for JUnit. A test's second module gets `qnn.soc.2`, and so on."""
+
+    values = {name: getattr(record, name) for name in ("soc", "target", "precision", "device")}
+    values["sqnr_db"] = record.accuracy and record.accuracy.sqnr_db
+    values |= latency.properties(record.profile) if record.profile else {}
+    suffix = f".{number + 1}" if number else ""
+    return [(f"qnn.{name}{suffix}", plain(value)) for name, value in values.items() if value not in (None, "")]
+
+
+def section(record: Record) -> str:
+
+    lines = [f"accuracy: {record.accuracy}"] if record.accuracy else []
+    lines += [latency.describe(record.profile)] if record.profile else []
+    return "\n".join(lines + ([f"baseline: {record.baseline}"] if record.baseline else []))

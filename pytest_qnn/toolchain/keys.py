@@ -1,0 +1,67 @@
+"""The cache key: a hash of everything that decides what is compiled."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import inspect
+from collections.abc import Iterable
+from pathlib import Path
+
+from pytest_qnn.compat import speedups
+from pytest_qnn.compat.internals import op_builders
+from pytest_qnn.graph.fingerprint import fingerprint, layout
+from pytest_qnn.toolchain import lower, lowered
+from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
+from pytest_qnn.toolchain.sdk import find_sdk, versions
+
+_SOURCE_PACKAGES = ("executorch.exir", "executorch.backends.qualcomm", "executorch.backends.transforms")
+
+
+def source_key(source: LoweringInput) -> str | None:
+    """Calibration and the quantizer count through what they left in the graph: its scales and its weights."""
+    return fingerprint([source.module, layout(source.inputs), sorted(source.all_options.items())])
+
+
+def program_key(graph_key: str | None, compiler: CompilerConfig, toolchain: str) -> str | None:
+    options = sorted(compiler.options.items())
+    return graph_key and fingerprint([graph_key, compiler.soc.name, compiler.precision.name, options, toolchain])
+
+
+@functools.cache
+def toolchain_fingerprint() -> str:
+    """Covers the files of ExecuTorch's lowering, so an edit in a source checkout is a new toolchain."""
+    folders = [Path(path) for name in _SOURCE_PACKAGES for path in importlib.import_module(name).__path__]
+    native = Path(importlib.import_module("executorch.runtime").__path__[0]).parent / "lib"
+    ours = [Path(inspect.getfile(module)) for module in (lower, lowered, speedups)]
+    parts = [hash_tree(folder) for folder in folders]
+    parts += [hash_files([find_sdk().libraries / "libQnnHtp.so", *sorted(native.glob("*qnn*.so")), *ours])]
+    return hashlib.sha256(repr((versions(), parts)).encode()).hexdigest()
+
+
+def builders_are_stock() -> bool:
+    """False once an op builder is registered or patched from outside the backend, where no hash would see it."""
+    from executorch.backends.qualcomm import builders
+
+    files = (getattr(getattr(kind.define_node, "__code__", None), "co_filename", "") for kind in op_builders().values())
+    return all(file.startswith(tuple(builders.__path__)) for file in files)
+
+
+def hash_tree(folder: Path) -> str:
+    files = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix in (".py", ".so", ".fbs", ".yaml")
+        and not {"test", "tests"} & set(path.relative_to(folder).parts)
+    )
+    names = [path.relative_to(folder).as_posix() for path in files]
+    return hashlib.sha256(repr((names, hash_files(files))).encode()).hexdigest()
+
+
+def hash_files(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
