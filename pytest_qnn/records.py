@@ -20,7 +20,8 @@ Outcome = Literal["failed", "xfailed", "passed", "compiled", "refused", "unsuppo
 
 class CpuNode(NamedTuple):
     op: str  # as the edge program names it
-    source: str  # the name of its node in the module that was lowered
+    layer: str  # its submodule's path, in the module that was lowered
+    source: str  # the name of its node there
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import re
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from pytest_qnn.toolchain import lowered, nativelog
 from pytest_qnn.toolchain.delegation import not_delegated
 from pytest_qnn.toolchain.isolate import Child, ChildFailure
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe, compile_program
+
+_M_PERTURB = -6
 
 
 class Lowerer:
@@ -39,14 +42,14 @@ class Lowerer:
 
             def lower(wanted: CompilerConfig) -> dict[str, Any]:
                 with speedups.deferred_code():
-                    return compile_program(edge.lower, wanted)
+                    return _compile(edge.lower, wanted)
 
             self._kept[graph_key] = self._fork(lower)
         return _ask(self._kept[graph_key], compiler, compiler, timeout)
 
     def lower_with(self, recipe: Recipe, compiler: CompilerConfig, timeout: float) -> Program:
         """A user's recipe may print or pickle graphs, so their code is not deferred."""
-        with contextlib.closing(self._fork(lambda _: compile_program(recipe, compiler))) as child:
+        with contextlib.closing(self._fork(lambda _: _compile(recipe, compiler))) as child:
             return _ask(child, None, compiler, timeout)
 
     def close(self) -> None:
@@ -61,6 +64,14 @@ class Lowerer:
         if self._speedups:
             speedups.warm_up()
         return Child(lower, speed_up if self._speedups else None)
+
+
+def _compile(recipe: Recipe, compiler: CompilerConfig) -> dict[str, Any]:
+    if compiler.precision.blockwise:
+        # For block weights the compiler reads heap memory that it never wrote, and a large stale value there spoils
+        # the program. With this, glibc hands out zeros, so that one module always compiles alike.
+        ctypes.CDLL(None).mallopt(_M_PERTURB, 0xFF)
+    return compile_program(recipe, compiler)
 
 
 def _ask(child: Child, request: Any, compiler: CompilerConfig, timeout: float) -> Program:
