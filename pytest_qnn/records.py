@@ -45,7 +45,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The worst figures over all float outputs. A figure that does not apply is None."""
+    """The worst figures over all float outputs, each pooled over the calls. A figure that does not apply is None."""
 
     sqnr_db: float | None = None  # target against float
     backend_sqnr_db: float | None = None  # target against the fake-quantized module
@@ -100,6 +100,23 @@ class Culprit:
     quantization: str
     reason: str
 
+    @property
+    def place(self) -> str:
+        return self.op + f" in {self.module}" * bool(self.module) + f" at {self.location}" * bool(self.location)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One op of the user's module. An op that HTP fuses with the next, or a reshape, has the next one's figures."""
+
+    op: str
+    module: str
+    location: str
+    sqnr_db: float | None  # its own error: against PyTorch, given the target's inputs. None if its result is not float
+    sqnr_so_far_db: float | None  # against the float module
+    checked: bool
+    error: str | None = None  # what is wrong with it
+
 
 @dataclass(frozen=True)
 class Result:
@@ -116,6 +133,8 @@ class Result:
     program: Program = field(repr=False)
     ops: tuple[str, ...] = ()
     device: str | None = None
+    notes: tuple[str, ...] = ()  # what a passing test should still tell its author
+    layers: tuple[Layer, ...] = field(default=(), repr=False)
 
 
 @dataclass
@@ -133,6 +152,8 @@ class Record:
     cpu_ops: tuple[str, ...] = ()
     check: str | None = None
     accuracy: Accuracy | None = None
+    ops_checked: bool | None = None  # False: only the outputs were judged
+    notes: tuple[str, ...] = ()
     profile: Profile | None = None
     baseline: str | None = None  # how the profile compared
     compared: bool | None = None  # False if the baseline has no like entry

@@ -129,6 +129,7 @@ class Settings:
     seed: int = _setting(0, _number(int, 0), "N", "mixed into each test's own seed")
     extended: bool = _flag("also run the tests marked qnn_extended")
     artifacts_dir: Path = _setting(Path("qnn-artifacts"), _path, "DIR", "where a failed test keeps its files")
+    outputs_only: bool = _flag("judge only the outputs, and do not check each op in place")
     no_diagnosis: bool = _flag("do not search for the op behind a mismatch")
 
     device: tuple[str, ...] = _setting((), _words, "SERIAL", "adb serial to run on, or all (default: the emulator)")
@@ -193,6 +194,7 @@ REPEATABLE = ("soc", "precision", "device")
 # A marker or a call may set these for one test.
 PER_TEST = (
     "timeout",
+    "outputs_only",
     "no_diagnosis",
     "shared_buffer",
     "performance_mode",

@@ -1,4 +1,4 @@
-"""The default verdict's two rules. `docs/accuracy.md` gives the reasoning behind each number."""
+"""The default verdict's floors. `docs/accuracy.md` gives the reasoning behind each number."""
 
 from __future__ import annotations
 
@@ -18,6 +18,13 @@ _WEIGHT_DB = {2: 5.0, 4: 12.0, 8: 25.0, 16: 30.0}
 _BLOCKWISE_DB = 30.0
 _MAX_GAIN_ERROR = 0.05
 _MAX_SPIKE = 0.3
+# HTP takes a GELU or a sigmoid that is fused into a linear from a coarser table: 43 to 46 dB, where it is 64 dB alone.
+_FUSED_CURVE_DB = 40.0
+# A thousandth of the noise of 2-bit weights changes nothing.
+_TWO_BIT_DB = 35.0
+FP16_LARGEST, FP16_SMALLEST = 65504, 2.0**-14
+FP16_OP_DB = _BACKEND_DB[None]
+FP16_HARMED_DB = _LOWEST_BACKEND_DB[None]
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,6 +61,35 @@ class Rounding(Check):
 
 
 @dataclass(frozen=True)
+class Explained:
+    """The error in an output that its ops account for: its RMS, its largest value, and the RMS of a changed scale."""
+
+    rms: float
+    spike: float
+    scaling: float
+
+    def covers(self, difference: Difference) -> bool:
+        by_chance = 2 * self.rms / math.sqrt(difference.want.size)
+        scaling = max(_MAX_GAIN_ERROR * difference.rms, self.scaling, by_chance)
+        quiet = difference.rms_error <= self.rms and difference.max_error <= self.spike
+        return quiet and abs(difference.gain - 1) * difference.rms <= scaling
+
+
+def op_rule(
+    bits: int | None,
+    weight_bits: int | None = None,
+    *,
+    parts: int = 1,
+    blockwise: bool = False,
+    fused_curve: bool = False,
+) -> Rounding:
+    """For one op, wherever it stands. `parts` counts the ops that the quantizer made of it, each of which rounds."""
+    rule = Tolerances(bits, weight_bits, parts, blockwise).backend_rule(None)
+    lower = [_FUSED_CURVE_DB] * (fused_curve and bits is None) + [_TWO_BIT_DB] * (weight_bits == 2)
+    return Rounding(rule.steps, min([rule.db, *lower]))
+
+
+@dataclass(frozen=True)
 class Tolerances:
     """What the defaults depend on: the narrowest activations and weights, and the number of ops."""
 
@@ -81,6 +117,20 @@ class Tolerances:
         weights = next((db for bits, db in _WEIGHT_DB.items() if (self.weight_bits or 32) <= bits), math.inf)
         floor = min(_ACTIVATION_DB[self._activations], weights) - min(10.0, self._accumulated_db / 2)
         return Sqnr(max(3, round(floor)))
+
+    def soundness_rule(self) -> Sqnr:
+        """For the target against float, when every op is right and only their rounding adds up."""
+        if self.activation_bits is None and self.weight_bits is None:
+            return Sqnr(FP16_HARMED_DB)
+        return Sqnr(min(FP16_HARMED_DB, self.quantization_rule().db - 3))
+
+    def part_rule(self) -> Sqnr:
+        """For one part of a concatenation against float. A part's figure scatters around the whole's."""
+        return Sqnr(max(3, self.quantization_rule().db - 3))
+
+    def of_one_op(self) -> Tolerances:
+        """For the outputs of a graph whose ops were measured, so that no floor needs to guess at their errors."""
+        return Tolerances(self.activation_bits, self.weight_bits, 1)
 
     def float_rule(self) -> Rounding:
         """For the target against float, when there is no fake-quantized module."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
@@ -18,10 +20,33 @@ def as_array(values: Any) -> Array:
     return np.asarray(values.detach().double().numpy() if hasattr(values, "detach") else values, dtype=np.float64)
 
 
+def pool(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def sqnr_db(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The SQNR alone, over the finite part of `want`. It is several times as fast as a Difference."""
+    if got.shape != want.shape:
+        return -SQNR_LIMIT_DB
+    error, want = got.double() - want.double(), want.double()
+    if not math.isfinite(signal := float(want.norm())):
+        error, signal = error[want.isfinite()], float(want[want.isfinite()].norm())
+    return _decibels(signal**2, float(error.norm()) ** 2)
+
+
+def _decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return SQNR_LIMIT_DB
+    if signal == 0 or not math.isfinite(noise):
+        return -SQNR_LIMIT_DB
+    return max(-SQNR_LIMIT_DB, min(SQNR_LIMIT_DB, 10 * (math.log10(signal) - math.log10(noise))))
+
+
 class Difference:
     """`got` against `want`. A NaN or an infinity is right only where the reference has the same one."""
 
-    def __init__(self, got: Any, want: Any, step: float | None = None) -> None:
+    def __init__(self, got: Any, want: Any, step: float | None = None, *, beside: Difference | None = None) -> None:
+        """`beside` holds all calls. The signal is then taken to be no weaker than it is there."""
         got, want = as_array(got), as_array(want)
         finite = np.isfinite(got) & np.isfinite(want)
         self.step = step
@@ -32,15 +57,21 @@ class Difference:
         self.max_error = float(self.error.max())
         self.peak = float(np.abs(self.want).max())
         self._signal = float(np.square(self.want).sum())
+        self._noise = float(np.square(self.error).sum())
+        if beside:
+            self.peak, self._signal = beside.peak, max(self._signal, beside.rms**2 * want.size)
 
     @property
     def sqnr_db(self) -> float:
-        noise = float(np.square(self.error).sum())
-        if noise == 0:
-            return SQNR_LIMIT_DB
-        if self._signal == 0 or math.isinf(noise):
-            return -SQNR_LIMIT_DB
-        return max(-SQNR_LIMIT_DB, min(SQNR_LIMIT_DB, 10 * (math.log10(self._signal) - math.log10(noise))))
+        return _decibels(self._signal, self._noise)
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self._signal / self.want.size)
+
+    @property
+    def rms_error(self) -> float:
+        return math.sqrt(self._noise / self.want.size)
 
     @property
     def steps(self) -> float | None:
@@ -50,7 +81,7 @@ class Difference:
     @property
     def gain(self) -> float:
         """The factor by which `got` scales `want`, by least squares."""
-        return float((self.got * self.want).sum()) / self._signal if self._signal else 1.0
+        return 1 + float(((self.got - self.want) * self.want).sum()) / self._signal if self._signal else 1.0
 
     @property
     def cosine(self) -> float:
@@ -61,4 +92,4 @@ class Difference:
 
     def above_noise(self, sqnr_db: float) -> Mask:
         """The elements whose error exceeds the RMS error that `sqnr_db` allows."""
-        return self.error > math.sqrt(self._signal / self.want.size) * 10 ** (-sqnr_db / 20)
+        return self.error > self.rms * 10 ** (-sqnr_db / 20)

@@ -2,44 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import numpy as np
 
 from pytest_qnn.accuracy.checks import Check, Sqnr
 from pytest_qnn.accuracy.difference import Difference, Mask, as_array
-from pytest_qnn.accuracy.verdict import EXACT, PART_SURVIVES, Expectation, Failure, Output, form_error, judge
-from pytest_qnn.errors import OutputMismatch
-from pytest_qnn.graph.tensors import Tensors, describe
-from pytest_qnn.records import Accuracy
+from pytest_qnn.accuracy.verdict import EXACT, Expectation, Failure, Output
+from pytest_qnn.errors import Blame
+from pytest_qnn.graph.tensors import describe
 from pytest_qnn.util.names import plural
 from pytest_qnn.util.tables import table
 
 _WORST_SHOWN = 4
 
 
-class Verdict(NamedTuple):
-    accuracy: Accuracy | None  # None: the outputs have the wrong form
-    mismatch: OutputMismatch | None = None
-    failure: Failure | None = None
-
-
-def compare(expectation: Expectation, outputs: Sequence[Tensors]) -> Verdict:
-    if problem := form_error(expectation, outputs):
-        return Verdict(None, OutputMismatch(f"{problem}. blame: backend"))
-    accuracy, failures = judge(expectation, outputs)
-    if not failures:
-        return Verdict(accuracy)
-    return Verdict(accuracy, OutputMismatch(_explain(failures, expectation), blame=failures[0].blame), failures[0])
-
-
-def _explain(failures: list[Failure], expectation: Expectation) -> str:
-    output, blame, check, difference = failures[0]
+def explain(failures: list[Failure], expectation: Expectation, blame: Blame, *, offer_a_check: bool) -> str:
+    """A looser check is no remedy for an error whose cause is known."""
+    output, _, check, difference, whole, lost_part = failures[0]
     offenders = check.offenders(difference)
     if not offenders.any():
         offenders = difference.error > 0
-    if blame == "quantization":
+    if blame == "quantization" and not (lost_part or difference is output.quantization):
+        meaning = "the values need a finer precision"
+    elif blame == "quantization":
         meaning = "the fake-quantized module is already this far from float"
     elif output.quantized is None and (expectation.tolerances.activation_bits or expectation.tolerances.weight_bits):
         meaning = "or else quantization: pass quantized= to tell them apart"
@@ -52,12 +36,15 @@ def _explain(failures: list[Failure], expectation: Expectation) -> str:
     ]
     if check is EXACT:
         lines.append("needed: equality, as for all integers and booleans")
-    elif check is PART_SURVIVES:
+    elif lost_part:
         lines.append(
-            "this part of a concatenation is lost, since it shares one range with larger values; return it apart"
+            f"this part of a concatenation is lost ({difference.sqnr_db:.1f} dB, and it needs {check!r}), since it "
+            "shares one range with larger values; return it apart"
         )
     else:
-        lines += [f"measured: {_figures(output)}", f"needed: {check!r}", _would_pass(check, difference, output)]
+        over = f" over all {len(expectation.floats)} calls" if whole else ""
+        lines += [f"measured{over}: {_figures(whole or output)}", f"needed: {check!r}"]
+        lines += [_would_pass(check, difference, output)] if offer_a_check else []
     if others := [failure.output.name for failure in failures[1:]]:
         lines.append(f"also wrong: {', '.join(others[:6])}" + (f" and {len(others) - 6} more" if others[6:] else ""))
     return "\n".join(lines)

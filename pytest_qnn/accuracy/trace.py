@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from pytest_qnn.accuracy.difference import Difference
+from pytest_qnn.accuracy.difference import sqnr_db
+from pytest_qnn.compat.internals import pytree
 from pytest_qnn.compat.quiet import quiet
+from pytest_qnn.errors import Blame
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import ORIGIN, Captured, restored, state_of
-from pytest_qnn.graph.source import location
-from pytest_qnn.graph.tensors import Tensors, dense_copy, describe
+from pytest_qnn.graph.source import culprit_at
+from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.records import Culprit
 
 _SAME_TENSOR_DB = 10
@@ -40,6 +44,12 @@ class Tap:
         return queries.op_name(self.op.target).split(".")[-2:][0] + (f" ({path[-40:]})" if path else "")
 
 
+class Cause(NamedTuple):
+    op: Node  # in the user's graph
+    blame: Blame
+    reason: str
+
+
 @dataclass(frozen=True)
 class Trace:
     """Each op's result in one call, in the float graph and in the graph that is lowered. It needs only the CPU."""
@@ -52,43 +62,93 @@ class Trace:
     taps: list[Tap]
 
     @classmethod
-    def of(cls, captured: Captured, graph: GraphModule, call: int = 0) -> Trace:
-        calls = captured.calls[: call + 1]
-        floats, values = evaluate(captured.graph, calls), evaluate(graph, calls)
-        return cls(captured, graph, call, floats, values, _align(captured.graph, floats, graph, values))
+    def of(cls, captured: Captured, graph: GraphModule) -> Trace:
+        floats, values = _both(captured.graph, graph, captured.calls[:1])
+        return cls(captured, graph, 0, floats, values, _align(captured.graph, floats, graph, values))
 
-    def describe(self, tap: Tap, reason: str) -> Culprit:
-        inputs = [self.floats[node] for node in tap.op.all_input_nodes]
-        shapes = ", ".join(describe(value) for value in inputs if isinstance(value, torch.Tensor))
-        sources = [node for part in tap.parts for node in part.all_input_nodes if not made_by(node, tap.parts)]
-        sides = {"in": ", ".join(dict.fromkeys(filter(None, map(parameters, sources)))), "out": parameters(tap.node)}
-        return Culprit(
-            op=queries.op_name(tap.op.target),
-            module=queries.module_path(tap.op),
-            location=location(tap.op, self.captured.model),
-            shapes=f"{shapes} -> {describe(self.floats[tap.origin])}",
-            quantization="; ".join(f"{side}: {text}" for side, text in sides.items() if text),
-            reason=reason,
-        )
+    def at(self, call: int) -> Trace:
+        if call == self.call:
+            return self
+        other = dataclasses.replace(self, call=call)
+        floats, values = _both(self.captured.graph, self.graph, other.calls)
+        return dataclasses.replace(other, floats=floats, values=values)
+
+    @property
+    def calls(self) -> Sequence[Tensors]:
+        """This call, after those that lead to its state."""
+        return self.captured.calls[0 if state_of(self.graph) else self.call : self.call + 1]
+
+    @functools.cached_property
+    def ops(self) -> list[Node]:
+        return sorted(filter(queries.is_op, queries.input_dependent(self.captured.graph)))
+
+    @functools.cached_property
+    def is_one_op(self) -> bool:
+        return sum(not (queries.is_reshape(op) or is_folded_norm(op)) for op in self.ops) <= 1
+
+    @functools.cached_property
+    def quantization_db(self) -> dict[Tap, float]:
+        """The fake-quantized module against float, after each op."""
+        return {tap: sqnr_db(self.values[tap.node], self.floats[tap.origin]) for tap in self.taps}
+
+    def describe(self, op: Node, reason: str) -> Culprit:
+        sides = {}
+        if tap := next((tap for tap in self.taps if tap.op is op), None):
+            sources = [node for part in tap.parts for node in part.all_input_nodes if not made_by(node, tap.parts)]
+            sides = {
+                "in": ", ".join(dict.fromkeys(filter(None, map(parameters, sources)))),
+                "out": parameters(tap.node),
+            }
+        quantization = "; ".join(f"{side}: {text}" for side, text in sides.items() if text)
+        return culprit_at(op, self.captured.model, reason, quantization)
 
 
 def evaluate(
-    graph: GraphModule, calls: Sequence[Tensors], replace: Callable[[Node, Any], Any] = lambda _, value: value
-) -> dict[Node, Any]:
-    """Every node's value in the last of the calls. `replace` decides what later nodes see in its place."""
-    values: dict[Node, Any] = {}
+    graph: GraphModule,
+    calls: Sequence[Tensors],
+    replace: Callable[[int, Node, Any], Any] = lambda _, node, value: value,
+    keep: Collection[Node] | None = None,
+    rescue: Callable[[Node], Any] | None = None,
+) -> list[dict[Node, Any]]:
+    """For each call in turn, the value of every node, or of those in `keep`.
+
+    `replace` is given the call's position, a node and its value, and decides what later nodes see in its place.
+    `rescue` gives the value of a node that raises.
+    """
+    noted: list[dict[Node, Any]] = []
+    overwritten = queries.overwritten(graph)
 
     class Noting(Interpreter):
         def run_node(self, node: Node) -> Any:
-            value = super().run_node(node)
-            values[node] = value.clone() if isinstance(value, torch.Tensor) else value  # ops may work in place
-            return replace(node, value)
+            try:
+                value = super().run_node(node)
+            except (RuntimeError, IndexError):
+                if rescue is None:
+                    raise
+                value = rescue(node)
+            value = value.detach() if isinstance(value, torch.nn.Parameter) else value
+            if keep is None or node in keep:
+                shared = node in overwritten or (overwritten and node.op == "output")
+                noted[-1][node] = pytree.tree_map_only(torch.Tensor, torch.clone, value) if shared else value
+            return replace(len(noted) - 1, node, value)
 
+    interpreter = Noting(graph)
     with torch.no_grad(), quiet(), restored(state_of(graph)):
-        for earlier in calls[:-1]:
-            graph(*map(dense_copy, earlier))
-        Noting(graph).run(*map(dense_copy, calls[-1]), enable_io_processing=False)
-    return values
+        for call in calls:
+            noted.append({})
+            interpreter.run(*map(dense_copy, call), enable_io_processing=False)
+    return noted
+
+
+def is_folded_norm(node: Node) -> bool:
+    return _is_norm(node) and _folds_with_its_norm(node.all_input_nodes[0])
+
+
+def _both(
+    float_graph: GraphModule, graph: GraphModule, calls: Sequence[Tensors]
+) -> tuple[dict[Node, Any], dict[Node, Any]]:
+    floats = evaluate(float_graph, calls)[-1]
+    return floats, floats if graph is float_graph else evaluate(graph, calls)[-1]
 
 
 def _align(float_graph: GraphModule, floats: dict[Node, Any], graph: GraphModule, values: dict[Node, Any]) -> list[Tap]:
@@ -106,7 +166,9 @@ def _align(float_graph: GraphModule, floats: dict[Node, Any], graph: GraphModule
             continue  # more parts of the same op follow
         # A folded BatchNorm leaves its convolution with the value of the node after it.
         candidates = range(upcoming if own is None else own, later[0] if later else len(origins))
-        scores = {at: _likeness(values[node], floats[origins[at]]) for at in candidates[:8]}
+        if own is not None and (len(candidates) == 1 or graph is float_graph) and not _is_norm(origins[own]):
+            candidates = range(own, own + 1)
+        scores = {at: _likeness(values[node], floats[origins[at]]) for at in candidates[:8] if [own] != [*candidates]}
         best = max(scores, key=scores.__getitem__, default=None)
         if best is None or scores[best] < _SAME_TENSOR_DB:
             closes_a_gap = own is None and scores and (index + 1 == len(nodes) or marked[index + 1] is not None)
@@ -115,7 +177,7 @@ def _align(float_graph: GraphModule, floats: dict[Node, Any], graph: GraphModule
             best = own
         if best is not None and values[node].shape == floats[origins[best]].shape:
             ops = [part.all_input_nodes[0] if part.target is operator.getitem else part for part in parts]
-            taps[best] = Tap(origins[best], _dequantized(node), ops)
+            taps[best] = Tap(origins[best], queries.dequantized(node), ops)
             upcoming, parts = best + 1, []
     return list(taps.values())
 
@@ -145,12 +207,6 @@ def _results(graph: GraphModule, values: dict[Node, Any]) -> list[Node]:
     ]
 
 
-def _dequantized(node: Node) -> Node:
-    """Where an op's result can be read without changing how the op is quantized."""
-    users = list(node.users)
-    return next(iter(users[0].users)) if len(users) == 1 and queries.is_quantize(users[0]) else node
-
-
 def _is_norm(node: Node) -> bool:
     return "batch_norm" in queries.op_name(node.target)
 
@@ -161,4 +217,4 @@ def _folds_with_its_norm(node: Node) -> bool:
 
 
 def _likeness(one: torch.Tensor, other: torch.Tensor) -> float:
-    return Difference(one, other).sqnr_db if one.shape == other.shape and one.numel() else -1000
+    return sqnr_db(one, other) if one.shape == other.shape and one.numel() else -1000

@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from pytest_qnn.accuracy.checks import Check, Close, Sqnr
-from pytest_qnn.accuracy.defaults import Tolerances
-from pytest_qnn.accuracy.difference import Difference
-from pytest_qnn.accuracy.parts import CONSTANT
+from pytest_qnn.accuracy.defaults import Explained, Tolerances
+from pytest_qnn.accuracy.difference import Difference, pool
+from pytest_qnn.accuracy.parts import SURVIVES, first_lost
 from pytest_qnn.errors import Blame, InputError
 from pytest_qnn.graph.tensors import Tensors, describe
 from pytest_qnn.records import Accuracy
 
 EXACT = Close()
-PART_SURVIVES = Sqnr(3)
-# Fewer values than this can all lie near zero by chance: with twelve healthy one-logit heads at 8a8w, some head
-# rounds to zero on 3 inputs of 25, while the output is 37 to 39 dB from float.
-_SMALLEST_PART = 4
+# Fewer values than this can all lie near zero by chance, so a call is judged beside the others, and with a margin.
+_FEW_VALUES = 16
+_MARGIN_DB, _MARGIN_FOR_FEW_DB = 6, 10
+
+
+class Allowance(Protocol):
+    """What the measured errors of the ops explain in each output."""
+
+    inexact: bool
+
+    def measured(self, index: int) -> Explained: ...
+
+    def redrawn(self, index: int) -> Explained: ...
+
+    def repeats(self, call: int, index: int, output: torch.Tensor) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -35,20 +47,40 @@ class Expectation:
     checks: tuple[Check, ...] = ()
     parts: Sequence[Tensors] = ()  # if an output is a concatenation: for each element, the number of its part
 
+    def only(self, calls: Sequence[int]) -> Expectation:
+        def some(each: Sequence[Tensors]) -> Sequence[Tensors]:
+            return each and [each[call] for call in calls]
+
+        quantized = self.quantized and some(self.quantized)
+        return dataclasses.replace(self, floats=some(self.floats), quantized=quantized, parts=some(self.parts))
+
 
 class Output:
-    """One output of one call, beside its references."""
+    """One output beside its references: of one call, or with `call` None, of all calls together."""
 
-    def __init__(self, expectation: Expectation, call: int, index: int, target: torch.Tensor) -> None:
-        self.call, self.index = call, index
+    def __init__(
+        self,
+        expectation: Expectation,
+        outputs: Sequence[Tensors],
+        index: int,
+        call: int | None,
+        beside: Output | None = None,
+    ) -> None:
+        def pick(calls: Sequence[Tensors]) -> torch.Tensor:
+            return pool(each[index] for each in calls) if call is None else calls[call][index]
+
+        self.call, self.index, self.pooled = call or 0, index, call is None
         self.name = f"output {index}" + (f" of call {call}" if len(expectation.floats) > 1 else "")
-        self.target = target
-        self.float = expectation.floats[call][index]
-        self.quantized = expectation.quantized[call][index] if expectation.quantized else None
+        self.target, self.float = pick(outputs), pick(expectation.floats)
+        self.quantized = pick(expectation.quantized) if expectation.quantized else None
         step = expectation.steps[index] if expectation.quantized else None
-        self.overall = Difference(target, self.float, step)
-        self.backend = self.overall if self.quantized is None else Difference(target, self.quantized, step)
-        self.quantization = None if self.quantized is None else Difference(self.quantized, self.float, step)
+        self.few = beside is not None and self.float.numel() < _FEW_VALUES
+        level = beside.overall if beside else None
+        self.overall: Difference = Difference(self.target, self.float, step, beside=level if self.few else None)
+        self.backend, self.quantization = self.overall, None
+        if self.quantized is not None:
+            self.backend = Difference(self.target, self.quantized, step, beside=level if self.few else None)
+            self.quantization = Difference(self.quantized, self.float, step, beside=level)
 
     def against(self, check: Check) -> Difference:
         return self.overall if check.against == "float" else self.backend
@@ -59,6 +91,8 @@ class Failure(NamedTuple):
     blame: Blame
     check: Check
     difference: Difference
+    whole: Output | None = None  # if it fails over all calls, and `output` is only the worst
+    lost_part: bool = False
 
 
 def form_error(expectation: Expectation, outputs: Sequence[Tensors]) -> str | None:
@@ -74,13 +108,17 @@ def form_error(expectation: Expectation, outputs: Sequence[Tensors]) -> str | No
     return None
 
 
-def judge(expectation: Expectation, outputs: Sequence[Tensors]) -> tuple[Accuracy, list[Failure]]:
+def judge_outputs(
+    expectation: Expectation, outputs: Sequence[Tensors], allowance: Allowance | None = None
+) -> tuple[Accuracy, list[Failure]]:
     """The figures, and the outputs that fail, the backend's first. The outputs' form must be right."""
-    compared = list(_pair(expectation, outputs))
-    # Like the quantizer's rule, this one holds unless an explicit check looks at float.
-    lost = dict(_lost_parts(compared, expectation)) if all(c.against == "quantized" for c in expectation.checks) else {}
-    failures = [failure for output in compared if (failure := lost.get(output) or _first_failure(output, expectation))]
-    return _summarize(compared), sorted(failures, key=lambda failure: failure.blame)
+    wholes, failures = [], []
+    for index in range(len(outputs[0])):
+        whole = Output(expectation, outputs, index, None if len(outputs) > 1 else 0)
+        wholes.append(whole)
+        found = list(_failures(expectation, outputs, whole, allowance))
+        failures += [lost] if (lost := _lost_part(expectation, outputs, index)) else found
+    return _summarize(wholes), sorted(failures, key=lambda failure: failure.blame)
 
 
 def refuse_vacuous_checks(expectation: Expectation) -> None:
@@ -88,7 +126,7 @@ def refuse_vacuous_checks(expectation: Expectation) -> None:
     if not expectation.checks:
         return
     zeros = [tuple(map(torch.zeros_like, call)) for call in expectation.floats]
-    for output in _pair(expectation, zeros):
+    for output in (Output(expectation, zeros, i, call) for call in range(len(zeros)) for i in range(len(zeros[0]))):
         if output.float.is_floating_point() and output.overall.peak > 0:  # noqa: SIM102
             if all(check.passes(output.against(check)) for check in expectation.checks):
                 raise InputError(
@@ -97,73 +135,99 @@ def refuse_vacuous_checks(expectation: Expectation) -> None:
                 )
 
 
-def _pair(expectation: Expectation, outputs: Sequence[Tensors]) -> Iterator[Output]:
-    for call, tensors in enumerate(outputs):
-        for index, tensor in enumerate(tensors):
-            yield Output(expectation, call, index, tensor)
+def _failures(
+    expectation: Expectation, outputs: Sequence[Tensors], whole: Output, allowance: Allowance | None
+) -> Iterator[Failure]:
+    def each_call(beside: Output | None) -> Iterator[Output]:
+        numbers = range(len(outputs) if whole.pooled else 0)
+        return (Output(expectation, outputs, whole.index, call, beside) for call in numbers)
 
+    def alone() -> Iterable[Output]:
+        return each_call(None) if whole.pooled else [whole]
 
-def _first_failure(output: Output, expectation: Expectation) -> Failure | None:
-    scale, quantization = expectation.tolerances, output.quantization
-    backend: Check
-    sound: Check
-    if not output.float.is_floating_point():
-        backend = sound = EXACT
+    if not whole.float.is_floating_point():
+        yield from filter(None, (_unequal(output, allowance) for output in alone()))
     elif expectation.checks:
-        return _explicit_failure(output, expectation)
+        yield from filter(None, (_explicit_failure(output, expectation) for output in alone()))
+    elif failure := _default_failure(whole, expectation.tolerances, allowance):
+        kind = next(
+            name for name in ("quantization", "backend", "overall") if getattr(whole, name) is failure.difference
+        )
+        worst = max(alone(), key=lambda output: getattr(output, kind).rms_error)
+        yield failure._replace(output=worst, difference=getattr(worst, kind), whole=whole if whole.pooled else None)
     else:
-        backend = scale.backend_rule(quantization.sqnr_db) if quantization else scale.float_rule()
-        sound = scale.quantization_rule()
+        calls = each_call(whole)
+        yield from filter(None, (_default_failure(each, expectation.tolerances, allowance, whole) for each in calls))
+
+
+def _unequal(output: Output, allowance: Allowance | None) -> Failure | None:
+    if EXACT.passes(output.overall):
+        return None
+    if allowance and allowance.repeats(output.call, output.index, output.target):  # so no op is at fault
+        return None if allowance.inexact else Failure(output, "quantization", EXACT, output.overall)
+    if output.quantization and EXACT.offenders(output.backend).sum() < EXACT.offenders(output.quantization).sum():
+        return Failure(output, "quantization", EXACT, output.overall)
+    return Failure(output, "backend", EXACT, output.backend)
+
+
+def _default_failure(
+    output: Output, tolerances: Tolerances, allowance: Allowance | None, whole: Output | None = None
+) -> Failure | None:
+    """With `whole`, which has passed, the output is one call of several, and fails only if it is plainly wrong."""
+    quantization, own = output.quantization, tolerances.of_one_op() if allowance else tolerances
+    typical = (whole or output).quantization
+    backend = own.backend_rule(typical.sqnr_db) if typical else own.float_rule()
+    margin = _MARGIN_FOR_FEW_DB if output.few else _MARGIN_DB if whole else 0
+    backend = dataclasses.replace(backend, db=backend.db - margin) if output.few else backend
+
+    def eased(rule: Sqnr) -> Sqnr:
+        return Sqnr(max(0, rule.db - margin))
+
+    sound = eased(tolerances.quantization_rule())
     if quantization and backend.passes(output.overall) and sound.passes(output.overall):
         return None  # the target is right, even if it did not take the fake-quantized module's detour
-    if not backend.passes(output.backend):
-        return Failure(output, "backend", backend, output.backend)
+    if not (backend.passes(output.backend) or (quantization and _is_as_near(output.overall, quantization))):
+        if not (allowance and _is_explained(output, allowance)):
+            return Failure(output, "backend", backend, output.backend)
+        adds_up = eased(tolerances.soundness_rule())
+        if not (allowance.inexact or adds_up.passes(output.overall)) and (
+            not quantization or sound.passes(quantization)
+        ):
+            return Failure(output, "quantization", adds_up, output.overall)
     if quantization and not sound.passes(quantization):
         return Failure(output, "quantization", sound, quantization)
     return None
 
 
-def _lost_parts(compared: list[Output], expectation: Expectation) -> Iterator[tuple[Output, Failure]]:
-    """Scores beside pixel coordinates, say, can all round to zero, and the whole keep a fine SQNR.
-
-    A part is judged over all calls together, and shown in the call where it is largest.
-    """
-    if not (expectation.parts and expectation.quantized):
-        return
-    for index, labels in enumerate(zip(*expectation.parts, strict=True)):
-        outputs = [output for output in compared if output.index == index]
-        quantized = [call[index] for call in expectation.quantized]
-        if (number := _first_lost(outputs, quantized, labels)) is None:
-            continue
-        masks = [each == number for each in labels]
-        shown = [
-            Difference(rounded * inside, output.float * inside)
-            for output, rounded, inside in zip(outputs, quantized, masks, strict=True)
-        ]
-        worst, difference = max(zip(outputs, shown, strict=True), key=lambda pair: pair[1].peak)
-        yield worst, Failure(worst, "quantization", PART_SURVIVES, difference)
+def _is_as_near(target: Difference, quantized: Difference) -> bool:
+    """A target that is as near to float as the fake-quantized module is not at fault."""
+    return target.rms_error <= quantized.rms_error and target.max_error <= 1.5 * quantized.max_error
 
 
-def _first_lost(outputs: list[Output], quantized: list[torch.Tensor], labels: Tensors) -> int | None:
-    """The number of the first part that neither the fake-quantized module nor the target keeps, in one output."""
-    pooled = _pool(labels)
-    numbers: list[int] = pooled.unique().tolist()
-    if len(numbers) == 1:
+def _is_explained(output: Output, allowance: Allowance) -> bool:
+    if allowance.measured(output.index).covers(output.backend):
+        return True
+    return output.float.numel() < _FEW_VALUES**2 and allowance.redrawn(output.index).covers(output.backend)
+
+
+def _lost_part(expectation: Expectation, outputs: Sequence[Tensors], index: int) -> Failure | None:
+    """A part is judged over all calls together, and shown in the call where it is largest."""
+    # Like the quantizer's rule, this one holds unless an explicit check looks at float.
+    if not (expectation.parts and expectation.quantized) or any(c.against == "float" for c in expectation.checks):
         return None
-    exact, target = _pool(output.float for output in outputs), _pool(output.target for output in outputs)
-    candidates = (_pool(quantized), target)
-    for number in numbers:
-        part = pooled == number
-        if number == CONSTANT or part.sum() < _SMALLEST_PART:
-            continue
-        rounded, run = (Difference(values[part], exact[part]) for values in candidates)
-        if rounded.peak and not (PART_SURVIVES.passes(rounded) or PART_SURVIVES.passes(run)):
-            return number
-    return None
-
-
-def _pool(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors])
+    rule = SURVIVES if expectation.checks else expectation.tolerances.part_rule()
+    labels, exact, rounded, target = (
+        [call[index] for call in calls]
+        for calls in (expectation.parts, expectation.floats, expectation.quantized, outputs)
+    )
+    number = first_lost(
+        pool(labels), pool(exact), (pool(rounded), pool(target)), rule, constants=not expectation.checks
+    )
+    if number is None:
+        return None
+    shown = [Difference(q * (n == number), x * (n == number)) for n, x, q in zip(labels, exact, rounded, strict=True)]
+    call = max(range(len(shown)), key=lambda call: shown[call].peak)
+    return Failure(Output(expectation, outputs, index, call), "quantization", rule, shown[call], lost_part=True)
 
 
 def _explicit_failure(output: Output, expectation: Expectation) -> Failure | None:

@@ -40,10 +40,10 @@ def main(options: argparse.Namespace) -> int:
     with progress("loading torch"):
         import torch
 
-        from pytest_qnn.accuracy.explain import compare
+        from pytest_qnn.accuracy.judging import judge
         from pytest_qnn.cli.input_list import read_input_list
         from pytest_qnn.graph.tensors import describe
-        from pytest_qnn.pipeline.artifacts import read_case
+        from pytest_qnn.pipeline.artifacts import read_case, stored_mismatch
         from pytest_qnn.targets.base import Job
         from pytest_qnn.targets.select import open_target
 
@@ -75,10 +75,12 @@ def main(options: argparse.Namespace) -> int:
             _profile(target, job, settings, options.output)
     if expectation is None:
         print("the outputs were not compared with anything")
-    elif mismatch := compare(expectation, execution.outputs).mismatch:
+    elif mismatch := judge(expectation, execution.outputs).mismatch or stored_mismatch(
+        options.model, execution.outputs
+    ):
         raise mismatch
     else:
-        print("the outputs match the test's references")
+        print("the outputs match the test's references; a replay does not check each op")
     return 0
 
 

@@ -9,7 +9,7 @@ import textwrap
 import torch
 from torch.fx import Graph, Node
 
-from pytest_qnn.accuracy.trace import Tap, Trace
+from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.tensors import dense_copy
 from pytest_qnn.toolchain.quantize import QuantConfig
@@ -39,13 +39,15 @@ def test_{name}(export_and_verify):
 """
 
 
-def files(trace: Trace, tap: Tap, config: QuantConfig) -> dict[str, bytes]:
-    op = queries.op_name(tap.op.target)
+def files(trace: Trace, culprit: Node, config: QuantConfig) -> dict[str, bytes]:
+    op = queries.op_name(culprit.target)
     name = re.sub(r"\W", "_", op.split(".")[-2:][0])
-    tests = {name: [tap.op]}
-    # A convolution hands on its result channels last, and some faults show only in that layout.
-    if before := [node for node in tap.op.all_input_nodes if queries.op_name(node.target).startswith("aten.conv")]:
-        tests[f"{name}_after_its_convolution"] = [*before, tap.op]
+    tests = {name: [culprit]}
+    # Some faults show only in the channels-last layout that a convolution hands on, or fused into a linear.
+    if before := [
+        node for node in culprit.all_input_nodes if queries.op_name(node.target).startswith(queries.WEIGHTED)
+    ]:
+        tests[f"{name}_after_the_op_before"] = [*before, culprit]
     source, data = _HEADER.format(op=op, file=FILE, soc=config.soc), {}
     for test, ops in tests.items():
         forward, inputs, weights = _cut_out(trace, ops)

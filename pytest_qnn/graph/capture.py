@@ -15,12 +15,13 @@ from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.compat.speedups import lowers_like_strict_export
 from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.copies import private_copy
+from pytest_qnn.graph.copies import modules_of, private_copy
 from pytest_qnn.graph.inputs import Signature, check_tensor, output_leaves
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 
 # In a node's meta: the name that it had when it was captured. Most of the quantizer's passes hand it on.
 ORIGIN = "qnn_origin"
+_NOTES = "qnn_notes"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Captured:
     calls: Sequence[Tensors]
     graph: GraphModule
     eager: Sequence[Sequence[Any]]
+
+    @property
+    def notes(self) -> list[str]:
+        """Where the graph is something other than the module as given."""
+        return list(self.graph.meta[_NOTES])
 
 
 class _TensorsOnly(torch.nn.Module):
@@ -66,7 +72,10 @@ def capture(
     """
 
     def export(strict: bool, grad: bool = True) -> GraphModule:
-        flat, example = _TensorsOnly(private_copy(model), signature), tuple(map(dense_copy, signature.example))
+        flat, example = (
+            _TensorsOnly(private_copy(model), signature.private()),
+            tuple(map(dense_copy, signature.example)),
+        )
         with quiet(), torch.set_grad_enabled(grad):
             program = torch.export.export(flat, example, dynamic_shapes=dims and (dims,), strict=strict)
             # A no_grad region becomes a subgraph, which the quantizer does not enter, unless grad is off already.
@@ -89,11 +98,15 @@ def capture(
     if not (speed_up and lowers_like_strict_export(module)):
         with contextlib.suppress(Exception):
             module = export(strict=True)
+    written = queries.mutated_roots(module)
+    inputs = zip(signature.names, module.graph.find_nodes(op="placeholder"), strict=False)
+    notes = [f"the module writes to {name}, and the program does not" for name, node in inputs if node in written]
     shared = _take_ownership(module)
-    if not training and queries.mutated_roots(module):
+    if not training and written:
         module = _write_state_last(module, signature.example, dims)
     for node in module.graph.nodes:
         node.meta[ORIGIN] = node.name
+    module.meta[_NOTES] = [*signature.notes, *_layout_notes(model, shared), *notes]
     return module, shared
 
 
@@ -105,7 +118,7 @@ def run_eagerly(
     results = []
     with torch.no_grad(), restored(shared):
         for call in calls:
-            args, kwargs = signature.unflatten(map(dense_copy, call))
+            args, kwargs = signature.private().unflatten(map(dense_copy, call))
             try:
                 output = copied(*args, **kwargs)
             except Exception as error:
@@ -162,6 +175,20 @@ def restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
                     tensor.copy_(before)
 
 
+def _layout_notes(model: Any, constants: Sequence[torch.Tensor]) -> list[str]:
+    named = {
+        name: x for module in modules_of(model) for name, x in (*module.named_parameters(), *module.named_buffers())
+    }
+    strided = [name for name, x in named.items() if not torch.nn.parameter.is_lazy(x) and not x.is_contiguous()]
+    strided += ["a constant" for tensor in constants if not tensor.is_contiguous()]
+    if not strided:
+        return []
+    return [
+        f"{strided[0]}{f' and {len(strided) - 1} more weights' if strided[1:] else ''} had to be made contiguous. "
+        "ExecuTorch lowers other layouts wrongly, so do the same before your own export"
+    ]
+
+
 def _take_ownership(module: GraphModule) -> list[torch.Tensor]:
     """Replace the constants that a function closed over with copies, and return the originals."""
     originals = []
@@ -171,7 +198,7 @@ def _take_ownership(module: GraphModule) -> list[torch.Tensor]:
             continue
         if tensor.dtype == torch.float64 and tensor.dim() > 0 and node.users:
             check_tensor(f"the module's tensor {str(node.target).removeprefix('model.')}", tensor)
-        if not isinstance(tensor, torch.nn.Parameter):
+        if not isinstance(tensor, torch.nn.Parameter) or not tensor.is_contiguous():
             owner, _, name = str(node.target).rpartition(".")
             copied = dense_copy(tensor)
             setattr(module.get_submodule(owner), name, torch.nn.Parameter(copied, False) if _folds(node) else copied)

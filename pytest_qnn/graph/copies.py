@@ -57,6 +57,20 @@ def private_copy(model: Any) -> Callable[..., Any]:
     return copied
 
 
+def modules_of(model: Any) -> list[torch.nn.Module]:
+    """The user's own modules that `private_copy` copies."""
+    if isinstance(owner := getattr(model, "__self__", model), torch.nn.Module):
+        return [owner]
+    if isinstance(model, functools.partial):
+        named = [model.func, *model.args, *model.keywords.values()]
+    elif isinstance(model, types.FunctionType):
+        named = [cell.cell_contents for cell in model.__closure__ or () if cell != types.CellType()]
+        named += [model.__globals__.get(name) for name in model.__code__.co_names]
+    else:
+        return []
+    return [owner for each in named if isinstance(owner := getattr(each, "__self__", each), torch.nn.Module)]
+
+
 def _with_copied_modules(function: Callable[..., Any]) -> Callable[..., Any]:
     """For `lambda x: model(x).logits` and partials. A module that is reached in any other way stays shared."""
     modules: dict[str, Any] = {}

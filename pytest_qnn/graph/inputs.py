@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import gc
 import inspect
+import logging
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,7 +14,7 @@ import numpy as np
 import torch
 
 from pytest_qnn.compat.internals import pytree
-from pytest_qnn.errors import InputError
+from pytest_qnn.errors import InputError, summarize
 from pytest_qnn.graph.tensors import Tensors, dense_copy, describe
 
 _INT32 = torch.iinfo(torch.int32)
@@ -31,18 +35,30 @@ class Signature:
         paths, self._structure = pytree.tree_flatten_with_path((self._args, self._kwargs))
         self._leaves = [leaf for _, leaf in paths]
         self._paths = [_name(path) for path, _ in paths]
+        self.notes: list[str] = []
         for name, leaf in zip(self._paths, self._leaves, strict=True):
-            inside = [] if callable(leaf) else pytree.tree_leaves(getattr(leaf, "__dict__", {}))
-            if not isinstance(leaf, torch.Tensor) and any(isinstance(item, torch.Tensor) for item in inside):
+            if isinstance(leaf, torch.Tensor) or not _holds_tensors(leaf):
+                continue
+            if not callable(leaf):
                 raise InputError(
                     f"{name} is a {type(leaf).__name__} that holds tensors, which would be compiled in as constants. "
                     "Pass them in a tuple or a dict, or call torch.export.register_dataclass on its class."
                 )
+            self.notes.append(f"{name} is a {type(leaf).__name__}, and its tensors were compiled in as constants")
         self._positions = [index for index, leaf in enumerate(self._leaves) if isinstance(leaf, torch.Tensor)]
         self.names = [self._paths[index] for index in self._positions]
         if not self._positions:
             raise InputError("the inputs hold no tensor. Pass a tuple of tensors, such as (torch.randn(1, 8),).")
         self.example = self._checked(self._leaves, "")
+
+    def private(self) -> Signature:
+        """One with its own copies of the objects among the inputs, which a call may change, as it fills a cache."""
+        other = copy.copy(self)
+        try:
+            other._leaves = [x if callable(x) or isinstance(x, torch.Tensor) else _copied(x) for x in self._leaves]
+        except Exception as error:
+            raise InputError(f"an input cannot be copied ({summarize(error)}). Give it a __deepcopy__.") from error
+        return other
 
     def unflatten(self, tensors: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         leaves = list(self._leaves)
@@ -164,6 +180,27 @@ def output_leaves(output: Any) -> list[Any]:
         elif not isinstance(leaf, torch.dtype | torch.device | type):
             raise InputError(f"the module returns a {type(leaf).__name__}. Return tensors, in tuples, lists or dicts.")
     return leaves
+
+
+def _holds_tensors(value: object) -> bool:
+    """At any depth, in attributes, slots, containers and closures. Classes and modules are not entered."""
+    seen, pending = set(), [value]
+    while pending:
+        if isinstance(value := pending.pop(), torch.Tensor):
+            return True
+        if id(value) in seen or isinstance(value, type | types.ModuleType | logging.Logger):
+            continue
+        seen.add(id(value))
+        if isinstance(value, types.FunctionType):
+            pending += value.__closure__ or ()
+        else:
+            pending += value.ravel().tolist() if isinstance(value, np.ndarray) else gc.get_referents(value)
+    return False
+
+
+def _copied(value: object) -> object:
+    """A bare `object()` is a sentinel, and only its identity counts."""
+    return value if type(value) is object or isinstance(value, types.ModuleType) else copy.deepcopy(value)
 
 
 def _is_several(calls: Any) -> bool:

@@ -12,6 +12,11 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.compat.internals import TorchOp, pytree, schema_of
 
 WEIGHTED = ("aten.conv", "aten.linear")
+_TRANSPOSES = re.compile(r"aten\.(mT|movedim|numpy_T|permute|swapaxes|swapdims|t|transpose)(_copy)?\.")
+_RESHAPES = re.compile(
+    r"aten\.(alias|clone|contiguous|detach|(feature_)?dropout|(un)?flatten|reshape|(un)?squeeze|(_unsafe_)?view)"
+    r"(_|_as|_copy)?\."
+)
 
 
 def op_name(target: Any) -> str:
@@ -32,6 +37,23 @@ def producer(node: Node) -> Node:
     while is_quantize(node) or is_dequantize(node):
         node = node.all_input_nodes[0]
     return node
+
+
+def dequantized(node: Node) -> Node:
+    """Where a result can be read without changing how it is quantized."""
+    return next((read for user in node.users if is_quantize(user) for read in user.users), node)
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether the op hands on its input's values, in their order."""
+    name = op_name(node.target)
+    if name.startswith(("aten.to.", "aten._to_copy.", "aten.type_as.")):
+        return [x.dtype for x in values(node)] == [x.dtype for x in values(node.all_input_nodes[0])]
+    return bool(_RESHAPES.match(name))
+
+
+def is_transpose(node: Node) -> bool:
+    return bool(_TRANSPOSES.match(op_name(node.target)))
 
 
 def is_op(node: Node) -> bool:
@@ -76,22 +98,48 @@ def arguments(node: Node) -> dict[str, Any]:
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
+def writes_to(node: Node) -> Node | None:
+    """The tensor that an op changes in place."""
+    return node.all_input_nodes[0] if getattr(schema_of(node.target), "is_mutable", False) else None
+
+
+def is_view(node: Node) -> bool:
+    return _aliases_its_input(node) and not writes_to(node)
+
+
 def mutated_roots(module: GraphModule) -> set[Node]:
     """The inputs and attributes that the graph writes to, directly or through a view."""
-    roots = set()
-    for node in module.graph.nodes:
-        if getattr(schema_of(node.target), "is_mutable", False):
-            written = node
-            while written.all_input_nodes and _aliases_its_input(written):
-                written = written.all_input_nodes[0]
-            if written.op in ("placeholder", "get_attr"):
-                roots.add(written)
-    return roots
+    roots = {_root(node) for node in module.graph.nodes if writes_to(node)}
+    return {node for node in roots if node.op in ("placeholder", "get_attr")}
+
+
+def overwritten(module: GraphModule) -> set[Node]:
+    """The nodes whose memory a later op writes to."""
+    last = {_root(node): node for node in module.graph.nodes if writes_to(node)}
+    return {node for node in module.graph.nodes if (write := last.get(_root(node))) and node < write} if last else set()
+
+
+def ancestors(node: Node) -> list[Node]:
+    """The node and all that it is computed from, in the graph's order."""
+    found, pending = {node}, [node]
+    while pending:
+        fresh = set(pending.pop().all_input_nodes) - found
+        found |= fresh
+        pending += fresh
+    return sorted(found)
+
+
+def _root(node: Node) -> Node:
+    while node.all_input_nodes and _aliases_its_input(node):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _aliases_its_input(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _aliases_its_input(node.all_input_nodes[0])
     schema = schema_of(node.target)
-    return node.target is operator.getitem or bool(schema and schema.arguments[0].alias_info)
+    return bool(schema and schema.arguments and schema.arguments[0].alias_info)
 
 
 def quantized_bits(node: Node) -> int:
@@ -103,7 +151,12 @@ def quantized_bits(node: Node) -> int:
 def module_path(node: Node) -> str:
     """The submodule that the node came from, as the user's model names it; empty for the model itself."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
-    return re.sub(r"^(L\['self'\]\.?)?(model\.?)?", "", stack[-1][0]) if stack else ""
+    return users_path(stack[-1][0]) if stack else ""
+
+
+def users_path(path: str) -> str:
+    """A submodule's path without the wrapper that capturing puts around the model."""
+    return re.sub(r"^(L\['self'\]\.?)?(model\b\.?)?", "", path)
 
 
 def outputs(module: GraphModule) -> list[Node]:

@@ -10,6 +10,10 @@ from pathlib import Path
 
 from torch.fx import Node
 
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.tensors import describe
+from pytest_qnn.records import Culprit
+
 _FRAME = re.compile(r'File "([^"<]+)", line ([0-9]+)')
 _NOT_THE_USERS = tuple(f"{resources.files(package)}{os.sep}" for package in ("torch", "pytest_qnn"))
 
@@ -23,3 +27,15 @@ def location(node: Node, model: object) -> str:
         if not file.startswith(_NOT_THE_USERS):
             return f"{os.path.relpath(file) if Path(file).is_relative_to(Path.cwd()) else file}:{line}"
     return ""
+
+
+def culprit_at(op: Node, model: object, reason: str, quantization: str = "") -> Culprit:
+    inputs = ", ".join(describe(value) for node in op.all_input_nodes for value in queries.values(node))
+    shapes = f"{inputs} -> {', '.join(map(describe, queries.values(op)))}"
+    return Culprit(
+        queries.op_name(op.target), queries.module_path(op), location(op, model), shapes, quantization, reason
+    )
+
+
+def place(op: Node, model: object) -> str:
+    return culprit_at(op, model, "").place

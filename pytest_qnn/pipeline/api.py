@@ -7,7 +7,8 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -15,24 +16,23 @@ import torch
 from torch.fx import GraphModule
 
 from pytest_qnn.accuracy.checks import as_checks
-from pytest_qnn.accuracy.explain import Verdict
 from pytest_qnn.accuracy.references import expect
-from pytest_qnn.accuracy.verdict import Expectation
-from pytest_qnn.diagnosis import Subject, diagnose
-from pytest_qnn.errors import InputError, NothingRuns, OutputMismatch, QnnError, QuantizeError
+from pytest_qnn.accuracy.trace import Trace
+from pytest_qnn.errors import InputError, NothingRuns, QnnError, QuantizeError
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import check_state_is_captured, run_eagerly
 from pytest_qnn.graph.inputs import Signature, inputs_to_lower
 from pytest_qnn.pipeline import arguments as types
+from pytest_qnn.pipeline.conclusion import run_and_judge, searcher, unrun
 from pytest_qnn.pipeline.context import Context
-from pytest_qnn.pipeline.inquiry import Variants, tell_if_unrepeatable
 from pytest_qnn.pipeline.stages import Stages
+from pytest_qnn.pipeline.variants import HowLowered, Variants, inside_of_staged
 from pytest_qnn.precision import PrecisionName
 from pytest_qnn.records import Program, Result
 from pytest_qnn.settings import FIELDS
-from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.targets.base import Execution
 from pytest_qnn.toolchain import lowered, quantize, widths
-from pytest_qnn.toolchain.delegation import named_ops
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.util.files import read_bytes
@@ -50,6 +50,7 @@ class Pipeline:
         self, soc: str, *, _context: Context | None = None, **settings: Unpack[types.PipelineSettings]
     ) -> None:
         self._context = _context or Context.standalone(soc, settings)
+        self._lowered: MutableMapping[Program, HowLowered] = weakref.WeakKeyDictionary()
 
     def close(self) -> None:
         """End the helper processes. They also end with this process."""
@@ -66,6 +67,7 @@ class Pipeline:
         check: types.Checks | None = None,
         allow_cpu: types.Ops = (),
         allow_float: types.Ops = (),
+        allow_inexact: types.Ops = (),
         per_channel: bool = True,
         block_size: int = 32,
         observer: types.Observer | None = None,
@@ -77,7 +79,7 @@ class Pipeline:
         max_latency_ms: float | None = None,
         **settings: Unpack[types.CallSettings],
     ) -> Result:
-        """Quantize, lower and run `module`, and fail unless its output is right.
+        """Quantize, lower and run `module`, and fail unless each op and the outputs are right.
 
         Args:
             module: An `nn.Module` in eval mode, or any function. It is not changed.
@@ -86,8 +88,9 @@ class Pipeline:
             precision: By default the test's `qnn_precision`, or else "8a8w".
             calibration: Batches, each laid out like `inputs`. By default, the inputs themselves.
             check: Explicit checks, such as `Sqnr(40)`, in place of the default verdict.
-            allow_cpu: Ops that may stay on the CPU, such as `{"aten.embedding.default"}`.
-            allow_float: Ops that the quantizer may leave in float.
+            allow_cpu: Ops or layer paths that may stay on the CPU, such as `{"aten.embedding.default"}`.
+            allow_float: Ops or layer paths that the quantizer may leave in float.
+            allow_inexact: Ops or layer paths whose own error is a note, and no failure.
             per_channel: Whether weights are quantized per channel, or else per tensor.
             block_size: Input channels per block, for "16a4w_block".
             observer: A torchao observer class for activations.
@@ -110,7 +113,7 @@ class Pipeline:
         """
         __tracebackhide__ = True
         with self._context.stages(precision, settings, whole=True) as stages:
-            started, checks, on_cpu = time.monotonic(), as_checks(check), named_ops(allow_cpu)
+            started, checks = time.monotonic(), as_checks(check)
             signature = Signature(inputs, kwargs)
             dims = signature.dynamic_dims(module, dynamic_shapes)
             calls = signature.calls(more_inputs, same_shapes=dims is None)
@@ -121,22 +124,24 @@ class Pipeline:
 
             captured = stages.capture(module, signature, calls, dims)
             check_state_is_captured(captured)
-            quantized = stages.quantize(captured, config, on_cpu | named_ops(allow_float))
+            quantized = stages.quantize(captured, config, Allowed.of(allow_cpu, allow_float))
             expectation = expect(captured.eager, quantized.graph, calls, stages.precision, checks)
             stages.attempt.expected(expectation)
-            source = LoweringInput.of(quantized, lowering_options or {})
-            program = stages.lower(source, compiler, on_cpu)
+            variants = Variants(stages, LoweringInput.of(quantized, lowering_options or {}), compiler, calls)
+            inside = variants.inside(Trace.of(captured, quantized.graph), Allowed.of(allow_inexact))
+            with variants.lowering_taps(inside):
+                program = stages.lower(variants.source, compiler, Allowed.of(allow_cpu))
 
-            def search(mismatch: OutputMismatch, verdict: Verdict, job: Job) -> None:
-                subject = Subject(quantized, expectation, verdict, Variants(stages, source, compiler, job).run)
-                # After a cache hit, the test's time says nothing about what a lowering costs.
-                at_least = stages.settings.timeout if program.cached else None
-                with stages.progress("looking for the culprit"):
-                    stages.attempt.attach(diagnose(mismatch, subject, time.monotonic() - started, at_least))
-
-            job = stages.job(program, "forward", calls, expectation.floats)
-            result = _unrun(stages, program, queries.op_names(captured.graph))
-            return self._run_and_judge(stages, result, job, expectation, captured.eager[0], max_latency_ms, search)
+            return run_and_judge(
+                stages,
+                unrun(stages, program, queries.op_names(captured.graph), captured.notes),
+                stages.job(program, "forward", calls, expectation.floats),
+                expectation,
+                inside,
+                eager=captured.eager,
+                max_latency_ms=max_latency_ms,
+                search=searcher(quantized, variants, program, started),
+            )
 
     def prepare(
         self,
@@ -174,7 +179,7 @@ class Pipeline:
         Args:
             prepared: What `prepare` returned.
             calibration: Batches of flat tensors. None are needed if the module has seen data already.
-            allow_float: Ops that may stay in float without a warning.
+            allow_float: Ops or layer paths that may stay in float without a warning.
 
         Returns:
             The fake-quantized module.
@@ -188,7 +193,9 @@ class Pipeline:
             graph = quantize.convert(prepared, Signature(example).calibration(calibration, same_shapes=True))
         try:
             if asked:
-                widths.check_quantized(graph, stages.precision, custom=asked.custom, allow_float=named_ops(allow_float))
+                widths.check_quantized(
+                    graph, stages.precision, custom=asked.custom, allow_float=Allowed.of(allow_float)
+                )
         except QuantizeError as error:
             warnings.warn(error.message, stacklevel=2)
         return graph
@@ -215,9 +222,11 @@ class Pipeline:
         with self._context.stages(precision) as stages:
             source = LoweringInput(module, inputs_to_lower(module, inputs), lowering_options or {})
             compiler = CompilerConfig(stages.soc, stages.precision, compiler_options or {})
-            program = stages.lower(source, compiler, named_ops(allow_cpu))
+            program = stages.lower(source, compiler, Allowed.of(allow_cpu))
             widths.check_program(program, stages.precision)
-            return program
+        if not isinstance(module, Mapping):
+            self._lowered[program] = HowLowered(compiler, source.options)
+        return program
 
     def lower_with(
         self,
@@ -236,7 +245,7 @@ class Pipeline:
         __tracebackhide__ = True
         with self._context.stages(precision) as stages:
             compiler = CompilerConfig(stages.soc, stages.precision, compiler_options or {})
-            program = stages.lower(recipe, compiler, named_ops(allow_cpu))
+            program = stages.lower(recipe, compiler, Allowed.of(allow_cpu))
             widths.check_program(program, stages.precision)
             return program
 
@@ -252,6 +261,7 @@ class Pipeline:
         precision: PrecisionName | None = None,
         check: types.Checks | None = None,
         allow_cpu: types.Ops = (),
+        allow_inexact: types.Ops = (),
         more_inputs: Iterable[types.Inputs] = (),
         max_latency_ms: float | None = None,
         **settings: Unpack[types.CallSettings],
@@ -264,7 +274,8 @@ class Pipeline:
             quantized: What `quantize` returned. Without it, only the lower floor against float applies.
             method: The method to run.
             precision: By default a `Program`'s own. A `.pte` does not name its precision.
-            inputs, kwargs, check, allow_cpu, more_inputs, max_latency_ms, **settings: As for `export_and_verify`.
+            inputs, kwargs, check, allow_cpu, allow_inexact, more_inputs, max_latency_ms, **settings:
+                As for `export_and_verify`.
         """
         __tracebackhide__ = True
         given = program if isinstance(program, Program) else _pte_of(program)
@@ -279,16 +290,22 @@ class Pipeline:
             widths.check_program(program, stages.precision, method)
             if quantized is not None:
                 widths.check_module(quantized, stages.precision)
-            graph: GraphModule | None
-            try:
+            captured = None
+            with contextlib.suppress(QnnError):  # the reference need not be exportable
                 captured = stages.capture(module, signature, calls)
-                eager, graph, ops = captured.eager, quantized or captured.graph, queries.op_names(captured.graph)
-            except QnnError:  # the reference need not be exportable
-                eager, graph, ops = run_eagerly(module, signature, calls), quantized, ()
+            eager = captured.eager if captured else run_eagerly(module, signature, calls)
+            graph = quantized or (captured.graph if captured else None)
             expectation = expect(eager, graph, calls, stages.precision, as_checks(check))
             stages.attempt.expected(expectation)
-            job = stages.job(program, method, calls, expectation.floats)
-            return self._run_and_judge(stages, _unrun(stages, program, ops), job, expectation, eager[0], max_latency_ms)
+            return run_and_judge(
+                stages,
+                unrun(stages, program, queries.op_names(captured.graph) if captured else ()),
+                stages.job(program, method, calls, expectation.floats),
+                expectation,
+                inside_of_staged(stages, captured, quantized, self._lowered.get(program), Allowed.of(allow_inexact)),
+                eager=eager,
+                max_latency_ms=max_latency_ms,
+            )
 
     def run(
         self, program: Program, inputs: types.Inputs, *, method: str = "forward", debug_buffer_size: int = 0
@@ -317,34 +334,6 @@ class Pipeline:
             execution = stages.run(job)
             stages.profile(job, None)
             return execution
-
-    def _run_and_judge(
-        self,
-        stages: Stages,
-        result: Result,
-        job: Job,
-        expectation: Expectation,
-        leaves: Sequence[Any],
-        max_latency_ms: float | None,
-        search: Callable[[OutputMismatch, Verdict, Job], None] | None = None,
-    ) -> Result:
-        __tracebackhide__ = True
-        if stages.settings.compile_only:
-            return result
-        execution = stages.run(job)
-        verdict = stages.judge(expectation, execution)
-        result = dataclasses.replace(result, accuracy=verdict.accuracy, device=execution.device)
-        if mismatch := verdict.mismatch:
-            mismatch.result = dataclasses.replace(result, outputs=execution.outputs[0])
-            if not self._context.recorder.expects(mismatch, stages.precision.name):
-                tell_if_unrepeatable(mismatch, stages, job, execution)
-                if search and not stages.settings.no_diagnosis:
-                    search(mismatch, verdict, job)
-            raise mismatch
-        # Python scalars and None are constants of the program, and keep their places among the tensors.
-        tensors = iter(execution.outputs[0])
-        outputs = tuple(next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
-        return dataclasses.replace(result, outputs=outputs, profile=stages.profile(job, max_latency_ms))
 
 
 def export_and_verify(
@@ -383,11 +372,6 @@ def _pte_of(program: object) -> bytes:
 def _adopt(stages: Stages, program: Program | bytes, allow_cpu: types.Ops) -> Program:
     """A Program's CPU ops were accepted when it was lowered. Another SoC's program is refused."""
     if isinstance(program, bytes):
-        return stages.accept(lowered.describe_pte(program, stages.soc, stages.precision.name), named_ops(allow_cpu))
+        return stages.accept(lowered.describe_pte(program, stages.soc, stages.precision.name), Allowed.of(allow_cpu))
     lowered.describe_pte(program.pte, stages.soc, stages.precision.name)
-    return stages.accept(program, program.cpu_ops)
-
-
-def _unrun(stages: Stages, program: Program, ops: tuple[str, ...]) -> Result:
-    where = (stages.soc, stages.precision.name, stages.settings.target)
-    return Result((), *where, program.partitions, program.cpu_ops, None, None, program, ops)
+    return stages.accept(program, Allowed.of(program.cpu_ops))

@@ -45,6 +45,7 @@ class CallSettings(TypedDict, total=False):
     """The settings that one test or one call may change."""
 
     timeout: float
+    outputs_only: bool
     no_diagnosis: bool
     shared_buffer: bool
     performance_mode: str
@@ -81,6 +82,7 @@ class Options(CallSettings, total=False):
     check: Checks | None
     allow_cpu: Ops
     allow_float: Ops
+    allow_inexact: Ops
     per_channel: bool
     block_size: int
     observer: Observer | None

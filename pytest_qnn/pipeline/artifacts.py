@@ -12,15 +12,15 @@ import torch
 
 from pytest_qnn.accuracy import checks
 from pytest_qnn.accuracy.defaults import Tolerances
-from pytest_qnn.accuracy.verdict import Expectation, judge
-from pytest_qnn.errors import InputError, QnnError, summarize
-from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.accuracy.verdict import Expectation, judge_outputs
+from pytest_qnn.errors import InputError, OutputMismatch, QnnError, summarize
+from pytest_qnn.graph.tensors import RawTensor, Tensors
 from pytest_qnn.records import Program, plain
 from pytest_qnn.targets.base import Execution
-from pytest_qnn.util.files import read_document, write_document
+from pytest_qnn.util.files import read_document, read_text, write_document
 
 CASE_FILE = "case.json"
-_VERSION = 1
+_VERSION = 2
 _CHECKS = {kind.__name__: kind for kind in (checks.Steps, checks.Sqnr, checks.Cosine, checks.Close)}
 
 
@@ -41,7 +41,8 @@ class Artifacts:
         if (folder / CASE_FILE).exists():  # ours, from an earlier run
             shutil.rmtree(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        case = {"soc": self.soc, "precision": self.precision, "method": self.method}
+        case: dict[str, object] = {"soc": self.soc, "precision": self.precision, "method": self.method}
+        case["blame"] = error.blame if isinstance(error, OutputMismatch) and self.execution else None
         write_document(folder / CASE_FILE, "case", _VERSION, plain(case | {"verdict": self._verdict()}))
         logs = [item.log for item in (self.program, self.execution, error) if item]
         files = {"error.txt": error.message + "\n", "log.txt": "".join(dict.fromkeys(logs))}
@@ -88,10 +89,25 @@ def read_case(folder: Path) -> tuple[str, Expectation | None]:
         quantized = load("quantized") if verdict["quantized"] else None
         scale, parts = Tolerances(**verdict["scale"]), load("parts") if verdict["parts"] else ()
         expectation = Expectation(load("float"), quantized, verdict["steps"], scale, explicit, parts)
-        judge(expectation, expectation.floats)  # uses every field, so that a bad one shows here
+        judge_outputs(expectation, expectation.floats)  # uses every field, so that a bad one shows here
         return case["method"], expectation
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"{folder / CASE_FILE} is damaged ({summarize(error)}). Run the test again.") from None
+
+
+def stored_mismatch(folder: Path, outputs: Sequence[Tensors]) -> OutputMismatch | None:
+    """The test's own error, if a replay gave the very outputs that it failed with.
+
+    A replay has no module, so by itself it cannot see a wrong op that the outputs hide.
+    """
+    if (blame := read_document(folder / CASE_FILE, "case", _VERSION).get("blame")) is None:
+        return None
+    for call, tensors in enumerate(outputs):
+        for index, tensor in enumerate(tensors):
+            if RawTensor.of(tensor) != RawTensor.of(load_tensor(folder / f"target_{call}_{index}.pt")):
+                return None
+    text = read_text(folder / "error.txt", "error").strip()
+    return OutputMismatch(f"the outputs are the same as when the test failed:\n{text}", blame=blame)
 
 
 def load_tensor(path: Path) -> torch.Tensor:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from pytest_qnn.errors import InputError
+from pytest_qnn.errors import InputError, QnnError
 from pytest_qnn.pipeline.recorder import Recorder
 from pytest_qnn.pipeline.session import Session
 from pytest_qnn.pipeline.stages import Progress, Stages
@@ -44,5 +44,9 @@ class Context:
         own = override(self.settings, settings or {})
         wanted = find_precision(self.precision if precision is None else precision)
         before = self.baseline.get(group_of(self.soc, own.target), {}).get(self.recorder.next_name)
+
+        def expects(error: QnnError) -> bool:
+            return self.recorder.expects(error, wanted.name)
+
         with self.recorder.attempt(self.soc, wanted, own.target, whole=whole) as attempt:
-            yield Stages(self.soc, wanted, own, self.session, attempt, self.progress, before)
+            yield Stages(self.soc, wanted, own, self.session, attempt, self.progress, before, expects)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import torch
 
+from pytest_qnn.accuracy.judging import Verdict
 from pytest_qnn.accuracy.verdict import Expectation
 from pytest_qnn.errors import QnnError, UnsupportedPrecision
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.artifacts import Artifacts
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Comparison
-from pytest_qnn.records import Accuracy, Profile, Program, Record
+from pytest_qnn.records import Profile, Program, Record
 from pytest_qnn.settings import TargetName
 from pytest_qnn.socs import Soc
 from pytest_qnn.targets.base import Execution
@@ -45,8 +46,13 @@ class Attempt:
         self._artifacts.execution = execution
         self._record.device, self._record.host_cpu = execution.device, execution.host_cpu
 
-    def judged(self, accuracy: Accuracy | None) -> None:
-        self._record.accuracy = accuracy
+    def judged(self, verdict: Verdict) -> None:
+        self._artifacts.expectation = verdict.expectation
+        self._record.accuracy, self._record.ops_checked = verdict.accuracy, verdict.ops_checked
+        self.noted(verdict.notes)
+
+    def noted(self, notes: Sequence[str]) -> None:
+        self._record.notes += tuple(notes)
 
     def profiled(self, profile: Profile, comparison: Comparison | None) -> None:
         self._record.profile = profile

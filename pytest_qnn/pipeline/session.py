@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
 
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
@@ -24,21 +26,43 @@ class Session:
 
     def lower(self, source: LoweringInput | Recipe, compiler: CompilerConfig, settings: Settings) -> Program:
         """The program from the cache, or else newly lowered."""
+        with self.lowering(source, compiler, settings) as finish:
+            return finish()
+
+    @contextlib.contextmanager
+    def lowering(
+        self, source: LoweringInput | Recipe, compiler: CompilerConfig, settings: Settings
+    ) -> Iterator[Callable[[], Program]]:
+        """Yields a function that gives the program. If a core is free, the work starts at once."""
         compiler.check()
-        if not isinstance(source, LoweringInput):
-            return self.lowerer.lower_with(source, compiler, settings.timeout)
-        source.check()
-        # The saver writes to the working directory, which a child that was kept may no longer share.
-        reusable = builders_are_stock() and not compiler.options.get("saver")
-        graph_key = source_key(source) if reusable else None
+        graph_key = None
+        if isinstance(source, LoweringInput):
+            source.check()
+            # The saver writes to the working directory, which a child that was kept may no longer share.
+            graph_key = source_key(source) if builders_are_stock() and not compiler.options.get("saver") else None
         key = None if settings.no_cache else program_key(graph_key, compiler, toolchain_fingerprint())
-        if key and (program := self.cache.get(key)):
+        cached = self.cache.get(key) if key else None
+        started = [self.lowerer.start(source, compiler, graph_key)] if _has_a_free_core() and not cached else []
+
+        def finish() -> Program:
+            if cached:
+                return cached
+            lowering = started.pop() if started else self.lowerer.start(source, compiler, graph_key)
+            program = lowering.finish(settings.timeout)
+            if key:
+                self.cache.put(key, program)
             return program
-        program = self.lowerer.lower(source, compiler, graph_key, settings.timeout)
-        if key:
-            self.cache.put(key, program)
-        return program
+
+        try:
+            yield finish
+        finally:
+            for abandoned in started:
+                abandoned.child.close()
 
     def close(self) -> None:
         self.lowerer.close()
         self.target.close()
+
+
+def _has_a_free_core() -> bool:
+    return len(os.sched_getaffinity(0)) >= 2 * int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1)

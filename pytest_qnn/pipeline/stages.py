@@ -6,14 +6,16 @@ capture -> Captured -> quantize -> Quantized -> lower -> Program -> run -> Execu
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_qnn.accuracy.explain import Verdict, compare
+from pytest_qnn.accuracy.judging import Inside, Verdict, judge
 from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn.errors import QnnError
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured, capture, run_eagerly
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.tensors import Tensors
@@ -37,7 +39,7 @@ Progress = Callable[[str], AbstractContextManager[None]]
 
 @dataclass(frozen=True)
 class Stages:
-    """The stages for one SoC at one precision. Each tells `attempt` what it made."""
+    """The stages for one SoC at one precision. They tell `attempt` what a report or a failure's folder needs."""
 
     soc: Soc
     precision: Precision
@@ -46,6 +48,7 @@ class Stages:
     attempt: Attempt
     progress: Progress
     baseline: Entry | None
+    expects: Callable[[QnnError], bool]  # whether the test has marked this error as a known fault
 
     def capture(
         self,
@@ -62,13 +65,13 @@ class Stages:
         self.attempt.captured(queries.op_names(graph))
         return captured
 
-    def quantize(self, captured: Captured, config: QuantConfig, allow_float: Collection[str]) -> Quantized:
+    def quantize(self, captured: Captured, config: QuantConfig, allow_float: Allowed) -> Quantized:
         with self.progress("quantizing"):
             quantized = quantize(captured, config)
         widths.check_quantized(quantized.graph, self.precision, custom=config.custom, allow_float=allow_float)
         return quantized
 
-    def lower(self, source: LoweringInput | Recipe, compiler: CompilerConfig, allow_cpu: Collection[str]) -> Program:
+    def lower(self, source: LoweringInput | Recipe, compiler: CompilerConfig, allow_cpu: Allowed) -> Program:
         with self.progress("lowering"):
             return self.accept(self.session.lower(source, compiler, self.settings), allow_cpu)
 
@@ -78,12 +81,13 @@ class Stages:
         self.attempt.executed(execution)
         return execution
 
-    def judge(self, expectation: Expectation, execution: Execution) -> Verdict:
-        verdict = compare(expectation, execution.outputs)
-        self.attempt.judged(verdict.accuracy)
+    def judge(self, expectation: Expectation, execution: Execution, inside: Inside) -> Verdict:
+        with self.progress("judging"):
+            verdict = judge(expectation, execution.outputs, inside)
+        self.attempt.judged(verdict)
         return verdict
 
-    def accept(self, program: Program, allow_cpu: Collection[str]) -> Program:
+    def accept(self, program: Program, allow_cpu: Allowed) -> Program:
         """The end of `lower`, and all of it for a program that was lowered elsewhere."""
         self.attempt.lowered(program)
         check_delegated(program, allow_cpu)

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_qnn.plugin.options import FOREIGN_FLAGS
 from pytest_qnn.plugin.state import PluginState
+from pytest_qnn.reports.outcomes import note_lines
 from pytest_qnn.util.names import plural
 
 
@@ -45,6 +46,8 @@ class Reporter:
             counts = Counter(test["outcome"] for test in self.tests if test["records"][0]["soc"] == soc)
             if counts:
                 write(f"{soc}: " + ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))
+        for line in note_lines(self.tests, whole=terminalreporter.verbosity > 0):
+            write(line, yellow=True)
         cached = [r["cached"] for test in self.tests for r in test["records"] if r["cached"] is not None]
         if cached and not self._state.settings.no_cache:
             write(f"cache: {plural(sum(cached), 'hit')} of {plural(len(cached), 'program')}")

@@ -7,8 +7,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from pytest_qnn.profiling import latency
 from pytest_qnn.records import Outcome, Record, plain
+from pytest_qnn.util.names import plural
+from pytest_qnn.util.tables import printable
+
+_NOTES_SHOWN = 20
 
 
 def outcome_of_pass(records: list[Record], *, ran: bool) -> Outcome:
@@ -16,6 +19,18 @@ def outcome_of_pass(records: list[Record], *, ran: bool) -> Outcome:
     if records and records[-1].stage in ("quantize", "lower", "partition"):
         return "refused"
     return "passed" if ran else "compiled"
+
+
+def note_lines(tests: list[dict[str, Any]], *, whole: bool) -> list[str]:
+    """What the tests that passed should still tell their author. A note that several SoCs share stands once."""
+    records = [record for test in tests if test["outcome"] in ("passed", "compiled") for record in test["records"]]
+    records = [record for record in records if not record["stage"]]
+    lines = list(dict.fromkeys(f"note: {r['name'].rpartition('/')[2]}: {note}" for r in records for note in r["notes"]))
+    if len(lines) > _NOTES_SHOWN and not whole:
+        lines[_NOTES_SHOWN:] = [f"... and {len(lines) - _NOTES_SHOWN} more notes; -v shows all"]
+    if partial := sum(record["ops_checked"] is False for record in records):
+        lines.insert(0, f"warning: for {plural(partial, 'module')} that passed, only the outputs were checked")
+    return list(map(printable, lines))
 
 
 def discard_artifacts(records: list[Record]) -> None:
@@ -31,6 +46,8 @@ def discard_artifacts(records: list[Record]) -> None:
 def junit_properties(record: Record, number: int) -> list[tuple[str, Any]]:
     """Flat values for JUnit. A test's second module gets `qnn.soc.2`, and so on."""
 
+    from pytest_qnn.profiling import latency
+
     values = {name: getattr(record, name) for name in ("soc", "target", "precision", "device")}
     values["sqnr_db"] = record.accuracy and record.accuracy.sqnr_db
     values |= latency.properties(record.profile) if record.profile else {}
@@ -40,6 +57,9 @@ def junit_properties(record: Record, number: int) -> list[tuple[str, Any]]:
 
 def section(record: Record) -> str:
 
+    from pytest_qnn.profiling import latency
+
     lines = [f"accuracy: {record.accuracy}"] if record.accuracy else []
+    lines += [f"note: {note}" for note in record.notes]
     lines += [latency.describe(record.profile)] if record.profile else []
     return "\n".join(lines + ([f"baseline: {record.baseline}"] if record.baseline else []))

@@ -55,6 +55,8 @@ function drawGrid() {
     ...Object.keys(LOOKS).filter((outcome) => always.includes(outcome) || counts.has(outcome)).map((outcome) =>
       element("span", {}, mark(outcome), ` ${LOOKS[outcome][1]}: ${counts.get(outcome)?.length ?? 0}`)),
   );
+  const partial = counts.get("passed")?.filter((result) => result.ops_checked === false).length;
+  if (partial) byId("legend").append(element("span", {}, `* only the outputs were checked: ${partial}`));
   // The outcome picks rows, not results, so that a failure is seen beside its neighbours.
   const outcome = byId("outcome").value;
   const ops = [...group(results, (result) => result.op)]
@@ -84,9 +86,10 @@ function cell(results) {
   const { outcome, op, soc, precision, target } = results[0];
   const alike = results.filter((result) => result.outcome === outcome).length;
   const heading = `${op}, ${precision || "other"}, ${soc}, ${target}`;
-  const title = `${heading}: ${LOOKS[outcome][1]} in ${alike} of ${results.length}`;
+  const partial = outcome === "passed" && results.some((result) => result.ops_checked === false);
+  const title = `${heading}: ${LOOKS[outcome][1]} in ${alike} of ${results.length}${partial ? "; only the outputs were checked" : ""}`;
   const share = alike < results.length && element("small", {}, `${alike}/${results.length}`);
-  const button = element("button", { className: `mark ${outcome}`, title, ariaLabel: title }, LOOKS[outcome][0], share);
+  const button = element("button", { className: `mark ${outcome}`, title, ariaLabel: title }, LOOKS[outcome][0], partial && "*", share);
   button.onclick = () => {
     document.querySelector("[aria-pressed]")?.removeAttribute("aria-pressed");
     button.ariaPressed = "true";
@@ -106,6 +109,7 @@ function details(result, open) {
     line("Failing stage", result.stage),
     line("Accuracy", figures.join(", ")),
     line("Check", result.check),
+    ...(result.notes ?? []).map((note) => line("Note", note)),
     line("Ops", result.ops.join(", ")),
     line("Partitions", result.partitions),
     line("Device", result.device),

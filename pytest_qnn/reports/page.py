@@ -11,13 +11,13 @@ from pytest_qnn.reports.results import OUTCOMES, Results
 from pytest_qnn.socs import SOCS
 
 _SHOWN = ("name", "op", "ops", "soc", "precision", "target", "device", "outcome", "stage", "message", "rerun")
-_SHOWN_IF_KNOWN = ("accuracy", "profile", "partitions", "check")
+_SHOWN_IF_KNOWN = ("accuracy", "profile", "partitions", "check", "ops_checked", "notes")
 
 
 def render(results: Results, changes: list[Change] | None = None) -> str:
     toolchains: dict[str, int] = {}
     rows = [
-        {name: row[name] for name in (*_SHOWN, *_SHOWN_IF_KNOWN) if row[name] is not None}
+        {name: row[name] for name in (*_SHOWN, *_SHOWN_IF_KNOWN) if row.get(name) is not None}
         | {"toolchain": toolchains.setdefault(json.dumps(row["toolchain"]), len(toolchains))}
         for row in results.rows
     ]

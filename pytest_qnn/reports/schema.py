@@ -46,6 +46,8 @@ class _Row(BaseModel):
     ops: list[Any]
     toolchain: dict[str, Any]
     partitions: float | None
+    notes: list[str] = []
+    ops_checked: bool | None = None
 
 
 class _Document(BaseModel):

@@ -26,6 +26,9 @@ def markdown(results: Results, changes: list[Change] | None) -> str:
     parts.append(_table(["target", "SoC", *present], ([*at, *(counts[*at, o] for o in present)] for at in places)))
     if failed := [[r["name"], r["soc"], r["target"], r["message"]] for r in rows if r["outcome"] == "failed"]:
         parts += _listing("Failed", failed)
+    passed = [row for row in rows if row["outcome"] == "passed"]
+    if noted := [[r["name"], r["soc"], r["target"], note] for r in passed for note in r.get("notes", ())]:
+        parts += _listing("Passed, with a note", noted)
     for kind in KINDS:
         if some := [change[1:] for change in changes or () if change.kind == kind]:
             parts += _listing(f"Since the earlier run: {kind}", some)
@@ -37,7 +40,7 @@ def markdown(results: Results, changes: list[Change] | None) -> str:
 def csv(rows: Iterable[Row]) -> str:
     plain = ("name", "op", "soc", "precision", "target", "device", "outcome", "stage", "partitions")
     return csv_text(
-        [*plain, "ops", "sqnr_db", "latency_p50_ms", "toolchain", "message"],
+        [*plain, "ops", "sqnr_db", "latency_p50_ms", "toolchain", "message", "notes"],
         (
             [
                 *(row[name] for name in plain),
@@ -46,6 +49,7 @@ def csv(rows: Iterable[Row]) -> str:
                 (row["profile"] or {}).get("p50_ms"),
                 describe_versions(row["toolchain"]),
                 row["message"],
+                "\n".join(row.get("notes", ())),
             ]
             for row in rows
         ),

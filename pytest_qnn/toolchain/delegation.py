@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection
 
-from pytest_qnn.compat.internals import qualified_name
 from pytest_qnn.errors import NotDelegated
-from pytest_qnn.records import Program
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.allowed import Allowed
+from pytest_qnn.records import CpuNode, Program
 from pytest_qnn.toolchain import nativelog
 from pytest_qnn.util.names import plural
 
 
-def named_ops(ops: Any) -> frozenset[str]:
-    """Ops given as names or as torch ops, alone or in a collection."""
-    if not isinstance(ops, Collection) or isinstance(ops, str):
-        ops = [ops]
-    return frozenset(op if isinstance(op, str) else qualified_name(op) for op in ops)
+def check_delegated(program: Program, allow_cpu: Allowed) -> None:
+    def is_allowed(node: CpuNode) -> bool:
+        return allow_cpu.covers(node.op, node.layer) or allow_cpu.covers(node.op, queries.users_path(node.layer))
 
-
-def covered(ops: Iterable[str], allowed: Collection[str]) -> set[str]:
-    """The ops that `allowed` names, with or without their overload."""
-    return {op for op in ops if op in allowed or op.rpartition(".")[0] in allowed}
-
-
-def check_delegated(program: Program, allow_cpu: Collection[str]) -> None:
-    if left := set(program.cpu_ops) - covered(program.cpu_ops, allow_cpu):
+    nodes = program.cpu_nodes or [CpuNode(op, "", "") for op in program.cpu_ops]  # a .pte does not name layers
+    if left := {node.op for node in nodes if not is_allowed(node)}:
         advice = f"Rewrite the model, or accept the fallback with allow_cpu={{{', '.join(map(repr, sorted(left)))}}}."
         raise not_delegated(left, program.log, advice)
     if not program.partitions and not program.cpu_ops:

@@ -68,8 +68,15 @@ class Child:
 
     def call(self, request: Any, timeout: float) -> tuple[Any, str]:
         """The answer and the log. After a failure the child is gone."""
-        try:
+        self.send(request)
+        return self.receive(timeout)
+
+    def send(self, request: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` tells how the child died
             self._pipe.send_bytes(pickle.dumps(request))
+
+    def receive(self, timeout: float) -> tuple[Any, str]:
+        try:
             if self._pipe.poll(timeout):
                 succeeded, answer = pickle.loads(self._pipe.recv_bytes())
             else:

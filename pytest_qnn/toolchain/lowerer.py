@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import gc
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from pytest_qnn import compat
@@ -20,37 +20,65 @@ from pytest_qnn.toolchain.isolate import Child, ChildFailure
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe, compile_program
 
 _M_PERTURB = -6
+_CHILDREN_KEPT = 2  # for the real program, and for the one that returns each op's result
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """A lowering that a child has started."""
+
+    child: Child
+    compiler: CompilerConfig
+    kept: bool
+
+    def finish(self, timeout: float) -> Program:
+        try:
+            facts, log = self.child.receive(timeout)
+        except ChildFailure as failure:
+            raise _error(failure) from None
+        if not self.kept:
+            self.child.close()
+        soc, precision = self.compiler.soc, self.compiler.precision.name
+        if set(facts) == {"pte"}:
+            facts = vars(lowered.describe_pte(facts["pte"], soc, precision))
+        return Program(**facts | {"soc": soc, "precision": precision, "log": log})
 
 
 class Lowerer:
-    """Keeps the latest module's child alive, so that the next SoC finds its edge program ready."""
+    """Keeps the latest test's children alive, so that the next SoC finds its edge programs ready."""
 
     def __init__(self, *, speed_up: bool) -> None:
         self._speedups = speed_up and compat.is_checked()
         self._kept: dict[str, Child] = {}
 
-    def lower(self, source: LoweringInput, compiler: CompilerConfig, graph_key: str | None, timeout: float) -> Program:
+    def start(self, source: LoweringInput | Recipe, compiler: CompilerConfig, graph_key: str | None) -> Lowering:
         """`graph_key` is the source's fingerprint: only equal graphs and weights share an edge program."""
-        if not (self._speedups and graph_key):
-            return self.lower_with(source.lower, compiler, timeout)
+        if isinstance(source, LoweringInput) and self._speedups and graph_key:
+            child = self._child_for(source, compiler, graph_key)
+            child.send(compiler)
+            return Lowering(child, compiler, kept=True)
+        # A user's recipe may print or pickle graphs, so their code is not deferred.
+        child = self._fork(lambda _: _compile(source.lower if isinstance(source, LoweringInput) else source, compiler))
+        child.send(None)
+        return Lowering(child, compiler, kept=False)
+
+    def _child_for(self, source: LoweringInput, compiler: CompilerConfig, graph_key: str) -> Child:
         if not compiler.options:
             with quiet():
                 speedups.decode_ahead(compiler.specs())
-        if graph_key not in self._kept or not self._kept[graph_key].alive:
-            self.close()
+        child = self._kept.pop(graph_key, None)
+        while len(self._kept) >= _CHILDREN_KEPT:
+            self._kept.pop(next(iter(self._kept))).close()
+        if not (child and child.alive):
             edge = speedups.SharedEdge(source.lower, source.partitioner_options)
 
             def lower(wanted: CompilerConfig) -> dict[str, Any]:
                 with speedups.deferred_code():
                     return _compile(edge.lower, wanted)
 
-            self._kept[graph_key] = self._fork(lower)
-        return _ask(self._kept[graph_key], compiler, compiler, timeout)
-
-    def lower_with(self, recipe: Recipe, compiler: CompilerConfig, timeout: float) -> Program:
-        """A user's recipe may print or pickle graphs, so their code is not deferred."""
-        with contextlib.closing(self._fork(lambda _: _compile(recipe, compiler))) as child:
-            return _ask(child, None, compiler, timeout)
+            child = self._fork(lower)
+        self._kept[graph_key] = child
+        return child
 
     def close(self) -> None:
         while self._kept:
@@ -72,16 +100,6 @@ def _compile(recipe: Recipe, compiler: CompilerConfig) -> dict[str, Any]:
         # the program. With this, glibc hands out zeros, so that one module always compiles alike.
         ctypes.CDLL(None).mallopt(_M_PERTURB, 0xFF)
     return compile_program(recipe, compiler)
-
-
-def _ask(child: Child, request: Any, compiler: CompilerConfig, timeout: float) -> Program:
-    try:
-        facts, log = child.call(request, timeout)
-    except ChildFailure as failure:
-        raise _error(failure) from None
-    if set(facts) == {"pte"}:
-        facts = vars(lowered.describe_pte(facts["pte"], compiler.soc, compiler.precision.name))
-    return Program(**facts | {"soc": compiler.soc, "precision": compiler.precision.name, "log": log})
 
 
 def _error(failure: ChildFailure) -> QnnError:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from pytest_qnn.errors import InputError, QuantizeError
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.precision import Precision, Widths
 from pytest_qnn.records import Program
-from pytest_qnn.toolchain.delegation import covered
 
 
 def weight_bits(module: GraphModule) -> dict[Node, int | None]:
@@ -30,11 +29,10 @@ def activation_bits(module: GraphModule) -> set[int]:
     return {queries.quantized_bits(node) for node in varying if queries.is_quantize(node) and _is_activation(node)}
 
 
-def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, allow_float: Collection[str]) -> None:
+def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, allow_float: Allowed) -> None:
     """HTP runs whatever the quantizer passed over in fp16, and the test would be green for the wrong reason."""
     if precision.weight_bits is None:
         return check_module(module, precision)
-    exempt = covered(queries.op_names(module), allow_float)
     weights, activations = weight_bits(module), activation_bits(module)
     problems = []
     if precision.activation_bits is None:
@@ -42,12 +40,12 @@ def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, 
             problems.append("it has no convolution or linear weight to quantize; use fp16")
     elif activations and precision.activation_bits not in activations:
         problems.append(f"its activations have {min(activations)} bits; pass the precision that the quantizer gives")
-    elif (left := sorted(_float_ops(module) - set(exempt))) and not (custom and activations):
+    elif (left := sorted(_float_ops(module, allow_float))) and not (custom and activations):
         problems.append(f"{', '.join(left)} stayed in float; test it at fp16, or name it in allow_float")
     if custom and (widths := set(filter(None, weights.values()))) and precision.weight_bits not in widths:
         problems.append(f"its weights have {min(widths)} bits; pass the precision that the quantizer gives")
     for node, bits in weights.items():
-        if not custom and bits != precision.weight_bits and queries.op_name(node.target) not in exempt:
+        if not custom and bits != precision.weight_bits and not allow_float.covers_node(node):
             got = f"has {bits} bits" if bits else "stayed in float"
             problems.append(
                 f"the weight of {queries.op_name(node.target)} {got}; name the op in allow_float to accept it"
@@ -64,7 +62,7 @@ def _is_activation(quantize: Node) -> bool:
     )
 
 
-def _float_ops(module: GraphModule) -> set[str]:
+def _float_ops(module: GraphModule, allowed: Allowed) -> set[str]:
     """The ops that compute floats from the input and touch no quantized tensor."""
 
     def quantized_after(node: Node) -> bool:
@@ -79,6 +77,7 @@ def _float_ops(module: GraphModule) -> set[str]:
         and queries.yields_float(node)
         and not any(map(queries.is_dequantize, node.all_input_nodes))
         and not quantized_after(node)
+        and not allowed.covers_node(node)
     }
 
 

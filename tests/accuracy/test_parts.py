@@ -51,7 +51,7 @@ def test_parts_follow_a_dynamic_size(export_and_verify):
     inputs, fewer = ((torch.rand(n, 4) * 640, torch.rand(n, 4)) for n in (8, 3))
     graph, _ = capture(join, Signature(inputs), (batch, batch))
     assert [labels[0].tolist() for labels in label_parts(graph, [inputs, fewer])] == [
-        [[[0] * 4, [1] * 4]] * n for n in (8, 3)
+        [[[1] * 4, [2] * 4]] * n for n in (8, 3)
     ]
 
 
@@ -62,7 +62,7 @@ def test_one_value_near_zero_is_no_lost_part_until_it_is_so_in_every_call(export
     def call(score):
         return torch.linspace(0, 640, 8), torch.tensor([score])
 
-    export_and_verify(join, call(0.5))
+    assert "under four values is rounded away" in export_and_verify(join, call(0.5)).notes[0]
     export_and_verify(join, call(0.5), more_inputs=[call(score) for score in (300.0, 0.1, 500.0)])
     with pytest.raises(OutputMismatch, match=r"(?s)of call 2.*this part of a concatenation is lost"):
         export_and_verify(join, call(0.5), more_inputs=[call(score) for score in (0.3, 0.9, 0.1)])
@@ -71,3 +71,19 @@ def test_one_value_near_zero_is_no_lost_part_until_it_is_so_in_every_call(export
 def test_a_tiny_constant_is_no_lost_part(export_and_verify):
     token = torch.randn(1, 16) * 1e-6
     assert export_and_verify(lambda x: torch.cat([token, x]), torch.randn(8, 16)).accuracy.sqnr_db > 35
+
+
+def test_a_part_needs_its_own_sqnr_and_a_nearly_constant_one_has_it(export_and_verify):
+    def join(boxes, scores):
+        return torch.cat([boxes, scores], 1) * 2
+
+    boxes, scores = torch.rand(2, 1, 4, 50)
+    with pytest.raises(OutputMismatch, match="this part of a concatenation is lost"):
+        export_and_verify(join, (boxes * 160, scores), no_diagnosis=True)
+    export_and_verify(join, (boxes * 160, scores * 1e-3 + 40))
+
+
+def test_a_constant_part_that_matters_can_be_lost(export_and_verify):
+    strides = torch.linspace(0.1, 0.9, 8)
+    with pytest.raises(OutputMismatch, match="this part of a concatenation is lost"):
+        export_and_verify(lambda boxes: torch.cat([boxes, strides]), torch.rand(64) * 640, no_diagnosis=True)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pytest_qnn import Close, Cosine, InputError, Sqnr, Steps
 from pytest_qnn.accuracy.defaults import Tolerances
 from pytest_qnn.accuracy.difference import Difference
-from pytest_qnn.accuracy.explain import compare
+from pytest_qnn.accuracy.judging import judge
 from pytest_qnn.accuracy.verdict import Expectation, refuse_vacuous_checks
 
 
@@ -27,7 +27,7 @@ def cases(draw):
 
 
 def mismatch(expectation, output):
-    return compare(expectation, [(output,)])[1]
+    return judge(expectation, [(output,)]).mismatch
 
 
 @given(cases())
@@ -76,7 +76,7 @@ def test_integers_are_exact_whatever_the_check(values, checks):
 def test_count_shape_and_dtype():
     exact = torch.ones(2, 3)
     expectation = Expectation([(exact,)], None, [], Tolerances(None, None, 1))
-    assert "returned 2 outputs" in compare(expectation, [(exact, exact)])[1].message
+    assert "returned 2 outputs" in judge(expectation, [(exact, exact)]).mismatch.message
     assert "float32[3, 2] on the target" in mismatch(expectation, exact.t()).message
     assert "float16[2, 3] on the target" in mismatch(expectation, exact.half()).message
 
@@ -97,3 +97,40 @@ def test_a_check_that_zeros_pass_is_refused(check):
     exact = torch.linspace(-1, 1, 9)
     with pytest.raises(InputError, match="zeros would pass"):
         refuse_vacuous_checks(Expectation([(exact,)], [(exact,)], [2 / 255], Tolerances(8, None, 1), (check,)))
+
+
+@st.composite
+def data_sets(draw):
+    """Calls with one or two logits each, of which the first lies near zero, and a target that is 60 dB from them."""
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
+    exact = torch.randn(draw(st.integers(20, 200)), draw(st.integers(1, 2)), generator=generator)
+    exact[0] *= 1e-4
+    target = exact + 1e-3 * torch.randn(exact.shape, generator=generator)
+    return Expectation([(call,) for call in exact], None, [], Tolerances(None, None, 1)), target
+
+
+@given(data_sets())
+def test_a_logit_near_zero_is_judged_beside_the_other_calls(case):
+    expectation, target = case
+    assert judge(expectation, [(call,) for call in target]).mismatch is None
+
+
+@given(data_sets(), st.integers(0, 19), st.sampled_from([0.1, -1.0, torch.nan]))
+def test_one_call_that_is_plainly_wrong_fails_and_is_named(case, call, error):
+    expectation, target = case
+    target[call, 0] += error
+    assert f"output 0 of call {call} " in judge(expectation, [(each,) for each in target]).mismatch.message
+
+
+def test_a_quiet_call_with_many_values_is_held_to_its_own_signal():
+    loud, quiet = torch.linspace(-9, 9, 64), torch.linspace(-1e-3, 1e-3, 64)
+    expectation = Expectation([(loud,), (quiet,)], None, [], Tolerances(None, None, 1))
+    assert "of call 1" in judge(expectation, [(loud,), (quiet * 0,)]).mismatch.message
+
+
+@given(st.integers(0, 2**31))
+def test_a_target_as_near_to_float_as_the_fake_quantized_module_passes(seed):
+    exact, one, other = torch.randn(3, 500, generator=torch.Generator().manual_seed(seed))
+    expectation = Expectation([(exact,)], [(exact + one * 0.04,)], [1e-4], Tolerances(16, 8, 1))
+    assert mismatch(expectation, exact + other * 0.02) is None
+    assert mismatch(expectation, exact + other * 0.08).blame == "backend"

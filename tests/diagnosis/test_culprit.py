@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from pytest_qnn import OutputMismatch, Sqnr
-from pytest_qnn.diagnosis import backend
+from pytest_qnn.accuracy.ops import Unreadable
+from pytest_qnn.pipeline.variants import Variants
 from tests.diagnosis.planted import CASES, PLACES, network
 from tests.faulty import FAULTS
 from tests.helpers import on_sm8750_emulator
@@ -56,11 +57,15 @@ def test_an_in_place_op_does_not_spoil_the_result_before_it(export_and_verify):
         return nn.functional.interpolate(hidden, size=(11, 11))
 
     mismatch = mismatch_of(export_and_verify, residual, torch.randn(1, 4, 8, 8), precision="fp16")
-    assert (mismatch.culprit.op, "a step change" in mismatch.message) == ("aten.upsample_nearest2d.vec", True)
+    assert (mismatch.culprit.op, "a correct op reaches" in mismatch.message) == ("aten.upsample_nearest2d.vec", True)
+
+
+def unreadable(*_):
+    raise Unreadable("as if the extra outputs could not be built")
 
 
 def test_bisection_finds_it_too(export_and_verify, monkeypatch):
-    monkeypatch.setattr(backend, "_fails_alike", lambda *_: False)  # as if the extra outputs had hidden the fault
+    monkeypatch.setattr(Variants, "read", unreadable)
     mismatch = mismatch_of(export_and_verify, *network("pad", "middle"))
     assert (mismatch.culprit.op, "may be fused" in mismatch.message) == ("aten.pad.default", True)
 
@@ -82,11 +87,16 @@ def test_too_wide_a_range_is_named_with_the_precision_that_passes(export_and_ver
 
 
 def test_a_failing_search_does_not_hide_the_mismatch(export_and_verify, monkeypatch):
+    monkeypatch.setattr(Variants, "read", unreadable)
     monkeypatch.setattr("pytest_qnn.diagnosis._AT_LEAST_SECONDS", 0)
     monkeypatch.setattr("pytest_qnn.diagnosis._TIMES_THE_TEST", 0)
     mismatch = mismatch_of(export_and_verify, *network("pad", "end"), no_cache=True)
     assert mismatch.culprit is None
     assert "is wrong. blame: backend" in mismatch.message and "it ran out of time" in mismatch.message
+
+
+def test_it_reads_the_ops_of_a_test_that_checks_only_outputs(export_and_verify):
+    assert mismatch_of(export_and_verify, *network("pad", "end"), outputs_only=True).culprit.op == "aten.pad.default"
 
 
 def test_it_can_be_switched_off(export_and_verify):
@@ -95,6 +105,6 @@ def test_it_can_be_switched_off(export_and_verify):
 
 @pytest.mark.qnn_xfail(raises=OutputMismatch, reason="the pad value is clipped")
 def test_it_costs_nothing_on_a_pass_or_an_expected_failure(export_and_verify, monkeypatch):
-    monkeypatch.setattr("pytest_qnn.pipeline.api.diagnose", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr("pytest_qnn.pipeline.conclusion.diagnose", lambda *_: pytest.fail("it searched"))
     export_and_verify(torch.relu, torch.randn(8))
     export_and_verify(*network("pad", "end"))

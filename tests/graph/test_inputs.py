@@ -1,6 +1,7 @@
 """Ordinary inputs that the stack mishandles: each works, or is refused with its cause and fix."""
 
 import dataclasses
+import types
 from collections import namedtuple
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from pytest_qnn import ExportError, InputError, OutputMismatch
+from pytest_qnn.graph.inputs import Signature
 from tests.helpers import Counter, conv_relu, image, on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator
@@ -26,7 +28,7 @@ def test_strided_inputs_and_weights_give_the_contiguous_result(export_and_verify
     model[0].weight = nn.Parameter(LAYOUTS[layout](model[0].weight.detach()))
     strides = model[0].weight.stride()
     strided = export_and_verify(model, (x,), no_cache=True)
-    assert model[0].weight.stride() == strides
+    assert (model[0].weight.stride(), "0.weight had to be made contiguous" in strided.notes[0]) == (strides, True)
     model[0].weight = nn.Parameter(model[0].weight.detach().contiguous())
     assert torch.equal(strided.outputs[0], export_and_verify(model, (x.contiguous(),)).outputs[0])
 
@@ -131,3 +133,39 @@ def test_mutated_input_is_left_alone(export_and_verify, qnn_precision):
     result = export_and_verify(lambda x: x.mul_(2).relu(), (x,))
     assert torch.equal(x, before)
     torch.testing.assert_close(result.outputs, ((before * 2).relu(),), atol=0.05, rtol=0)
+
+
+class Slotted:
+    __slots__ = ["value"]
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: types.SimpleNamespace(layers=[types.SimpleNamespace(keys=x)]),
+        lambda x: Slotted({"a": Slotted(x)}),
+        lambda x: types.SimpleNamespace(some={x}),
+    ],
+    ids=["attributes", "slots", "set"],
+)
+def test_a_tensor_deep_in_an_object_is_not_compiled_in(wrap):
+    with pytest.raises(InputError, match=r"inputs\[1\] is a .* that holds tensors"):
+        Signature((torch.ones(2), wrap(torch.ones(2))))
+    assert Signature((torch.ones(2), wrap(3))).notes == []
+
+
+def test_a_cache_that_the_module_fills_is_left_empty(export_and_verify):
+    cache = pytest.importorskip("transformers", reason="could not import transformers").DynamicCache()
+
+    def step(x, cache):
+        return cache.update(x * 2, x, 0)[0] + 1
+
+    x = torch.randn(1, 2, 3, 4)
+    assert export_and_verify(step, (x, cache), precision="fp16").outputs[0].shape == x.shape
+    assert cache.get_seq_length() == 0
+    step(x, cache)
+    with pytest.raises(InputError, match="DynamicCache that holds tensors"):
+        export_and_verify(step, (x, cache), precision="fp16")

@@ -5,6 +5,7 @@ import dataclasses
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from pytest_qnn import OutputMismatch
 from tests.models import zoo
@@ -14,14 +15,22 @@ def calibration(inputs):
     return torch.utils.data.DataLoader([inputs(number) for number in range(1, 9)], batch_size=None)
 
 
-def verify(export_and_verify, load):
+def verify(export_and_verify, load, **options):
     model, inputs = load()
-    result = export_and_verify(model, inputs(0), calibration=calibration(inputs))
+    result = export_and_verify(model, inputs(0), **options or {"calibration": calibration(inputs)})
     assert (result.partitions, result.cpu_ops) == (1, ())
+    assert all(layer.checked for layer in result.layers)
+    print(result.accuracy, min((layer.sqnr_db or 200, layer.op, layer.module) for layer in result.layers))
 
 
 def at(*precisions):
     return pytest.mark.parametrize("qnn_precision", precisions, indirect=True)
+
+
+@at("16a8w")
+def test_distilbert(export_and_verify, qnn_precision):
+    model, inputs = zoo.distilbert()
+    verify(export_and_verify, lambda: (model, inputs), more_inputs=map(inputs, range(1, 20)))
 
 
 @at("fp16", "16a8w")
@@ -49,6 +58,16 @@ def test_minilm(export_and_verify, qnn_precision):
 @at("fp16", "8a8w")
 def test_resnet50(export_and_verify, qnn_precision):
     verify(export_and_verify, zoo.resnet50)
+
+
+@at("8a8w")
+def test_resnet50_with_a_wrong_resize_fails(export_and_verify, qnn_precision):
+    model, inputs = zoo.resnet50()
+    model.resnet.encoder.stages[1].register_forward_hook(lambda _, args, out: F.interpolate(out, size=(30, 30)))
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(model, inputs(0), calibration=calibration(inputs))
+    print(caught.value)
+    assert caught.value.culprit.op == "aten.upsample_nearest2d.vec"
 
 
 @at("fp16", "16a8w")

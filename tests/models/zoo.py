@@ -20,6 +20,19 @@ SENTENCES = [
     "A small orchestra played in the square while the children ran between the market stalls and the fountain.",
     "Doctors advise patients to rest, drink plenty of water and call again if the fever lasts over two days.",
 ]
+REVIEWS = [
+    "A warm, funny and beautifully acted film.",
+    "The plot is thin and the jokes fall flat.",
+    "I would happily watch it again.",
+    "Two hours of my life that I want back.",
+    "The music alone is worth the ticket.",
+    "Dull, loud and far too long.",
+    "It starts slowly, but the ending is wonderful.",
+    "Not as bad as I had feared.",
+    "The actors look as bored as the audience.",
+    "A small masterpiece.",
+    "It is neither clever nor moving.",
+]
 
 
 def picture(number):
@@ -41,6 +54,19 @@ def _tokens(name):
 
 def resnet50():
     return transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval(), picture
+
+
+def distilbert():
+    """Its n-th input is a padded sentence. The mask adds -50, which 16 bits hold beside the attention scores."""
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def inputs(number):
+        text = [*REVIEWS, *SENTENCES][number]
+        tokens = tokenizer(text, max_length=TOKENS, truncation=True, padding="max_length", return_tensors="pt")
+        return {"input_ids": tokens.input_ids, "attention_mask": (tokens.attention_mask[:, None, None] - 1) * 50.0}
+
+    return transformers.AutoModelForSequenceClassification.from_pretrained(name).eval(), inputs
 
 
 def dinov2():

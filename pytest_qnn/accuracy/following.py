@@ -1,0 +1,149 @@
+"""Letting the references follow the target where it broke a tie the other way, so that all after it is still judged."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from pytest_qnn.accuracy import ties
+from pytest_qnn.accuracy.difference import Difference, pool
+from pytest_qnn.accuracy.ops import OpReport
+from pytest_qnn.accuracy.trace import Tap, Trace, evaluate
+from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.tensors import Tensors
+
+_CASTS = re.compile(r"aten\.(_to_copy|to|type_as)\.")
+# An error beyond this many times the typical one is clipping or a fault, and not rounding.
+_TYPICAL = 5
+_ENOUGH_TO_COUNT = 16
+Choices = dict[Tap, torch.Tensor]
+
+
+def decisions_in(trace: Trace) -> list[Tap]:
+    return [tap for tap in trace.taps if ties.decision_of(tap.origin) and ties.decision_of(tap.node)]
+
+
+def follow_ties(
+    expectation: Expectation, outputs: Sequence[Tensors], trace: Trace, report: OpReport | None
+) -> tuple[Expectation, list[str]]:
+    """The expectation for a target whose different decisions are all ties, with notes; or else the same one."""
+    taps, calls = decisions_in(trace), trace.captured.calls
+    if not taps:
+        return expectation, []
+    graphs = (trace.captured.graph, trace.graph)
+    keep = {each for tap in taps for node in (tap.origin, tap.node) for each in (node, *_op(node).all_input_nodes)}
+    keep |= {graph.graph.output_node() for graph in graphs}
+    chosen: list[Choices] = [_choices(trace, taps, outputs[call], call, report) for call in range(len(calls))]
+    forced = [{n: x for tap, x in each.items() for n in (tap.origin, tap.node)} for each in chosen]
+
+    def force(call: int, node: Node, value: Any) -> Any:
+        return forced[call][node].to(value.dtype).reshape(value.shape) if node in forced[call] else value
+
+    try:
+        floats, values = (evaluate(graph, calls, force, keep) for graph in graphs)
+    except (RuntimeError, IndexError):  # wild indices
+        return expectation, []
+    notes, followed = [], set(range(len(calls)))
+    for tap in taps:
+        made = {call: each[tap] for call, each in enumerate(chosen) if tap in each}
+        other = {call: int((x.flatten() != floats[call][tap.origin].flatten()).sum()) for call, x in made.items()}
+        if not any(other.values()):
+            continue
+        slack = _slack(tap, floats, values, expectation, report)
+        total, decision = sum(x.numel() for x in made.values()), ties.decision_of(tap.origin)
+        ordered = queries.op_name(_op(tap.origin).target).split(".")[1] in ("argsort", "sort", "topk")
+        # If most answers are ties, quantization has left nothing to decide by.
+        if not (slack and decision) or (not ordered and _ENOUGH_TO_COUNT <= total < 2 * sum(other.values())):
+            return expectation, []
+        followed -= {c for c in made if other[c] and not ties.is_tie(decision, made[c], floats[c], slack[c])}
+        notes.append(
+            f"{tap.label}: {sum(other.values())} of {total} results differ from float's, each where the values "
+            "behind it lie within rounding of each other"
+        )
+
+    def merged(old: Sequence[Tensors], new: Sequence[Mapping[Node, Any]], final: Node) -> list[Tensors]:
+        return [tuple(new[call][final]) if call in followed else old[call] for call in range(len(calls))]
+
+    return dataclasses.replace(
+        expectation,
+        floats=merged(expectation.floats, floats, graphs[0].graph.output_node()),
+        quantized=expectation.quantized and merged(expectation.quantized, values, graphs[1].graph.output_node()),
+    ), notes if len(followed) == len(calls) else []
+
+
+def _op(node: Node) -> Node:
+    return decision.op if (decision := ties.decision_of(node)) else node
+
+
+def _choices(trace: Trace, taps: list[Tap], outputs: Tensors, call: int, report: OpReport | None) -> Choices:
+    """The real program's own decisions where it returns them, and else those of the program that was read."""
+    readings = report.redo.readings[report.calls.index(call)] if report and call in report.calls else {}
+    choices = {tap: readings[tap.node] for tap in taps if tap.node in readings}
+    by_origin = {tap.origin: tap for tap in taps}
+    for node, output in zip(queries.outputs(trace.captured.graph), outputs, strict=True):
+        moves = []
+        while queries.is_reshape(node) or queries.is_transpose(node) or _CASTS.match(queries.op_name(node.target)):
+            moves.append(node)
+            node = node.all_input_nodes[0]
+        if node in by_origin and (not moves or output.numel() == trace.floats[node].numel()):
+            decided = output.round() if output.is_floating_point() else output
+            choices[by_origin[node]] = _undone(trace, decided, node, moves[::-1]) if moves else decided
+    return choices
+
+
+def _undone(trace: Trace, output: torch.Tensor, source: Node, moves: list[Node]) -> torch.Tensor:
+    places = torch.arange(output.numel()).view(trace.floats[source].shape)
+    for move in moves:
+        if queries.is_transpose(move):
+            places = move.target(places, *map_arg(move.args[1:], trace.floats.__getitem__))  # type: ignore[operator]
+        places = places.reshape(trace.floats[move].shape)
+    return output.flatten()[places.flatten().argsort()].view(trace.floats[source].shape)
+
+
+def _slack(
+    tap: Tap,
+    floats: Sequence[Mapping[Node, Any]],
+    values: Sequence[Mapping[Node, Any]],
+    expectation: Expectation,
+    report: OpReport | None,
+) -> list[dict[Node, torch.Tensor]]:
+    """For each call, how far rounding moves each value behind the decision. Empty if the values are wrong."""
+    slack: list[dict[Node, torch.Tensor]] = [{} for _ in floats]
+    for origin, node in zip(_op(tap.origin).args[:2], _op(tap.node).args[:2], strict=False):
+        if not (isinstance(origin, Node) and isinstance(node, Node) and floats[0][origin].is_floating_point()):
+            continue
+        lost = Difference(pool(each[node] for each in values), pool(each[origin] for each in floats))
+        if _varies(origin) and not expectation.tolerances.soundness_rule().passes(lost):
+            return []
+        backend = _backend_error(node, values, lost, expectation, report)
+        for call, (exact, rounded) in enumerate(zip(floats, values, strict=True)):
+            moved = (rounded[node] - exact[origin]).abs().nan_to_num(0, 0, 0).clamp(max=_TYPICAL * lost.rms_error)
+            slack[call][origin] = moved + ties.rounding_of(node, exact[origin]) + backend
+    return slack
+
+
+def _varies(node: Node) -> bool:
+    return any(each.op == "placeholder" for each in queries.ancestors(node))
+
+
+def _backend_error(
+    node: Node,
+    values: Sequence[Mapping[Node, Any]],
+    lost: Difference,
+    expectation: Expectation,
+    report: OpReport | None,
+) -> float:
+    """Measured if the ops were read, and else what the rule for an output would allow."""
+    if queries.producer(node).op in ("placeholder", "get_attr"):
+        return 0.0
+    if report is None:
+        return 2 * lost.rms * float(10 ** (-expectation.tolerances.backend_rule(None).db / 20))
+    seen = pool(report.redo.seen(node, position) for position in range(len(report.calls)))
+    error = Difference(seen, pool(values[call][node] for call in report.calls))
+    return _TYPICAL * error.rms_error if error.sqnr_db > 0 else 0.0

@@ -1,0 +1,91 @@
+"""Redoing each op on the CPU from the target's own inputs, which tells an op that errs from one that inherits."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pytest_qnn.accuracy.taps import twins
+from pytest_qnn.accuracy.trace import Trace, evaluate
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.tensors import Tensors
+
+# For each call that was read: the target's result of each node.
+Readings = Sequence[Mapping[Node, torch.Tensor]]
+Values = list[dict[Node, Any]]
+_FP16_ROUNDING = 2.0**-11
+_SHAKES = 4
+
+
+class Redo:
+    """Each way to redo the ops costs a pass over the graph, and is made only when it is asked for."""
+
+    def __init__(self, trace: Trace, calls: Sequence[Tensors], readings: Readings) -> None:
+        self._trace, self._calls, self.readings = trace, calls, readings
+        self._read_as = {twin: node for node in readings[0] for twin in twins(node)}
+        self.raised: set[Node] = set()  # on garbage, such as wild indices
+
+    @functools.cached_property
+    def plain(self) -> Values:
+        return self._pass(lambda node, value, seen: value)
+
+    @functools.cached_property
+    def fused(self) -> Values:
+        """As a fused op computes: no rounding between the results that were read, and fp16 inputs and weights."""
+
+        def change(node: Node, value: Any, seen: Mapping[Node, Any]) -> Any:
+            if queries.is_dequantize(node) and queries.is_op(source := queries.producer(node)):
+                return seen[source].clone()
+            if _is_given_float(node, value):
+                return value.half().to(value.dtype)
+            return value
+
+        return self._pass(change)
+
+    @functools.cached_property
+    def shaken(self) -> list[Values]:
+        """With each op's inputs off by a random fp16 rounding, which shows how large the terms of a sum are."""
+        generator = torch.Generator().manual_seed(0)
+
+        def shake(value: torch.Tensor) -> torch.Tensor:
+            return value * (1 + _FP16_ROUNDING * torch.randn(value.shape, generator=generator)).to(value.dtype)
+
+        def change(node: Node, value: Any, seen: Mapping[Node, Any]) -> Any:
+            return shake(value) if _is_given_float(node, value) else value
+
+        return [self._pass(change, lambda x: shake(x) if x.is_floating_point() else x) for _ in range(_SHAKES)]
+
+    def seen(self, node: Node, position: int) -> Any:
+        """The node's value as the next op got it on the target."""
+        return self.readings[position][self._read_as[node]] if node in self._read_as else self.plain[position][node]
+
+    def _pass(
+        self,
+        change: Callable[[Node, Any, Mapping[Node, Any]], Any],
+        alter: Callable[[torch.Tensor], torch.Tensor] = torch.clone,
+    ) -> Values:
+        seen: dict[Node, Any] = {}
+
+        def replace(position: int, node: Node, value: Any) -> Any:
+            read = self._read_as.get(node)
+            value = change(node, value, seen) if read is None else alter(self.readings[position][read].clone())
+            if queries.is_op(node):
+                seen[node] = value
+            return value
+
+        def rescue(node: Node) -> Any:
+            self.raised.add(node)
+            return self._trace.values[node]
+
+        return evaluate(self._trace.graph, self._calls, replace, rescue=rescue)
+
+
+def _is_given_float(node: Node, value: Any) -> bool:
+    """An input or a weight that HTP holds in fp16. State is left alone: a write to a copy of it would be lost."""
+    given = node.op in ("placeholder", "get_attr") and isinstance(value, torch.Tensor) and value.is_floating_point()
+    quantized = any(queries.is_quantize(user) or queries.is_dequantize(user) for user in node.users)
+    return given and not quantized and not any(queries.writes_to(user) is node for user in node.users)

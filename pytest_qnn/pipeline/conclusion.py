@@ -1,0 +1,108 @@
+"""From a program to a Result: run it and judge it, and follow up a mismatch."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pytest_qnn.accuracy.judging import Inside, Verdict
+from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn.diagnosis import Subject, diagnose
+from pytest_qnn.diagnosis.report import culprit_lines
+from pytest_qnn.errors import ExecutionError, OutputMismatch
+from pytest_qnn.graph.tensors import RawTensor, Tensors
+from pytest_qnn.pipeline.stages import Stages
+from pytest_qnn.pipeline.variants import Variants
+from pytest_qnn.records import Program, Result
+from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.toolchain.quantize import Quantized
+
+Search = Callable[[OutputMismatch, Verdict, Sequence[Tensors]], None]
+
+
+def unrun(stages: Stages, program: Program, ops: tuple[str, ...], notes: Sequence[str] = ()) -> Result:
+    stages.attempt.noted(notes)
+    where = (stages.soc, stages.precision.name, stages.settings.target)
+    return Result((), *where, program.partitions, program.cpu_ops, None, None, program, ops, notes=tuple(notes))
+
+
+def run_and_judge(
+    stages: Stages,
+    result: Result,
+    job: Job,
+    expectation: Expectation,
+    inside: Inside,
+    *,
+    eager: Sequence[Sequence[Any]],
+    max_latency_ms: float | None,
+    search: Search | None = None,
+) -> Result:
+    __tracebackhide__ = True
+    if stages.settings.compile_only:
+        return result
+    execution = stages.run(job)
+    verdict = stages.judge(expectation, execution, inside)
+    # Python scalars and None are constants of the program, and keep their places among the tensors.
+    whole = [_among(*pair) for pair in zip(execution.outputs, eager, strict=True)] if verdict.accuracy else []
+    result = dataclasses.replace(
+        result,
+        accuracy=verdict.accuracy,
+        device=execution.device,
+        notes=result.notes + verdict.notes,
+        layers=verdict.layers,
+        outputs=execution.outputs[0] if verdict.mismatch else whole[0],
+    )
+    if not (mismatch := verdict.mismatch):
+        return dataclasses.replace(result, profile=stages.profile(job, max_latency_ms))
+    mismatch.result = result
+    if mismatch.culprit and not (verdict.failure and stages.settings.no_diagnosis):
+        mismatch.message += culprit_lines(mismatch.culprit)
+    if not stages.expects(mismatch):
+        if search and not stages.settings.no_diagnosis:
+            search(mismatch, verdict, execution.outputs)
+        _tell_if_unrepeatable(mismatch, stages, job, execution)
+    mismatch.message += "".join(f"\nnote: {note}" for note in result.notes)
+    raise mismatch
+
+
+def searcher(quantized: Quantized, variants: Variants, program: Program, started: float) -> Search:
+    """The search for the culprit. `started` is when the test began."""
+    stages = variants.stages
+
+    def search(mismatch: OutputMismatch, verdict: Verdict, outputs: Sequence[Tensors]) -> None:
+        read = variants.read if stages.settings.outputs_only else None
+        # After a cache hit, the test's time says nothing about what a lowering costs.
+        at_least = stages.settings.timeout if program.cached else None
+        with stages.progress("looking for the culprit"):
+            subject = Subject(quantized, verdict, outputs, variants.run, read)
+            stages.attempt.attach(diagnose(mismatch, subject, time.monotonic() - started, at_least))
+
+    return search
+
+
+def _among(outputs: Tensors, leaves: Sequence[Any]) -> tuple[Any, ...]:
+    tensors = iter(outputs)
+    return tuple(next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
+
+
+def _tell_if_unrepeatable(mismatch: OutputMismatch, stages: Stages, job: Job, first: Execution) -> None:
+    """The emulator's process serves many programs, and some ops read memory that they did not write."""
+    if first.target != "emulator" or mismatch.blame != "backend":
+        return
+    try:
+        again = stages.session.target.run(dataclasses.replace(job, fresh_process=True), stages.settings).outputs
+    except ExecutionError:
+        again = []
+    if _raw(again) != _raw(first.outputs):
+        mismatch.message += (
+            "\nThis output does not repeat: in a fresh emulator process, the same program and inputs gave another "
+            "result. An op may read memory before it is written."
+        )
+
+
+def _raw(outputs: Sequence[Tensors]) -> list[RawTensor]:
+    return [RawTensor.of(tensor) for call in outputs for tensor in call]

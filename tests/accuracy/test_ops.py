@@ -1,0 +1,189 @@
+"""Each op is checked in place, so the outputs cannot hide a wrong one."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from benchmarks.networks import Op
+from pytest_qnn import LoweringError, NotDelegated, OutputMismatch, QuantizeError, Sqnr
+from pytest_qnn.cli import main
+from pytest_qnn.pipeline.session import Session
+from pytest_qnn.targets.emulator import Emulator
+from tests.helpers import Counter, on_sm8750_emulator
+
+pytestmark = on_sm8750_emulator
+RESIZE = "aten.upsample_nearest2d.vec"
+
+
+def diluted(*, faulty=True):
+    """The same network in every test, so that it is lowered once. Its resize is wrong, and its output is at 50 dB."""
+    torch.manual_seed(0)
+    resize = Op(lambda x: F.interpolate(x, size=(13, 13) if faulty else (16, 16)))
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU(), resize, nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 6, 1))
+    nn.init.constant_(model[-1].bias, -4.6)
+    return model.eval(), torch.randn(1, 3, 8, 8)
+
+
+def spoil_runs(monkeypatch, change):
+    """`change` is given each call's outputs, and those of the program that returns each op's result too."""
+    run = Emulator.run
+
+    def spoiled(self, job, settings):
+        execution = run(self, job, settings)
+        return dataclasses.replace(execution, outputs=[change(call) for call in execution.outputs])
+
+    monkeypatch.setattr(Emulator, "run", spoiled)
+
+
+def test_a_wrong_op_fails_though_the_outputs_pass(export_and_verify):
+    with pytest.raises(OutputMismatch, match="although the outputs hide it") as caught:
+        export_and_verify(*diluted())
+    assert (caught.value.culprit.op, caught.value.culprit.module) == (RESIZE, "2")
+    assert [layer.op for layer in caught.value.result.layers if layer.error] == [RESIZE]
+    assert export_and_verify(*diluted(), outputs_only=True).notes == (
+        "only the outputs were checked, and not each op: outputs_only is set",
+    )
+
+
+def test_the_table_has_a_row_for_each_op(export_and_verify):
+    result = export_and_verify(*diluted(faulty=False))
+    assert (result.notes, [layer.module for layer in result.layers]) == ((), ["0", "1", "2", "3", "4"])
+    assert all(layer.checked and layer.sqnr_db > 35 and layer.sqnr_so_far_db > 25 for layer in result.layers)
+    assert "networks.py:" in result.layers[2].location
+
+
+@pytest.mark.parametrize(
+    "way_out",
+    [
+        {"allow_inexact": RESIZE},
+        {"allow_inexact": {"aten.upsample_nearest2d"}},
+        {"allow_inexact": ["2"]},
+        {"check": Sqnr(30)},
+    ],
+    ids=["op", "packet", "layer", "check"],
+)
+def test_each_way_out_still_reports_the_error(export_and_verify, way_out):
+    (note,) = export_and_verify(*diluted(), **way_out).notes
+    assert f"{RESIZE} in 2 at" in note and "its SQNR against PyTorch is" in note
+
+
+def test_allow_inexact_covers_only_what_it_names(export_and_verify):
+    with pytest.raises(OutputMismatch, match="'20' is no op or layer"):
+        export_and_verify(*diluted(), allow_inexact={"0", "20", "aten.relu"})
+
+
+@pytest.mark.parametrize("allow_inexact", [(), "2"])
+def test_the_outputs_get_only_the_error_that_the_ops_explain(export_and_verify, monkeypatch, allow_inexact):
+    """At 33 dB, this error lies within what five ops might add up to."""
+    spoil_runs(monkeypatch, lambda call: call if call[1:] else (call[0] + torch.tensor([0.1, -0.1] * 3).view(6, 1, 1),))
+    case = diluted(faulty=bool(allow_inexact))
+    with pytest.raises(OutputMismatch, match="output 0"):
+        export_and_verify(*case, allow_inexact=allow_inexact, no_diagnosis=True)
+
+
+def test_an_inexact_op_is_allowed_for_in_the_outputs(export_and_verify):
+    result = export_and_verify(
+        lambda x: F.interpolate(x * 2, size=(11, 11)), torch.rand(1, 2, 8, 8), allow_inexact=RESIZE
+    )
+    assert result.accuracy.sqnr_db < 15
+
+
+def test_ops_that_cannot_be_read_are_never_shown_as_checked(export_and_verify, monkeypatch):
+    def refuse_extra_outputs(call):
+        if call[1:]:
+            raise LoweringError("it is too large")
+        return call
+
+    spoil_runs(monkeypatch, refuse_extra_outputs)
+    result = export_and_verify(*diluted(faulty=False))
+    assert "only the outputs were checked" in result.notes[0] and "it is too large" in result.notes[0]
+    assert not any(layer.checked for layer in result.layers)
+
+
+def test_a_result_that_only_reading_spoils_is_no_fault(export_and_verify, monkeypatch):
+    spoil_runs(monkeypatch, lambda call: (call[0], call[1].flip(-1), *call[2:]) if call[1:] else call)
+    assert export_and_verify(*diluted(faulty=False)).accuracy.sqnr_db > 40
+
+
+def test_a_fused_pair_is_judged_fused(export_and_verify):
+    """By itself the tanh is right."""
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 8), nn.Softmax(-1)).eval()
+    with pytest.raises(OutputMismatch, match=r"fused with aten\.linear") as caught:
+        export_and_verify(model, torch.randn(4, 64) * 0.1, precision="fp16")
+    assert caught.value.culprit.op == "aten.tanh.default"
+    model[1] = nn.GELU()
+    assert 40 < export_and_verify(model, torch.rand(4, 64), precision="fp16").layers[1].sqnr_db < 50
+
+
+def test_of_a_fused_pair_the_op_that_is_wrong_by_itself_is_named(export_and_verify):
+    model = nn.Sequential(nn.Conv2d(2048, 6, 3, dilation=24, padding=24), nn.ReLU()).eval()
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(model, torch.randn(1, 2048, 2, 2), precision="fp16", allow_inexact="aten.relu")
+    assert caught.value.culprit.op == "aten.conv2d.default"
+
+
+def test_one_op_is_lowered_once_and_many_calls_are_read_on_a_few(export_and_verify, monkeypatch):
+    lowering, run, programs, calls = Session.lowering, Emulator.run, [], []
+    monkeypatch.setattr(Session, "lowering", lambda *args: programs.append(args) or lowering(*args))
+    monkeypatch.setattr(Emulator, "run", lambda *args: calls.append(len(args[1].calls)) or run(*args))
+    export_and_verify(lambda x: x.view(2, 4).sigmoid().flatten(), torch.randn(8))
+    assert (len(programs), calls) == (1, [1])
+    model, x = diluted(faulty=False)
+    export_and_verify(model, x, more_inputs=list(torch.randn(29, 1, 3, 8, 8)))
+    assert (len(programs), calls) == (3, [1, 30, 3])
+
+
+def test_writes_in_place_and_state_are_followed(export_and_verify):
+    counter = Counter()
+
+    def network(x):
+        hidden = counter(x).sqrt()
+        hidden += x
+        hidden[:, 1:2] = hidden[:, 1:2].sigmoid()
+        return hidden
+
+    result = export_and_verify(network, torch.rand(2, 4), more_inputs=list(torch.rand(4, 2, 4)), precision="fp16")
+    assert result.notes == ()
+
+
+def test_transposes_and_identities_do_not_upset_the_reading(export_and_verify):
+    conv = nn.Conv2d(4, 4, 1)
+
+    def network(x):
+        return F.dropout(conv(x.tanh().mT.mT).permute(0, 2, 3, 1), training=False).contiguous()
+
+    assert export_and_verify(network, torch.randn(1, 4, 4, 4), precision="fp16").notes == ()
+
+
+def test_the_staged_methods_check_each_op_or_say_that_they_do_not(qnn_pipeline):
+    model, x = diluted()
+    quantized = qnn_pipeline.quantize(qnn_pipeline.prepare(model, x), [x])
+    program = qnn_pipeline.lower(quantized, x)
+    with pytest.raises(OutputMismatch, match=RESIZE):
+        qnn_pipeline.verify(program, model, x, quantized=quantized)
+    assert "only the outputs" in qnn_pipeline.verify(program.pte, model, x, quantized=quantized).notes[0]
+
+
+def test_allow_cpu_and_allow_float_take_layer_paths(export_and_verify):
+    model = nn.Sequential(Op(lambda x: F.relu6(F.relu6(x))), nn.Sequential(nn.Linear(8, 8), Op(lambda x: x.softmax(0))))
+    x = torch.randn(2, 3, 8) * 3
+    with pytest.raises(QuantizeError, match="relu6"):
+        export_and_verify(model, x, allow_float="1.0", allow_cpu="1.1")
+    with pytest.raises(NotDelegated, match="softmax"):
+        export_and_verify(model, x, allow_float="0", allow_cpu="1.0")
+    assert export_and_verify(model, x, allow_float="0", allow_cpu="1").cpu_ops == ("aten._softmax.default",)
+
+
+def test_the_summary_and_a_replay_tell_what_was_checked(project, run_pytest, capsys):
+    project.makepyfile(
+        "from tests.accuracy.test_ops import diluted\ndef test_it(export_and_verify): export_and_verify(*diluted())"
+    )
+    run_pytest("--qnn-outputs-only").stdout.fnmatch_lines(
+        ["warning: for 1 module that passed, only the outputs were checked", "note: *test_it: only the outputs*"]
+    )
+    run_pytest().assert_outcomes(failed=1)
+    assert main(["run", *map(str, project.path.glob("qnn-artifacts/*"))]) == 1
+    assert f"{RESIZE} in 2" in capsys.readouterr().err
