@@ -56,7 +56,7 @@ def halves(x):
 
 
 def spread(x):
-    return x.view(1, 2, SIZE, SIZE).repeat(1, WIDTH // 2, 1, 1)
+    return torch.cat([x, x * 0.5], 1).view(1, WIDTH, SIZE // 2, SIZE)
 
 
 LAST, FIRST = torch.tensor([-1, -3, 0, -8, 2, -2, 5, -4]), torch.tensor([7, 5, 0, 0, 2, 6, 5, 4])
@@ -69,13 +69,13 @@ PAIRS = {
         "batch_norm",
         "8a8w",
         lambda: nn.BatchNorm2d(WIDTH, track_running_stats=False),
-        lambda: varied(nn.BatchNorm2d(WIDTH)),
+        lambda: Op(scale_and_shift, varied(nn.BatchNorm2d(WIDTH))),
     ),
     "bicubic": ops(
         "upsample_bicubic2d",
         "16a8w",
-        lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"),
-        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+        lambda x: F.interpolate(x - 1, scale_factor=2, mode="bicubic"),
+        lambda x: F.interpolate(x - 1, scale_factor=2, mode="bilinear"),
     ),
     "bilinear": ops(
         "upsample_bilinear2d",
@@ -87,11 +87,11 @@ PAIRS = {
         "avg_pool2d", "fp16", lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), lambda x: F.avg_pool2d(x, 3, 2, 1)
     ),
     "crop": ops("pad", "8a8w", lambda x: F.pad(x, (-1, -1, -1, -1)), lambda x: x[..., 1:-1, 1:-1]),
-    "cumsum": ops("cumsum", "8a8w", lambda x: x.cumsum(1), lambda x: x.cumsum(-1)),
+    "cumsum": ops("cumsum", "8a8w", lambda x: (x - 1).cumsum(1), lambda x: (x - 1).cumsum(-1)),
     "group_norm": ops(
         "group_norm",
         "fp16",
-        lambda x, norm: norm(x.flatten(2)).view_as(x),
+        lambda x, norm: norm(x.view(2, WIDTH, -1)).view_as(x),
         lambda x, norm: norm(x),
         lambda: varied(nn.GroupNorm(2, WIDTH)),
     ),
@@ -99,7 +99,7 @@ PAIRS = {
         "instance_norm",
         "fp16",
         lambda: varied(nn.InstanceNorm2d(WIDTH, affine=True, track_running_stats=True)),
-        lambda: varied(nn.InstanceNorm2d(WIDTH, affine=True)),
+        lambda: Op(scale_and_shift, varied(nn.InstanceNorm2d(WIDTH, affine=True))),
     ),
     "log": ops("log", "16a8w", lambda x: (x + 0.1).log(), lambda x: (x + 0.1).sqrt()),
     "max": ops("max", "16a8w", lambda x: spread(halves(x).max(1).values), lambda x: spread(halves(x).amax(1))),
@@ -113,19 +113,27 @@ PAIRS = {
         lambda x: F.interpolate(x, scale_factor=2)[..., :13, :13],
     ),
     "negative_index": ops("index", "16a8w", lambda x: x[0][LAST][None], lambda x: x[0][FIRST][None]),
-    "pad_value": ops("pad", "8a8w", lambda x: F.pad(x, (1, 1, 1, 1), value=9.5), lambda x: F.pad(x, (1, 1, 1, 1))),
+    "pad_value": ops(
+        "pad", "8a8w", lambda x: F.pad(x, (1, 1, 1, 1), value=9.5), lambda x: F.pad(x, (1, 1, 1, 1), mode="reflect")
+    ),
     "power": ops("pow", "8a8w", lambda x: 2.0 ** (x - 1), lambda x: ((x - 1) * math.log(2)).exp()),
     "prelu": ops(
         "prelu",
         "fp16",
-        lambda x, p: p(x - 0.5),
-        lambda x, p: (x - 0.5).relu() - p.weight.view(-1, 1, 1) * (0.5 - x).relu(),
-        lambda: varied(nn.PReLU(WIDTH)),
+        lambda x, p: p(halves(x - 0.5)).view_as(x),
+        lambda x, p: (halves(x - 0.5).relu() - p.weight.view(-1, 1, 1) * halves(0.5 - x).relu()).view_as(x),
+        lambda: varied(nn.PReLU(WIDTH // 2)),
     ),
     "shared_linear": ops(
         "linear", "8a8w", lambda x, a, b: a(a(x * 4).relu()), lambda x, a, b: b(a(x * 4).relu()), rows, rows
     ),
-    "tanh_after_linear": ops("tanh", "fp16", lambda x, a: a(x).tanh(), lambda x, a: F.gelu(a(x)), rows),
+    "tanh_after_linear": ops(
+        "tanh",
+        "fp16",
+        lambda x, a: a(x * 0.1).tanh(),
+        lambda x, a: F.gelu(a(x)),
+        lambda: nn.Linear(SIZE, SIZE, bias=False),
+    ),
 }
 # Each fault stands in each place, and the heads take turns.
 NETWORKS = [(*case, head) for case, head in zip(itertools.product(PAIRS, PLACES), itertools.cycle(HEADS))]

@@ -49,7 +49,9 @@ def test_network(export_and_verify: Any, record_property: Any, name: str, place:
 @pytest.mark.parametrize("qnn_precision", PRECISIONS)
 def test_healthy(export_and_verify: Any, record_property: Any, qnn_precision: str, seed: int) -> None:
     layers = [nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32), nn.Sigmoid()]
-    record_property("found", json.dumps(judged(export_and_verify, nn.Sequential(*layers).eval(), torch.randn(16, 64))))
+    case = nn.Sequential(*layers).eval(), torch.randn(16, 64)
+    per_channel = qnn_precision != "16a16w"  # there its biases overflow int32, which is a real fault
+    record_property("found", json.dumps(judged(export_and_verify, *case, per_channel=per_channel)))
 
 
 def main() -> int:

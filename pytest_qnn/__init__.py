@@ -25,9 +25,10 @@ from pytest_qnn.errors import (
 
 if TYPE_CHECKING:
     from pytest_qnn.accuracy.checks import Close, Cosine, Sqnr, Steps
-    from pytest_qnn.pipeline.api import Pipeline, export_and_verify
+    from pytest_qnn.pipeline.api import Pipeline
     from pytest_qnn.pipeline.arguments import ExportAndVerify
-    from pytest_qnn.records import Program, Result
+    from pytest_qnn.pipeline.functions import apply_workarounds, export_and_verify
+    from pytest_qnn.records import Fault, Program, Result
 
 __all__ = [
     "Close",
@@ -36,6 +37,7 @@ __all__ = [
     "ExecutionError",
     "ExportAndVerify",
     "ExportError",
+    "Fault",
     "InputError",
     "LatencyError",
     "LoweringError",
@@ -50,14 +52,16 @@ __all__ = [
     "Sqnr",
     "Steps",
     "UnsupportedPrecision",
+    "apply_workarounds",
     "export_and_verify",
 ]
 
 # pytest imports this package in every run of the environment, so numpy and torch wait until they are needed.
 _LAZY = {
     **dict.fromkeys(("Close", "Cosine", "Sqnr", "Steps"), "accuracy.checks"),
-    **dict.fromkeys(("Program", "Result"), "records"),
-    **dict.fromkeys(("Pipeline", "export_and_verify"), "pipeline.api"),
+    **dict.fromkeys(("Fault", "Program", "Result"), "records"),
+    **dict.fromkeys(("apply_workarounds", "export_and_verify"), "pipeline.functions"),
+    "Pipeline": "pipeline.api",
     "ExportAndVerify": "pipeline.arguments",
 }
 

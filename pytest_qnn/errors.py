@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Self
 
 if TYPE_CHECKING:
-    from pytest_qnn.records import Culprit, Result
+    from pytest_qnn.records import CpuNode, Culprit, Fault, Result
 
 Blame = Literal["backend", "quantization"]
 Stage = Literal[
@@ -28,6 +28,13 @@ class QnnError(Exception):
         self.where: str | None = None
         self.artifacts: Path | None = None
         self.rerun: str | None = None
+        self.culprit: Culprit | None = None
+        self.faults: tuple[Fault, ...] = ()
+        self.suspect: object = None  # private: a graph's node, or its name, on the way to becoming the culprit
+
+    def blaming(self, suspect: object) -> Self:
+        self.suspect = suspect
+        return self
 
     def __str__(self) -> str:
         lines = [self.message]
@@ -80,6 +87,8 @@ class NotDelegated(QnnError):
     def __init__(self, message: str, *, ops: Mapping[str, str] | None = None, log: str = "") -> None:
         super().__init__(message, log=log)
         self.ops = dict(ops or {})
+        self.nodes: tuple[CpuNode, ...] = ()  # private, as is `advice`
+        self.advice = ""
 
 
 class ExecutionError(QnnError):
@@ -96,7 +105,6 @@ class OutputMismatch(QnnError):
     def __init__(self, message: str, *, blame: Blame = "backend") -> None:
         super().__init__(message)
         self.blame = blame
-        self.culprit: Culprit | None = None
         self.result: Result | None = None
 
 

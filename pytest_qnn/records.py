@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from pytest_qnn.errors import Stage
+from pytest_qnn.errors import QnnError, Stage
 from pytest_qnn.precision import Widths
 from pytest_qnn.settings import TargetName
 from pytest_qnn.socs import Soc
@@ -91,7 +91,7 @@ class Profile:
 
 @dataclass(frozen=True)
 class Culprit:
-    """The first op whose output goes wrong."""
+    """The op behind an error, as the user wrote it."""
 
     op: str
     module: str
@@ -102,7 +102,48 @@ class Culprit:
 
     @property
     def place(self) -> str:
-        return self.op + f" in {self.module}" * bool(self.module) + f" at {self.location}" * bool(self.location)
+        return _place(self.op, self.module, self.location)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A known defect of the toolchain, and the op of the user's module that it matches, if it is an op's."""
+
+    id: str
+    symptom: str
+    workaround: str
+    cause: str = ""
+    may: bool = False  # the model's own data decides, so the op can be right
+    rewritable: bool = False  # whether workarounds=True avoids it
+    seen_in: str = ""  # the toolchain that it was measured on, if that is not the installed one
+    op: str = ""
+    module: str = ""
+    location: str = ""
+
+    @property
+    def standing(self) -> str:
+        return f"seen in {self.seen_in}" if self.seen_in else "known fault"
+
+    def __str__(self) -> str:
+        return self.id + f" ({_place(self.op, self.module, self.location)})" * bool(self.op)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What stands between a module and HTP. `errors` holds any other obstacle, such as an op that stays in float."""
+
+    faults: tuple[Fault, ...] = ()
+    cpu_ops: tuple[Culprit, ...] = ()
+    errors: tuple[QnnError, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [
+            f"{f.standing}{', if the data triggers it' * f.may}: {f}: {f.symptom}\n  work-around: {f.workaround}"
+            for f in self.faults
+        ]
+        lines += [f"stays on the CPU: {op.place}: {op.reason}" for op in self.cpu_ops]
+        lines += [f"{type(error).__name__}: {error.message}" for error in self.errors]
+        return "\n".join(lines) or "no known fault, and every op reaches HTP; nothing was compiled or run"
 
 
 @dataclass(frozen=True)
@@ -135,6 +176,7 @@ class Result:
     device: str | None = None
     notes: tuple[str, ...] = ()  # what a passing test should still tell its author
     layers: tuple[Layer, ...] = field(default=(), repr=False)
+    workarounds: tuple[Fault, ...] = ()  # the faults that were avoided by a rewrite, each with its op
 
 
 @dataclass
@@ -154,12 +196,17 @@ class Record:
     accuracy: Accuracy | None = None
     ops_checked: bool | None = None  # False: only the outputs were judged
     notes: tuple[str, ...] = ()
+    workarounds: tuple[str, ...] = ()
     profile: Profile | None = None
     baseline: str | None = None  # how the profile compared
     compared: bool | None = None  # False if the baseline has no like entry
     host_cpu: str | None = None  # of an emulator run, whose numbers it computed
     cached: bool | None = None
     artifacts: str | None = None
+
+
+def _place(op: str, module: str, location: str) -> str:
+    return op + f" in {module}" * bool(module) + f" at {location}" * bool(location)
 
 
 def plain(value: Any) -> Any:

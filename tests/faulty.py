@@ -14,6 +14,7 @@ class Fault(NamedTuple):
     precisions: tuple
     blame: str
     op: str
+    id: str  # in the catalogue
 
 
 class CatConstant(nn.Module):
@@ -26,12 +27,24 @@ class CatConstant(nn.Module):
 
 
 def _logarithm(name):
-    return Fault(lambda: getattr(torch, name), lambda: (torch.rand(4, 8) * 4 + 0.1,), ("16a8w",), "backend", name)
+    return Fault(
+        lambda: getattr(torch, name),
+        lambda: (torch.rand(4, 8) * 4 + 0.1,),
+        ("16a8w",),
+        "backend",
+        name,
+        "log-of-small-values",
+    )
 
 
 FAULTS = {
     "pow": Fault(
-        lambda: lambda x: 2.0**x, lambda: (torch.tensor([-1.0, 0, 1, 2]),), ("8a8w", "16a8w"), "backend", "pow"
+        lambda: lambda x: 2.0**x,
+        lambda: (torch.tensor([-1.0, 0, 1, 2]),),
+        ("8a8w", "16a8w"),
+        "backend",
+        "pow",
+        "pow-scalar-base",
     ),
     "nearest": Fault(
         lambda: lambda x: F.interpolate(x, size=(1, 7), mode="nearest"),
@@ -39,6 +52,7 @@ FAULTS = {
         ("fp16", "8a8w"),
         "backend",
         "upsample_nearest2d",
+        "nearest-uneven",
     ),
     "ceil_mode": Fault(
         lambda: lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
@@ -46,15 +60,26 @@ FAULTS = {
         ("fp16", "8a8w"),
         "backend",
         "avg_pool2d",
+        "avg-pool-ceil-mode",
     ),
-    "cat": Fault(CatConstant, lambda: (torch.randn(1, 2, 4, 4),), ("8a8w",), "backend", "cat"),
-    "pad": Fault(lambda: nn.ConstantPad2d(1, 4.5), lambda: (torch.rand(1, 2, 4, 4),), ("8a8w",), "backend", "pad"),
+    "cat": Fault(
+        CatConstant, lambda: (torch.randn(1, 2, 4, 4),), ("8a8w",), "backend", "cat", "cat-constant-after-convolution"
+    ),
+    "pad": Fault(
+        lambda: nn.ConstantPad2d(1, 4.5),
+        lambda: (torch.rand(1, 2, 4, 4),),
+        ("8a8w",),
+        "backend",
+        "pad",
+        "pad-value-outside-range",
+    ),
     "scatter": Fault(
         lambda: lambda x, index: x.scatter(1, index, 0.5),
         lambda: (torch.randn(3, 4), torch.tensor([[0, 2], [1, 3], [2, 0]])),
         ("8a8w",),
         "backend",
         "scatter",
+        "scatter-value-into-input",
     ),
     **{name: _logarithm(name) for name in ("log", "log2", "log10")},
     "slice_scatter": Fault(
@@ -63,5 +88,6 @@ FAULTS = {
         ("8a8w",),
         "quantization",
         "slice_scatter",
+        "join-clips-wider-operand",
     ),
 }

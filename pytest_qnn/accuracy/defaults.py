@@ -18,8 +18,10 @@ _WEIGHT_DB = {2: 5.0, 4: 12.0, 8: 25.0, 16: 30.0}
 _BLOCKWISE_DB = 30.0
 _MAX_GAIN_ERROR = 0.05
 _MAX_SPIKE = 0.3
-# HTP takes a GELU or a sigmoid that is fused into a linear from a coarser table: 43 to 46 dB, where it is 64 dB alone.
-_FUSED_CURVE_DB = 40.0
+# HTP takes a GELU or a sigmoid that is fused into a linear from a coarser table: 40 to 48 dB, where it is 64 dB alone.
+_FUSED_CURVE_DB = 37.0
+# A quantized softmax of a few values scatters around the common floor: 34 to 38 dB at 8 bits, 49 to 53 at 16.
+_SOFTMAX_DB = {8: 31.0, 16: 45.0}
 # A thousandth of the noise of 2-bit weights changes nothing.
 _TWO_BIT_DB = 35.0
 FP16_LARGEST, FP16_SMALLEST = 65504, 2.0**-14
@@ -82,10 +84,12 @@ def op_rule(
     parts: int = 1,
     blockwise: bool = False,
     fused_curve: bool = False,
+    softmax: bool = False,
 ) -> Rounding:
     """For one op, wherever it stands. `parts` counts the ops that the quantizer made of it, each of which rounds."""
     rule = Tolerances(bits, weight_bits, parts, blockwise).backend_rule(None)
     lower = [_FUSED_CURVE_DB] * (fused_curve and bits is None) + [_TWO_BIT_DB] * (weight_bits == 2)
+    lower += [_SOFTMAX_DB[8 if bits <= 8 else 16]] if softmax and bits else []
     return Rounding(rule.steps, min([rule.db, *lower]))
 
 

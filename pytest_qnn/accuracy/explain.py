@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from pytest_qnn.accuracy.checks import Check, Sqnr
 from pytest_qnn.accuracy.difference import Difference, Mask, as_array
 from pytest_qnn.accuracy.verdict import EXACT, Expectation, Failure, Output
 from pytest_qnn.errors import Blame
@@ -15,8 +14,7 @@ from pytest_qnn.util.tables import table
 _WORST_SHOWN = 4
 
 
-def explain(failures: list[Failure], expectation: Expectation, blame: Blame, *, offer_a_check: bool) -> str:
-    """A looser check is no remedy for an error whose cause is known."""
+def explain(failures: list[Failure], expectation: Expectation, blame: Blame) -> str:
     output, _, check, difference, whole, lost_part = failures[0]
     offenders = check.offenders(difference)
     if not offenders.any():
@@ -44,7 +42,6 @@ def explain(failures: list[Failure], expectation: Expectation, blame: Blame, *, 
     else:
         over = f" over all {len(expectation.floats)} calls" if whole else ""
         lines += [f"measured{over}: {_figures(whole or output)}", f"needed: {check!r}"]
-        lines += [_would_pass(check, difference, output)] if offer_a_check else []
     if others := [failure.output.name for failure in failures[1:]]:
         lines.append(f"also wrong: {', '.join(others[:6])}" + (f" and {len(others) - 6} more" if others[6:] else ""))
     return "\n".join(lines)
@@ -71,21 +68,11 @@ def _worst_elements(output: Output, difference: Difference, offenders: Mask) -> 
 
 
 def _figures(output: Output) -> str:
-    parts = [f"target~float {output.overall.sqnr_db:.1f} dB"]
+    parts = [f"the target against float: {output.overall.sqnr_db:.1f} dB"]
     if output.quantization:
         steps = "" if output.backend.steps is None else f" ({output.backend.steps:.0f} steps)"
-        parts.append(f"target~quantized {output.backend.sqnr_db:.1f} dB{steps}")
-        parts.append(f"quantized~float {output.quantization.sqnr_db:.1f} dB")
+        parts.append(f"against the fake-quantized module: {output.backend.sqnr_db:.1f} dB{steps}")
+        parts.append(f"that module against float: {output.quantization.sqnr_db:.1f} dB")
     if abs(output.backend.gain - 1) > 0.02:
         parts.append(f"scaled by {output.backend.gain:.2f}")
-    return ", ".join(parts)
-
-
-def _would_pass(check: Check, difference: Difference, output: Output) -> str:
-    zeros = Difference(np.zeros_like(difference.want), difference.want, difference.step)
-    if difference is output.quantization:  # an explicit check would look at the target
-        difference = output.overall
-    for fitted in (check.fitted(difference), Sqnr(0, against=check.against).fitted(difference)):
-        if fitted and not fitted.passes(zeros):
-            return f"would pass: check={fitted!r}"
-    return "would pass: no tolerance that zeros would not pass too"
+    return "; ".join(parts)

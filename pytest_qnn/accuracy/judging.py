@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from pytest_qnn.accuracy import ranges
 from pytest_qnn.accuracy.allowance import Allowance
+from pytest_qnn.accuracy.checks import Sqnr
 from pytest_qnn.accuracy.defaults import FP16_HARMED_DB, FP16_OP_DB
 from pytest_qnn.accuracy.difference import Difference, pool, sqnr_db
 from pytest_qnn.accuracy.explain import explain
@@ -17,8 +18,8 @@ from pytest_qnn.accuracy.losses import find_losses
 from pytest_qnn.accuracy.ops import OpReport, OpResult, Reader, Unreadable, accounts_for_outputs, check_ops
 from pytest_qnn.accuracy.parts import too_few_to_judge
 from pytest_qnn.accuracy.trace import Cause, Tap, Trace
-from pytest_qnn.accuracy.verdict import Expectation, Failure, form_error, judge_outputs
-from pytest_qnn.errors import OutputMismatch
+from pytest_qnn.accuracy.verdict import Expectation, Failure, form_error, judge_outputs, refuse_vacuous_checks
+from pytest_qnn.errors import InputError, OutputMismatch
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import state_of
@@ -28,6 +29,7 @@ from pytest_qnn.records import Accuracy, Layer
 
 _CALLS_READ, _CALLS_READ_FOR_TIES = 3, 32
 _NOTED = 3
+_WORTH_ACCEPTING_DB = 20
 # An op is the cause if it is nearly as bad as the worst one: a milder error before it is not.
 _NEAR_THE_WORST_DB = 10
 
@@ -65,7 +67,9 @@ def judge(expectation: Expectation, outputs: Sequence[Tensors], inside: Inside |
     if inside.trace is None:
         accuracy, failures = judge_outputs(expectation, outputs)
         return _conclude(
-            Verdict(expectation, accuracy, ops_checked=not inside.unread, notes=_unchecked(inside.unread)), failures
+            Verdict(expectation, accuracy, ops_checked=not inside.unread, notes=_unchecked(inside.unread)),
+            failures,
+            outputs,
         )
     worst, calls = calls_to_read(expectation, outputs, inside.trace)
     trace, allowed = inside.trace.at(worst), inside.allow_inexact
@@ -93,7 +97,7 @@ def judge(expectation: Expectation, outputs: Sequence[Tensors], inside: Inside |
     checked = report is not None or trace.is_one_op
     cause = causes[0] if causes else None
     verdict = Verdict(expectation, accuracy, None, None, cause, trace, report, checked, tuple(notes), layers, so_far)
-    return _conclude(verdict, failures)
+    return _conclude(verdict, failures, outputs)
 
 
 def calls_to_read(expectation: Expectation, outputs: Sequence[Tensors], trace: Trace) -> tuple[int, list[int]]:
@@ -204,11 +208,13 @@ def _causes(
     return [*early, *backend, *(loss for loss in losses if loss not in early)]
 
 
-def _conclude(verdict: Verdict, failures: list[Failure]) -> Verdict:
+def _conclude(verdict: Verdict, failures: list[Failure], outputs: Sequence[Tensors]) -> Verdict:
     cause, trace = verdict.cause, verdict.trace
     if failures:
         blame = cause.blame if cause else failures[0].blame
-        message = explain(failures, verdict.expectation, blame, offer_a_check=cause is None)
+        message = explain(failures, verdict.expectation, blame) + (
+            "" if cause else _would_pass(verdict, failures, outputs)
+        )
     elif cause and trace:
         blame, name = cause.blame, place(cause.op, trace.captured.model)
         what = f"{name} is wrong on the target" if blame == "backend" else f"the precision does not hold at {name}"
@@ -216,8 +222,26 @@ def _conclude(verdict: Verdict, failures: list[Failure]) -> Verdict:
     else:
         return verdict
     mismatch = OutputMismatch(message, blame=blame)
-    mismatch.culprit = trace.describe(cause.op, cause.reason) if cause and trace else None
+    if cause and trace:
+        mismatch.culprit, mismatch.suspect = trace.describe(cause.op, cause.reason), cause.op
     return dataclasses.replace(verdict, mismatch=mismatch, failure=failures[0] if failures else None)
+
+
+def _would_pass(verdict: Verdict, failures: list[Failure], outputs: Sequence[Tensors]) -> str:
+    """A looser check, if the outputs are near enough to be worth accepting, and one has been seen to pass."""
+    expectation, accuracy = verdict.expectation, verdict.accuracy
+    if accuracy is None or (accuracy.sqnr_db or 0) < min(
+        _WORTH_ACCEPTING_DB, expectation.tolerances.quantization_rule().db
+    ):
+        return ""
+    for failure in failures[:_NOTED]:
+        check, output = failure.check, failure.output
+        for fitted in (check.fitted(output.against(check)), Sqnr(0).fitted(output.overall)):
+            with contextlib.suppress(InputError):
+                refuse_vacuous_checks(trial := dataclasses.replace(expectation, checks=(fitted,) if fitted else ()))
+                if fitted and not judge_outputs(trial, outputs)[1]:
+                    return f"\nwould pass: check={fitted!r}"
+    return ""
 
 
 def _small_parts(expectation: Expectation, outputs: Sequence[Tensors]) -> list[str]:

@@ -65,7 +65,7 @@ def _overflowing_biases(trace: Trace, floor: float) -> Iterator[Cause]:
             ]:
                 listed = ", ".join(map(str, lost[:4])) + (f" and {len(lost) - 4} more" if lost[4:] else "")
                 reason = (
-                    f"the bias of channel {listed} overflows int32, as the channel's weights are faint, and is lost"
+                    f"the bias of channel {listed} overflows int32, as its step is so small, and the channel is lost"
                 )
                 yield Cause(tap.op, "quantization", reason)
 

@@ -158,6 +158,7 @@ def _rule(group: Group) -> Rounding:
         parts=sum(not (is_clamp(op) or queries.is_transpose(op)) for op in ops),
         blockwise=any("dequantize_affine" in queries.op_name(node.target) for node in weights),
         fused_curve=is_curve(group.op) and any(map(is_product, group.ops)),
+        softmax=queries.op_name(group.op.target).startswith("aten.softmax"),
     )
 
 

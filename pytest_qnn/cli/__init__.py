@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pytest_qnn.cli import coverage, doctor, etdump, report, run, socs
+from pytest_qnn.cli import coverage, doctor, etdump, faults, report, run, socs
 from pytest_qnn.errors import InputError, QnnError, SetupError
 
 
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 if all is well, 1 if what was tested failed, 2 for bad input or set-up."""
     parser = argparse.ArgumentParser(prog="pytest-qnn", description="Test PyTorch ops and models on Qualcomm's NPU.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, socs, coverage, run, etdump, report):
+    for module in (doctor, socs, faults, coverage, run, etdump, report):
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=module.__doc__)
         module.add_arguments(command)

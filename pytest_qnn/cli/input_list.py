@@ -1,4 +1,7 @@
-"""Input lists as ExecuTorch's Qualcomm CLI takes them: a line per inference, its files in order or as NAME:=FILE."""
+"""Input lists as ExecuTorch's Qualcomm CLI takes them: a line per inference, its files in order or as NAME:=FILE.
+
+A line that starts with # or %, as qnn-net-run's list of outputs does, is skipped.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ def read_input_list(path: Path, method: Method, names: Sequence[str]) -> list[Te
     """`names` are the inputs' names in order, if the program records them."""
     calls = []
     for number, line in enumerate(read_text(path, "input list").split("\n"), 1):
-        if line.strip() and not line.lstrip().startswith("#"):
+        if line.strip() and not line.lstrip().startswith(("#", "%")):
             try:
                 files = _in_order(line, len(method.inputs), names)
                 calls.append(

@@ -45,6 +45,11 @@ def exported_from(node: Node) -> str | None:
     return name
 
 
+def forget_source(node: Node) -> None:
+    """After this, `exported_from` gives the node's own name, and not that in an earlier export."""
+    node.meta.pop("from_node", None)
+
+
 def encoding_bits(node: Node) -> int | None:
     """The width of the integers in which the backend keeps this edge node's result, or None if it is float."""
     attributes = node.meta.get("quant_attrs")

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pytest_qnn.diagnosis.subject import Finding
-from pytest_qnn.records import Culprit
+from pytest_qnn.records import Culprit, Fault
 from pytest_qnn.util.tables import table
 
 _ROWS_AROUND = 2
+_FAULTS_SHOWN = 3
 
 
 def culprit_lines(culprit: Culprit) -> str:
     details = (culprit.shapes, culprit.quantization, culprit.reason)
     return f"\nculprit: {culprit.place}" + "".join(f"\n  {text}" for text in details if text)
+
+
+def fault_lines(faults: Sequence[Fault], elsewhere: Sequence[Fault]) -> str:
+    """`elsewhere` are those that match other ops of the module, and may be the next error."""
+    lines = []
+    for fault in list({fault.id: fault for fault in faults}.values())[:_FAULTS_SHOWN]:
+        lines += [f"{fault.standing}: {fault.id}: {fault.symptom}", f"  work-around: {fault.workaround}"]
+        lines[-1] += "; or pass workarounds=True" * fault.rewritable
+    if others := [str(fault) for fault in elsewhere if not fault.may]:
+        more = f" and {len(others) - _FAULTS_SHOWN} more" * (len(others) > _FAULTS_SHOWN)
+        lines.append(f"other ops match: {', '.join(others[:_FAULTS_SHOWN])}{more}; see `pytest-qnn faults ID`")
+    return "".join(f"\n{line}" for line in lines)
 
 
 def finding_lines(finding: Finding) -> str:

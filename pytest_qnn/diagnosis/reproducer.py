@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import io
+import operator
 import re
+import runpy
+import tempfile
 import textwrap
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch.fx import Graph, Node
 
 from pytest_qnn.accuracy.trace import Trace
+from pytest_qnn.errors import QnnError
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.tensors import dense_copy
 from pytest_qnn.toolchain.quantize import QuantConfig
 
 # Not named test_*.py, or the next plain `pytest` would collect it.
 FILE = "reproducer.py"
-_HEADER = '''"""{op} alone, on the inputs that it had in the model. Run: pytest {file} --qnn-soc={soc}"""
+_SOURCE = '''"""{ops}, cut out of the model with the inputs there. Run: pytest {file} --qnn-soc={soc}"""
 
 from math import inf, nan  # noqa: F401
 from pathlib import Path
@@ -24,43 +30,83 @@ from pathlib import Path
 import torch
 from torch import device  # noqa: F401
 
-DATA = torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)
-'''
-_TEST = """
 
 def test_{name}(export_and_verify):
     class Op(torch.nn.Module):
 {forward}
 
-    module, (inputs, weights) = Op(), DATA["{name}"]
+    module, (inputs, weights) = Op(), torch.load(Path(__file__).with_suffix(".pt"), weights_only=True)
     for name, tensor in weights.items():
-        module.register_buffer(name, tensor)
+        module.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
     export_and_verify(module, inputs, {options})
-"""
+'''
 
 
-def files(trace: Trace, culprit: Node, config: QuantConfig) -> dict[str, bytes]:
-    op = queries.op_name(culprit.target)
-    name = re.sub(r"\W", "_", op.split(".")[-2:][0])
-    tests = {name: [culprit]}
-    # Some faults show only in the channels-last layout that a convolution hands on, or fused into a linear.
-    if before := [
-        node for node in culprit.all_input_nodes if queries.op_name(node.target).startswith(queries.WEIGHTED)
-    ]:
-        tests[f"{name}_after_the_op_before"] = [*before, culprit]
-    source, data = _HEADER.format(op=op, file=FILE, soc=config.soc), {}
-    for test, ops in tests.items():
-        forward, inputs, weights = _cut_out(trace, ops)
-        data[test] = (inputs, weights)
-        source += _TEST.format(name=test, forward=textwrap.indent(forward, " " * 8), options=_options(config, weights))
-    torch.save(data, stored := io.BytesIO())
+def that_fails(
+    trace: Trace, culprit: Node, config: QuantConfig, error: type[QnnError], verify: Callable[..., object]
+) -> tuple[dict[str, bytes], str]:
+    """The files of the smallest test that has been seen to fail with this error; or else why there is none."""
+    for ops in _candidates(trace, culprit):
+        files = _files(trace, ops, config)
+        try:
+            _run(files, verify)
+        except QnnError as failure:
+            if type(failure) is error:
+                return files, ""
+        except TimeoutError:
+            return {}, "no reproducer: there was no time to run one"
+    return {}, "no reproducer: cut out of the model, the op does not fail in this way"
+
+
+def run_alone(trace: Trace, op: Node, config: QuantConfig, verify: Callable[..., object]) -> None:
+    _run(_files(trace, [op], config), verify)
+
+
+def _candidates(trace: Trace, op: Node) -> list[list[Node]]:
+    """Some faults show only in the layout that the op before hands on, fused with it, or with a parameter shared."""
+
+    def tensors(node: Node) -> set[int]:
+        return {trace.floats[each].data_ptr() for each in node.all_input_nodes if _is_stored(trace, each)}
+
+    def makers(node: Node) -> list[Node]:
+        found = [each for each in node.all_input_nodes if each in trace.ops]
+        return [*found, *(more for each in found if queries.is_reshape(each) for more in makers(each))]
+
+    sharing = [other for other in trace.ops if tensors(other) & tensors(op)]
+    return [list(ops) for ops in dict.fromkeys(tuple(sorted({op, *more})) for more in ([], sharing, makers(op)))]
+
+
+def _is_stored(trace: Trace, node: Node) -> bool:
+    return node.op == "get_attr" and isinstance(trace.floats[node], torch.Tensor)
+
+
+def _files(trace: Trace, ops: list[Node], config: QuantConfig) -> dict[str, bytes]:
+    op = queries.op_name(ops[-1].target)
+    forward, inputs, weights = _cut_out(trace, ops)
+    source = _SOURCE.format(
+        ops=" and ".join(dict.fromkeys(queries.op_name(each.target) for each in ops)),
+        file=FILE,
+        soc=config.soc,
+        name=re.sub(r"\W", "_", op.split(".")[-2:][0]),
+        forward=textwrap.indent(forward, " " * 8),
+        options=_options(config, weights),
+    )
+    torch.save((inputs, weights), stored := io.BytesIO())
     return {FILE: source.encode(), FILE.replace(".py", ".pt"): stored.getvalue()}
 
 
+def _run(files: dict[str, bytes], verify: Callable[..., object]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        (test,) = [value for name, value in runpy.run_path(str(Path(folder, FILE))).items() if name.startswith("test_")]
+        test(verify)
+
+
 def _cut_out(trace: Trace, ops: list[Node]) -> tuple[str, tuple[object, ...], dict[str, torch.Tensor]]:
-    """The source of a `forward` that computes the last of `ops`, with its inputs and its weights."""
+    """The source of a `forward` that computes `ops`, with its inputs and its weights."""
     varying = queries.input_dependent(trace.captured.graph)
-    graph, copies = Graph(), dict[Node, Node]()
+    graph, copies, names = Graph(), dict[Node, Node](), dict[int, str]()
     inputs, weights = list[object](), dict[str, torch.Tensor]()
     for node in dict.fromkeys(source for op in ops for source in op.all_input_nodes):
         if node in varying and node not in ops:
@@ -71,14 +117,16 @@ def _cut_out(trace: Trace, ops: list[Node]) -> tuple[str, tuple[object, ...], di
     def copy(node: Node) -> Node:
         """Constants are made as the model makes them, since how they are made can be the fault."""
         if node.op == "get_attr" and node not in copies:
-            weights[name := f"weight{len(weights)}"] = dense_copy(trace.floats[node])
-            copies[node] = graph.get_attr(name)
+            name = names.setdefault(trace.floats[node].data_ptr(), f"weight{len(names)}")  # so what is shared stays so
+            weights[name], copies[node] = dense_copy(trace.floats[node]), graph.get_attr(name)
         elif node not in copies:
             copies[node] = graph.node_copy(node, copy)
             copies[node].meta = {}
         return copies[node]
 
-    graph.output(copy(ops[-1]))
+    ends = [op for op in ops if not set(op.users) & set(ops)]
+    picks = [[user for user in op.users if user.target is operator.getitem and user.users] or [op] for op in ends]
+    graph.output(tuple(copy(node) for some in picks for node in some))
     return re.sub(r";  [\w =]+ = None", "", graph.python_code("self").src.strip()), tuple(inputs), weights
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from pytest_qnn.compat.internals import write_count
+from pytest_qnn.compat.internals import forget_source, write_count
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.compat.speedups import lowers_like_strict_export
 from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.copies import modules_of, private_copy
 from pytest_qnn.graph.inputs import Signature, check_tensor, output_leaves
-from pytest_qnn.graph.tensors import Tensors, dense_copy
+from pytest_qnn.graph.tensors import Tensors, dense_copy, dtype_name
 
 # In a node's meta: the name that it had when it was captured. Most of the quantizer's passes hand it on.
 ORIGIN = "qnn_origin"
@@ -83,6 +84,7 @@ def capture(
                 return export(strict, grad=False)
             return program.module(check_guards=False)
 
+    _refuse_other_floats(model, signature.example)
     try:
         module = export(strict=False)
     except QnnError:
@@ -104,10 +106,28 @@ def capture(
     shared = _take_ownership(module)
     if not training and written:
         module = _write_state_last(module, signature.example, dims)
-    for node in module.graph.nodes:
-        node.meta[ORIGIN] = node.name
+    _mark(module)
     module.meta[_NOTES] = [*signature.notes, *_layout_notes(model, shared), *notes]
     return module, shared
+
+
+def recapture(captured: Captured, changed: GraphModule, *, functional: bool = False) -> Captured:
+    """`captured` with a graph that calls Python functions, traced again. `functional` also removes writes in place."""
+    example = tuple(map(dense_copy, captured.signature.example))
+    try:
+        with quiet():
+            program = torch.export.export(changed, example, dynamic_shapes=captured.dims, strict=False)
+            module = program.module(check_guards=False)
+    except Exception as error:
+        raise ExportError(f"the rewritten module could not be captured: {summarize(error)}") from error
+    _take_ownership(module)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    if functional:
+        module = _write_state_last(module, example, captured.dims)
+    _mark(module)
+    module.meta[_NOTES] = captured.notes
+    return dataclasses.replace(captured, graph=module)
 
 
 def run_eagerly(
@@ -173,6 +193,26 @@ def restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             for tensor, version, before in saved:
                 if write_count(tensor) != version:
                     tensor.copy_(before)
+
+
+def _mark(module: GraphModule) -> None:
+    for node in module.graph.nodes:
+        node.meta[ORIGIN] = node.name
+        forget_source(node)
+
+
+def _refuse_other_floats(model: Any, example: Tensors) -> None:
+    """A float16 module is lowered as it is, if its inputs are float16 too."""
+    named = [pair for module in modules_of(model) for pair in module.named_parameters()]
+    inputs = {x.dtype for x in example if x.is_floating_point()}
+    for name, weight in named:
+        if weight.dtype in (torch.bfloat16, torch.float64) or (
+            weight.dtype == torch.float16 and torch.float32 in inputs
+        ):
+            raise InputError(
+                f"the module's tensor {name} is {dtype_name(weight)}, and HTP is lowered from float32. "
+                "Convert the module and its inputs with .float()."
+            )
 
 
 def _layout_notes(model: Any, constants: Sequence[torch.Tensor]) -> list[str]:
@@ -250,4 +290,6 @@ def _refuse_training_mode(module: GraphModule) -> None:
         if drops or tracks:
             where = queries.module_path(node) or "the module"
             kind = "dropout" if drops else "BatchNorm"
-            raise InputError(f"{where} has {kind} in training mode, so no two runs agree. Call .eval() on the model.")
+            raise InputError(
+                f"{where} has {kind} in training mode, so no two runs agree. Call .eval() on the model."
+            ).blaming(node)

@@ -7,7 +7,7 @@ import gc
 import inspect
 import logging
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 
 from pytest_qnn.compat.internals import pytree
 from pytest_qnn.errors import InputError, summarize
+from pytest_qnn.graph.batches import as_tensors, in_the_examples_size, inputs_among
 from pytest_qnn.graph.tensors import Tensors, dense_copy, describe
 
 _INT32 = torch.iinfo(torch.int32)
@@ -49,7 +50,7 @@ class Signature:
         self.names = [self._paths[index] for index in self._positions]
         if not self._positions:
             raise InputError("the inputs hold no tensor. Pass a tuple of tensors, such as (torch.randn(1, 8),).")
-        self.example = self._checked(self._leaves, "")
+        self.example = self._checked([self._leaves[position] for position in self._positions], "")
 
     def private(self) -> Signature:
         """One with its own copies of the objects among the inputs, which a call may change, as it fills a cache."""
@@ -69,6 +70,9 @@ class Signature:
 
     def flatten(self, batch: Any, what: str, *, same_shapes: bool) -> Tensors:
         """Another call's tensors. A batch is a tensor, a sequence of arguments, or a mapping of keywords."""
+        return self._fitted(self._tensors_of(batch, what), what, same_shapes)
+
+    def _tensors_of(self, batch: Any, what: str) -> Tensors:
         if isinstance(batch, Mapping) and not (len(self._args) == 1 and isinstance(self._args[0], Mapping)):
             if unknown := [name for name in batch if name not in self._kwargs]:
                 raise InputError(
@@ -89,12 +93,16 @@ class Signature:
         for position, (leaf, original) in enumerate(zip(leaves, self._leaves, strict=True)):
             if position not in self._positions and leaf is not original and not np.array_equal(leaf, original):
                 raise InputError(f"{what} has {leaf!r} where {original!r} was compiled in. Pass it as a tensor.")
-        tensors = self._checked(leaves, f" of {what}")
+        return tuple(leaves[position] for position in self._positions)
+
+    def _fitted(self, tensors: Tensors, what: str, same_shapes: bool) -> Tensors:
+        tensors = self._checked(tensors, f" of {what}")
         for name, tensor, example in zip(self.names, tensors, self.example, strict=True):
             if tensor.dtype != example.dtype or (same_shapes and tensor.shape != example.shape):
                 raise InputError(
                     f"{name} of {what} is {describe(tensor)}, but the program is compiled for {describe(example)}. "
-                    "Give every batch that form (for a DataLoader, drop_last=True), or pass dynamic_shapes."
+                    "Give every batch that form (for a DataLoader, a batch_size of at least that, and drop_last=True), "
+                    "or pass dynamic_shapes."
                 )
         return tensors
 
@@ -105,13 +113,26 @@ class Signature:
         later = (self.flatten(call, f"more_inputs[{i}]", same_shapes=same_shapes) for i, call in enumerate(more))
         return [self.example, *later]
 
-    def calibration(self, batches: Iterable[Any], *, same_shapes: bool) -> Iterator[Tensors]:
+    def calibration(self, batches: Iterable[Any], keywords: Sequence[str], *, same_shapes: bool) -> Iterator[Tensors]:
         """The batches, flattened and checked one at a time."""
         if not _is_several(batches):
             raise InputError("calibration must be an iterable of batches. For a single batch, pass [batch].")
-        for index, batch in enumerate(batches):
+        labelled = isinstance(batches, torch.utils.data.DataLoader)
+        for index, batch in enumerate(map(as_tensors, batches)):
             what = f"calibration batch {index}"
-            yield self.finite(self.flatten(batch, what, same_shapes=same_shapes), what)
+            tensors = inputs_among(batch, self.example, keywords, extras=labelled) or self._tensors_of(batch, what)
+            for piece in in_the_examples_size(tensors, self.example) if same_shapes else [tensors]:
+                yield self.finite(self._fitted(piece, what, same_shapes), what)
+
+    def keywords(self, model: object) -> tuple[str, ...]:
+        """The name of each input tensor as an argument of `model`. Empty unless each is an argument by itself."""
+        try:
+            names = list(inspect.signature(getattr(model, "forward", model)).parameters)  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            names = []
+        given = [*zip(names, self._args, strict=False), *self._kwargs.items()]
+        found = tuple(name for name, value in given if isinstance(value, torch.Tensor))
+        return found if len(found) == len(self.example) else ()
 
     def finite(self, tensors: Tensors, what: str) -> Tensors:
         for name, tensor in zip(self.names, tensors, strict=True):
@@ -135,8 +156,7 @@ class Signature:
                 f"dynamic_shapes does not mirror the inputs ({error}). Give one entry per argument."
             ) from None
 
-    def _checked(self, leaves: list[Any], suffix: str) -> Tensors:
-        tensors = [leaves[position] for position in self._positions]
+    def _checked(self, tensors: Sequence[torch.Tensor], suffix: str) -> Tensors:
         for name, tensor in zip(self.names, tensors, strict=True):
             check_tensor(name + suffix, tensor)
         return tuple(map(dense_copy, tensors))
@@ -159,6 +179,8 @@ def check_tensor(name: str, tensor: torch.Tensor) -> None:
     """Refuse the tensors for which the stack gives garbage or crashes."""
     if tensor.dtype == torch.float64:
         raise InputError(f"{name} is float64, which HTP turns into garbage. Convert it with .float().")
+    if tensor.dtype == torch.bfloat16:
+        raise InputError(f"{name} is bfloat16, which HTP does not have. Convert it, and the module, with .float().")
     if tensor.is_complex() or tensor.layout != torch.strided or tensor.device.type != "cpu":
         raise InputError(f"{name} is not a real, dense CPU tensor. Use view_as_real(), to_dense() or cpu() on it.")
     if tensor.numel() == 0:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
@@ -17,20 +16,22 @@ from torch.fx import GraphModule
 
 from pytest_qnn.accuracy.checks import as_checks
 from pytest_qnn.accuracy.references import expect
-from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.errors import InputError, NothingRuns, QnnError, QuantizeError
+from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
-from pytest_qnn.graph.capture import check_state_is_captured, run_eagerly
+from pytest_qnn.graph.capture import run_eagerly
 from pytest_qnn.graph.inputs import Signature, inputs_to_lower
 from pytest_qnn.pipeline import arguments as types
-from pytest_qnn.pipeline.conclusion import run_and_judge, searcher, unrun
+from pytest_qnn.pipeline.conclusion import run_and_judge, unrun
 from pytest_qnn.pipeline.context import Context
+from pytest_qnn.pipeline.inquiry import explaining_a_lowering
+from pytest_qnn.pipeline.inspection import inspect
 from pytest_qnn.pipeline.stages import Stages
-from pytest_qnn.pipeline.variants import HowLowered, Variants, inside_of_staged
+from pytest_qnn.pipeline.variants import HowLowered, inside_of_staged
+from pytest_qnn.pipeline.whole import Task, verify_task
 from pytest_qnn.precision import PrecisionName
-from pytest_qnn.records import Program, Result
-from pytest_qnn.settings import FIELDS
+from pytest_qnn.records import Inspection, Program, Result
 from pytest_qnn.targets.base import Execution
 from pytest_qnn.toolchain import lowered, quantize, widths
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
@@ -68,6 +69,7 @@ class Pipeline:
         allow_cpu: types.Ops = (),
         allow_float: types.Ops = (),
         allow_inexact: types.Ops = (),
+        workarounds: bool = False,
         per_channel: bool = True,
         block_size: int = 32,
         observer: types.Observer | None = None,
@@ -91,6 +93,7 @@ class Pipeline:
             allow_cpu: Ops or layer paths that may stay on the CPU, such as `{"aten.embedding.default"}`.
             allow_float: Ops or layer paths that the quantizer may leave in float.
             allow_inexact: Ops or layer paths whose own error is a note, and no failure.
+            workarounds: Rewrite the ops that have a known fault. `apply_workarounds` gives that module, to ship.
             per_channel: Whether weights are quantized per channel, or else per tensor.
             block_size: Input channels per block, for "16a4w_block".
             observer: A torchao observer class for activations.
@@ -113,35 +116,53 @@ class Pipeline:
         """
         __tracebackhide__ = True
         with self._context.stages(precision, settings, whole=True) as stages:
-            started, checks = time.monotonic(), as_checks(check)
             signature = Signature(inputs, kwargs)
             dims = signature.dynamic_dims(module, dynamic_shapes)
             calls = signature.calls(more_inputs, same_shapes=dims is None)
             config = _config(stages, per_channel, block_size, observer, quantizer, calibration=calibration)
-            config = config.for_several_batches() if calibration is not None or len(calls) > 1 else config
-            compiler = CompilerConfig(stages.soc, stages.precision, compiler_options or {})
-            stages.attempt.called(calls)
-
-            captured = stages.capture(module, signature, calls, dims)
-            check_state_is_captured(captured)
-            quantized = stages.quantize(captured, config, Allowed.of(allow_cpu, allow_float))
-            expectation = expect(captured.eager, quantized.graph, calls, stages.precision, checks)
-            stages.attempt.expected(expectation)
-            variants = Variants(stages, LoweringInput.of(quantized, lowering_options or {}), compiler, calls)
-            inside = variants.inside(Trace.of(captured, quantized.graph), Allowed.of(allow_inexact))
-            with variants.lowering_taps(inside):
-                program = stages.lower(variants.source, compiler, Allowed.of(allow_cpu))
-
-            return run_and_judge(
-                stages,
-                unrun(stages, program, queries.op_names(captured.graph), captured.notes),
-                stages.job(program, "forward", calls, expectation.floats),
-                expectation,
-                inside,
-                eager=captured.eager,
-                max_latency_ms=max_latency_ms,
-                search=searcher(quantized, variants, program, started),
+            task = Task(
+                module,
+                signature,
+                dims,
+                calls,
+                config.for_several_batches() if calibration is not None or len(calls) > 1 else config,
+                CompilerConfig(stages.soc, stages.precision, compiler_options or {}),
+                lowering_options or {},
+                as_checks(check),
+                Allowed.of(allow_cpu),
+                Allowed.of(allow_float),
+                Allowed.of(allow_inexact),
+                workarounds,
+                max_latency_ms,
             )
+            trials = self._context.for_trials()
+            return verify_task(task, stages, trials, Pipeline(stages.soc, _context=trials).export_and_verify)
+
+    def inspect(
+        self,
+        module: types.Model,
+        inputs: types.Inputs,
+        kwargs: types.Keywords | None = None,
+        *,
+        precision: PrecisionName | None = None,
+        per_channel: bool = True,
+        block_size: int = 32,
+        observer: types.Observer | None = None,
+        quantizer: types.QuantizerOrHook | None = None,
+    ) -> Inspection:
+        """Find everything that stands between `module` and HTP, without compiling or running it.
+
+        Args:
+            module, inputs, kwargs, precision, per_channel, block_size, observer, quantizer: As for `export_and_verify`.
+
+        Returns:
+            The known `faults`, the `cpu_ops` and any other `errors`, each with its line. Print it for a summary.
+        """
+        __tracebackhide__ = True
+        with self._context.stages(precision) as stages:
+            signature = Signature(inputs, kwargs)
+            captured = stages.capture(module, signature, [signature.example])
+            return inspect(stages, Scene(captured, _config(stages, per_channel, block_size, observer, quantizer)))
 
     def prepare(
         self,
@@ -167,9 +188,11 @@ class Pipeline:
         """
         __tracebackhide__ = True
         with self._context.stages(precision) as stages:
-            captured = stages.capture(module, Signature(inputs, kwargs), calls=(), training=qat)
+            captured = stages.capture(module, signature := Signature(inputs, kwargs), calls=(), training=qat)
             config = _config(stages, per_channel, block_size, observer, quantizer, qat=qat)
-            return quantize.prepare(captured.graph, config if qat else config.for_several_batches())
+            return quantize.prepare(
+                captured.graph, config if qat else config.for_several_batches(), signature.keywords(module)
+            )
 
     def quantize(
         self, prepared: GraphModule, calibration: Iterable[types.Inputs] = (), *, allow_float: types.Ops = ()
@@ -190,7 +213,8 @@ class Pipeline:
             if not isinstance(prepared, GraphModule):
                 raise InputError(f"cannot quantize a {type(prepared).__name__}. Pass what prepare() returned.")
             example = [torch.ones(x.shape, dtype=x.dtype) for x in queries.inputs(prepared)]
-            graph = quantize.convert(prepared, Signature(example).calibration(calibration, same_shapes=True))
+            batches = Signature(example).calibration(calibration, asked.keywords if asked else (), same_shapes=True)
+            graph = quantize.convert(prepared, batches)
         try:
             if asked:
                 widths.check_quantized(
@@ -222,7 +246,8 @@ class Pipeline:
         with self._context.stages(precision) as stages:
             source = LoweringInput(module, inputs_to_lower(module, inputs), lowering_options or {})
             compiler = CompilerConfig(stages.soc, stages.precision, compiler_options or {})
-            program = stages.lower(source, compiler, Allowed.of(allow_cpu))
+            with explaining_a_lowering(stages, source):
+                program = stages.lower(source, compiler, Allowed.of(allow_cpu))
             widths.check_program(program, stages.precision)
         if not isinstance(module, Mapping):
             self._lowered[program] = HowLowered(compiler, source.options)
@@ -334,27 +359,6 @@ class Pipeline:
             execution = stages.run(job)
             stages.profile(job, None)
             return execution
-
-
-def export_and_verify(
-    module: types.Model,
-    inputs: types.Inputs,
-    kwargs: types.Keywords | None = None,
-    *,
-    soc: str,
-    **options: Unpack[types.OptionsAndSettings],
-) -> Result:
-    """`Pipeline.export_and_verify` without pytest.
-
-    Args:
-        module, inputs, kwargs: As for `Pipeline.export_and_verify`.
-        soc: A SoC's name, such as "SM8750".
-        **options: That method's other arguments, and settings such as `device`.
-    """
-    rest: dict[str, Any] = dict(options)
-    settings = {name: rest.pop(name) for name in FIELDS if name in rest and name != "precision"}
-    with contextlib.closing(Pipeline(soc, **settings)) as pipeline:
-        return pipeline.export_and_verify(module, inputs, kwargs, **rest)
 
 
 def _config(stages: Stages, *options: Any, **more: Any) -> quantize.QuantConfig:

@@ -83,6 +83,7 @@ class Options(CallSettings, total=False):
     allow_cpu: Ops
     allow_float: Ops
     allow_inexact: Ops
+    workarounds: bool
     per_channel: bool
     block_size: int
     observer: Observer | None

@@ -50,7 +50,9 @@ class Artifacts:
             files["input_list.txt"] = "".join(" ".join(line) + "\n" for line in names)
         for name, text in files.items():
             (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
-        for name, data in (self.extra_files | ({"model.pte": self.program.pte} if self.program else {})).items():
+        for name, data in (
+            self.extra_files | ({"model.pte": self.program.pte} if self.program and self.program.pte else {})
+        ).items():
             (folder / name).write_bytes(data)
         if self.execution:
             _save_tensors(folder, "target", self.execution.outputs)

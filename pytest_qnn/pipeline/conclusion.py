@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,23 +10,24 @@ import torch
 
 from pytest_qnn.accuracy.judging import Inside, Verdict
 from pytest_qnn.accuracy.verdict import Expectation
-from pytest_qnn.diagnosis import Subject, diagnose
 from pytest_qnn.diagnosis.report import culprit_lines
 from pytest_qnn.errors import ExecutionError, OutputMismatch
 from pytest_qnn.graph.tensors import RawTensor, Tensors
 from pytest_qnn.pipeline.stages import Stages
-from pytest_qnn.pipeline.variants import Variants
-from pytest_qnn.records import Program, Result
+from pytest_qnn.records import Fault, Program, Result
 from pytest_qnn.targets.base import Execution, Job
-from pytest_qnn.toolchain.quantize import Quantized
 
 Search = Callable[[OutputMismatch, Verdict, Sequence[Tensors]], None]
 
 
-def unrun(stages: Stages, program: Program, ops: tuple[str, ...], notes: Sequence[str] = ()) -> Result:
+def unrun(
+    stages: Stages, program: Program, ops: tuple[str, ...], notes: Sequence[str] = (), made: tuple[Fault, ...] = ()
+) -> Result:
     stages.attempt.noted(notes)
     where = (stages.soc, stages.precision.name, stages.settings.target)
-    return Result((), *where, program.partitions, program.cpu_ops, None, None, program, ops, notes=tuple(notes))
+    return Result(
+        (), *where, program.partitions, program.cpu_ops, None, None, program, ops, notes=tuple(notes), workarounds=made
+    )
 
 
 def run_and_judge(
@@ -67,21 +67,6 @@ def run_and_judge(
         _tell_if_unrepeatable(mismatch, stages, job, execution)
     mismatch.message += "".join(f"\nnote: {note}" for note in result.notes)
     raise mismatch
-
-
-def searcher(quantized: Quantized, variants: Variants, program: Program, started: float) -> Search:
-    """The search for the culprit. `started` is when the test began."""
-    stages = variants.stages
-
-    def search(mismatch: OutputMismatch, verdict: Verdict, outputs: Sequence[Tensors]) -> None:
-        read = variants.read if stages.settings.outputs_only else None
-        # After a cache hit, the test's time says nothing about what a lowering costs.
-        at_least = stages.settings.timeout if program.cached else None
-        with stages.progress("looking for the culprit"):
-            subject = Subject(quantized, verdict, outputs, variants.run, read)
-            stages.attempt.attach(diagnose(mismatch, subject, time.monotonic() - started, at_least))
-
-    return search
 
 
 def _among(outputs: Tensors, leaves: Sequence[Any]) -> tuple[Any, ...]:

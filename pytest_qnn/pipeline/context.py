@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -34,6 +35,13 @@ class Context:
             raise InputError("baselines are keyed by test, so they need pytest. Compare `result.profile` yourself.")
         recorder = Recorder(folder=settings.artifacts_dir / settings.soc[0] if "artifacts_dir" in given else None)
         return cls(settings.soc[0], settings, Session(settings), recorder)
+
+    def for_trials(self) -> Context:
+        """For trying out advice: it records nothing, measures nothing, and looks for no culprit."""
+        settings = dataclasses.replace(
+            self.settings, no_diagnosis=True, profile=False, baseline=None, save_baseline=None
+        )
+        return dataclasses.replace(self, settings=settings, recorder=Recorder())
 
     @contextlib.contextmanager
     def stages(

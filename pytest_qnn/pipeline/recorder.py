@@ -8,15 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from torch.fx import Node
 
 from pytest_qnn.accuracy.judging import Verdict
 from pytest_qnn.accuracy.verdict import Expectation
 from pytest_qnn.errors import QnnError, UnsupportedPrecision
+from pytest_qnn.graph.source import culprit_at
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.artifacts import Artifacts
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Comparison
-from pytest_qnn.records import Profile, Program, Record
+from pytest_qnn.records import Fault, Profile, Program, Record
 from pytest_qnn.settings import TargetName
 from pytest_qnn.socs import Soc
 from pytest_qnn.targets.base import Execution
@@ -33,6 +35,9 @@ class Attempt:
 
     def captured(self, ops: tuple[str, ...]) -> None:
         self._record.ops = ops
+
+    def rewrote(self, faults: Sequence[Fault]) -> None:
+        self._record.workarounds = tuple(map(str, faults))
 
     def expected(self, expectation: Expectation) -> None:
         self._artifacts.expectation = expectation
@@ -99,7 +104,9 @@ class Recorder:
             with torch.inference_mode(False):  # export and lowering cannot work with inference tensors
                 yield Attempt(record, artifacts)
         except QnnError as error:
-            record.stage = error.stage
+            if isinstance(error.suspect, Node) and not error.culprit:  # there was no float graph to look it up in
+                error.culprit = culprit_at(error.suspect, None, "")
+            record.stage, error.suspect = error.stage, None
             machine = f" {record.device}" if record.device else f" on {record.host_cpu}" if record.host_cpu else ""
             error.where = f"{soc}, {precision.name}, {target}{machine}"
             error.precision, error.rerun = precision.name, self.rerun

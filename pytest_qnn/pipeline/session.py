@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 
+from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.select import open_target
@@ -14,6 +15,7 @@ from pytest_qnn.toolchain.keys import builders_are_stock, program_key, source_ke
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
 from pytest_qnn.toolchain.lowerer import Lowerer
+from pytest_qnn.toolchain.worker import Request
 from pytest_qnn.util.files import user_cache_dir
 
 
@@ -21,19 +23,34 @@ class Session:
     def __init__(self, settings: Settings, devices: Mapping[str, str] | None = None) -> None:
         load_toolchain(not settings.no_speedups)
         self.target = open_target(settings, devices)
+        self.last_was_cached = False
         self.lowerer = Lowerer(speed_up=not settings.no_speedups)
         self.cache = ProgramCache(settings.cache_dir or user_cache_dir() / "programs", settings.cache_size * 2**20)
 
-    def lower(self, source: LoweringInput | Recipe, compiler: CompilerConfig, settings: Settings) -> Program:
-        """The program from the cache, or else newly lowered."""
-        with self.lowering(source, compiler, settings) as finish:
+    def lower(
+        self,
+        source: LoweringInput | Recipe,
+        compiler: CompilerConfig,
+        settings: Settings,
+        allow_cpu: Allowed | None = None,
+    ) -> Program:
+        """The program from the cache, or else newly lowered. If `allow_cpu` rules it out, it may lack its `.pte`."""
+        with self.lowering(source, Request(compiler, allow_cpu), settings) as finish:
+            program = finish()
+        self.last_was_cached = program.cached
+        return program
+
+    def survey(self, source: LoweringInput, compiler: CompilerConfig, settings: Settings) -> Program:
+        """Where each op would run, without compiling."""
+        with self.lowering(source, Request(compiler, survey=True), settings) as finish:
             return finish()
 
     @contextlib.contextmanager
     def lowering(
-        self, source: LoweringInput | Recipe, compiler: CompilerConfig, settings: Settings
+        self, source: LoweringInput | Recipe, request: Request, settings: Settings
     ) -> Iterator[Callable[[], Program]]:
         """Yields a function that gives the program. If a core is free, the work starts at once."""
+        compiler = request.compiler
         compiler.check()
         graph_key = None
         if isinstance(source, LoweringInput):
@@ -42,14 +59,14 @@ class Session:
             graph_key = source_key(source) if builders_are_stock() and not compiler.options.get("saver") else None
         key = None if settings.no_cache else program_key(graph_key, compiler, toolchain_fingerprint())
         cached = self.cache.get(key) if key else None
-        started = [self.lowerer.start(source, compiler, graph_key)] if _has_a_free_core() and not cached else []
+        started = [self.lowerer.start(source, request, graph_key)] if _has_a_free_core() and not cached else []
 
         def finish() -> Program:
             if cached:
                 return cached
-            lowering = started.pop() if started else self.lowerer.start(source, compiler, graph_key)
+            lowering = started.pop() if started else self.lowerer.start(source, request, graph_key)
             program = lowering.finish(settings.timeout)
-            if key:
+            if key and program.pte:
                 self.cache.put(key, program)
             return program
 

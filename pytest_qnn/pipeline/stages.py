@@ -6,7 +6,7 @@ capture -> Captured -> quantize -> Quantized -> lower -> Program -> run -> Execu
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,8 @@ from typing import Any
 from pytest_qnn.accuracy.judging import Inside, Verdict, judge
 from pytest_qnn.accuracy.verdict import Expectation
 from pytest_qnn.errors import QnnError
+from pytest_qnn.faults.rewriting import Rewritten, rewrite
+from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured, capture, run_eagerly
@@ -65,6 +67,13 @@ class Stages:
         self.attempt.captured(queries.op_names(graph))
         return captured
 
+    def avoid_faults(self, scene: Scene) -> Rewritten:
+        """Between capturing and quantizing, if the user asks for it."""
+        with self.progress("rewriting"):
+            rewritten = rewrite(scene)
+        self.attempt.rewrote(rewritten.made)
+        return rewritten
+
     def quantize(self, captured: Captured, config: QuantConfig, allow_float: Allowed) -> Quantized:
         with self.progress("quantizing"):
             quantized = quantize(captured, config)
@@ -73,7 +82,8 @@ class Stages:
 
     def lower(self, source: LoweringInput | Recipe, compiler: CompilerConfig, allow_cpu: Allowed) -> Program:
         with self.progress("lowering"):
-            return self.accept(self.session.lower(source, compiler, self.settings), allow_cpu)
+            early = allow_cpu if isinstance(source, LoweringInput) and not isinstance(source.module, Mapping) else None
+            return self.accept(self.session.lower(source, compiler, self.settings, early), allow_cpu)
 
     def run(self, job: Job) -> Execution:
         with self.progress(f"running on the {self.settings.target}"):

@@ -24,6 +24,7 @@ from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
+from pytest_qnn.toolchain.worker import Request
 
 _FAULTS_OF_THE_GRAPH = (LoweringError, NotDelegated, ExecutionError, InputError)
 
@@ -59,7 +60,7 @@ class Variants:
             yield
             return
         graph = with_outputs(self.source.module, nodes)
-        with self.stages.session.lowering(self._source(graph), self.compiler, self.stages.settings) as finish:
+        with self.stages.session.lowering(self._source(graph), Request(self.compiler), self.stages.settings) as finish:
             yield
             try:
                 with self.stages.progress("lowering with each op's result as an output"):
@@ -84,6 +85,13 @@ class Variants:
             return self._run(graph, None, self.calls, deadline)
         except (LoweringError, ExecutionError):
             self._until(deadline)  # it is the search's time that is up, and --qnn-timeout would not help
+            raise
+
+    def lower(self, graph: GraphModule, deadline: float) -> Program:
+        try:
+            return self.stages.session.lower(self._source(graph), self.compiler, self._until(deadline))
+        except LoweringError:
+            self._until(deadline)
             raise
 
     def _run(

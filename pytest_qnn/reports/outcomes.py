@@ -25,7 +25,13 @@ def note_lines(tests: list[dict[str, Any]], *, whole: bool) -> list[str]:
     """What the tests that passed should still tell their author. A note that several SoCs share stands once."""
     records = [record for test in tests if test["outcome"] in ("passed", "compiled") for record in test["records"]]
     records = [record for record in records if not record["stage"]]
-    lines = list(dict.fromkeys(f"note: {r['name'].rpartition('/')[2]}: {note}" for r in records for note in r["notes"]))
+    told = (
+        f"{kind}: {record['name'].rpartition('/')[2]}: {text}"
+        for kind, field in (("rewritten", "workarounds"), ("note", "notes"))
+        for record in records
+        for text in record[field]
+    )
+    lines = list(dict.fromkeys(told))
     if len(lines) > _NOTES_SHOWN and not whole:
         lines[_NOTES_SHOWN:] = [f"... and {len(lines) - _NOTES_SHOWN} more notes; -v shows all"]
     if partial := sum(record["ops_checked"] is False for record in records):
@@ -60,6 +66,6 @@ def section(record: Record) -> str:
     from pytest_qnn.profiling import latency
 
     lines = [f"accuracy: {record.accuracy}"] if record.accuracy else []
-    lines += [f"note: {note}" for note in record.notes]
+    lines += [f"note: {note}" for note in record.notes] + [f"rewritten: {each}" for each in record.workarounds]
     lines += [latency.describe(record.profile)] if record.profile else []
     return "\n".join(lines + ([f"baseline: {record.baseline}"] if record.baseline else []))

@@ -110,6 +110,7 @@ function details(result, open) {
     line("Accuracy", figures.join(", ")),
     line("Check", result.check),
     ...(result.notes ?? []).map((note) => line("Note", note)),
+    ...(result.workarounds ?? []).map((text) => line("Rewritten", text)),
     line("Ops", result.ops.join(", ")),
     line("Partitions", result.partitions),
     line("Device", result.device),

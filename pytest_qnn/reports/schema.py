@@ -47,6 +47,7 @@ class _Row(BaseModel):
     toolchain: dict[str, Any]
     partitions: float | None
     notes: list[str] = []
+    workarounds: list[str] = []
     ops_checked: bool | None = None
 
 

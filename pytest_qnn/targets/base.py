@@ -12,6 +12,12 @@ from pytest_qnn.settings import Settings, TargetName
 from pytest_qnn.socs import Soc
 from pytest_qnn.toolchain.pte import Method
 
+_CODES = ("uint8", "int8", "uint16", "int16")
+_QUANTIZED = (
+    " Its inputs are quantized: pass (x / scale + zero_point).round() in that type, with the input's scale and zero "
+    "point, or lower it with float inputs."
+)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -41,7 +47,8 @@ class Job:
                 within = tensor.dim() == len(spec.shape) and all(map(int.__le__, tensor.shape, spec.shape))
                 if dtype_name(tensor) != spec.dtype or not (within if spec.dynamic else tensor.shape == spec.shape):
                     bound = "at most " if spec.dynamic else ""
-                    raise InputError(f"input {index} is {describe(tensor)}, and the program takes {bound}{spec}.")
+                    hint = _QUANTIZED if tensor.is_floating_point() and spec.dtype in _CODES else ""
+                    raise InputError(f"input {index} is {describe(tensor)}, and the program takes {bound}{spec}.{hint}")
 
     @property
     def traced(self) -> bool:

@@ -12,14 +12,14 @@ from pytest_qnn.toolchain import nativelog
 from pytest_qnn.util.names import plural
 
 
-def check_delegated(program: Program, allow_cpu: Allowed) -> None:
-    def is_allowed(node: CpuNode) -> bool:
-        return allow_cpu.covers(node.op, node.layer) or allow_cpu.covers(node.op, queries.users_path(node.layer))
+def is_allowed(node: CpuNode, allow_cpu: Allowed) -> bool:
+    return allow_cpu.covers(node.op, node.layer) or allow_cpu.covers(node.op, queries.users_path(node.layer))
 
+
+def check_delegated(program: Program, allow_cpu: Allowed) -> None:
     nodes = program.cpu_nodes or [CpuNode(op, "", "") for op in program.cpu_ops]  # a .pte does not name layers
-    if left := {node.op for node in nodes if not is_allowed(node)}:
-        advice = f"Rewrite the model, or accept the fallback with allow_cpu={{{', '.join(map(repr, sorted(left)))}}}."
-        raise not_delegated(left, program.log, advice)
+    if left := [node for node in nodes if not is_allowed(node, allow_cpu)]:
+        raise not_delegated(left, program.log)
     if not program.partitions and not program.cpu_ops:
         raise NotDelegated(
             "nothing was left to run on HTP: the graph only hands its input back. Add an op that computes something.",
@@ -27,9 +27,14 @@ def check_delegated(program: Program, allow_cpu: Allowed) -> None:
         )
 
 
-def not_delegated(ops: Collection[str], log: str, advice: str) -> NotDelegated:
+def not_delegated(nodes: Collection[CpuNode], log: str, advice: str = "") -> NotDelegated:
+    ops = {node.op for node in nodes}
     rejected = nativelog.rejections(log)
     unexplained = "the partitioner left it out: it is unsupported, or cut off from the inputs by a CPU op"
     reasons = {op: rejected.get(op, unexplained) for op in sorted(ops)}
     listed = "".join(f"\n  {op}: {reason}" for op, reason in reasons.items())
-    return NotDelegated(f"{plural(len(ops), 'op')} did not reach HTP:{listed}\n{advice}", ops=reasons, log=log)
+    error = NotDelegated(
+        f"{plural(len(ops), 'op')} did not reach HTP:{listed}\n{advice}".rstrip(), ops=reasons, log=log
+    )
+    error.nodes, error.advice = tuple(nodes), advice
+    return error

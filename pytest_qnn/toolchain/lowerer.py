@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import re
 from collections.abc import Callable
@@ -13,13 +12,13 @@ from pytest_qnn import compat
 from pytest_qnn.compat import speedups
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import LoweringError, QnnError
-from pytest_qnn.records import Program
+from pytest_qnn.records import CpuNode, Program
 from pytest_qnn.toolchain import lowered, nativelog
 from pytest_qnn.toolchain.delegation import not_delegated
 from pytest_qnn.toolchain.isolate import Child, ChildFailure
-from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe, compile_program
+from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
+from pytest_qnn.toolchain.worker import Raised, Request, serve
 
-_M_PERTURB = -6
 _CHILDREN_KEPT = 2  # for the real program, and for the one that returns each op's result
 
 
@@ -35,7 +34,10 @@ class Lowering:
         try:
             facts, log = self.child.receive(timeout)
         except ChildFailure as failure:
-            raise _error(failure) from None
+            raise _error(str(failure), failure.log) from None
+        if isinstance(facts, Raised):
+            self.child.close()
+            raise _error(facts.text, log).blaming(facts.source or None)
         if not self.kept:
             self.child.close()
         soc, precision = self.compiler.soc, self.compiler.precision.name
@@ -51,14 +53,15 @@ class Lowerer:
         self._speedups = speed_up and compat.is_checked()
         self._kept: dict[str, Child] = {}
 
-    def start(self, source: LoweringInput | Recipe, compiler: CompilerConfig, graph_key: str | None) -> Lowering:
+    def start(self, source: LoweringInput | Recipe, request: Request, graph_key: str | None) -> Lowering:
         """`graph_key` is the source's fingerprint: only equal graphs and weights share an edge program."""
+        compiler = request.compiler
         if isinstance(source, LoweringInput) and self._speedups and graph_key:
             child = self._child_for(source, compiler, graph_key)
-            child.send(compiler)
+            child.send(request)
             return Lowering(child, compiler, kept=True)
         # A user's recipe may print or pickle graphs, so their code is not deferred.
-        child = self._fork(lambda _: _compile(source.lower if isinstance(source, LoweringInput) else source, compiler))
+        child = self._fork(lambda _: serve(source.lower if isinstance(source, LoweringInput) else source, request))
         child.send(None)
         return Lowering(child, compiler, kept=False)
 
@@ -72,9 +75,9 @@ class Lowerer:
         if not (child and child.alive):
             edge = speedups.SharedEdge(source.lower, source.partitioner_options)
 
-            def lower(wanted: CompilerConfig) -> dict[str, Any]:
+            def lower(request: Request) -> dict[str, Any] | Raised:
                 with speedups.deferred_code():
-                    return _compile(edge.lower, wanted)
+                    return serve(edge.lower, request)
 
             child = self._fork(lower)
         self._kept[graph_key] = child
@@ -94,16 +97,8 @@ class Lowerer:
         return Child(lower, speed_up if self._speedups else None)
 
 
-def _compile(recipe: Recipe, compiler: CompilerConfig) -> dict[str, Any]:
-    if compiler.precision.blockwise:
-        # For block weights the compiler reads heap memory that it never wrote, and a large stale value there spoils
-        # the program. With this, glibc hands out zeros, so that one module always compiles alike.
-        ctypes.CDLL(None).mallopt(_M_PERTURB, 0xFF)
-    return compile_program(recipe, compiler)
-
-
-def _error(failure: ChildFailure) -> QnnError:
-    if stranded := re.search(r"EdgeOpOverload: (\S+?)>.* was not decomposed or delegated", str(failure)):
+def _error(text: str, log: str) -> QnnError:
+    if stranded := re.search(r"EdgeOpOverload: (\S+?)>.* was not decomposed or delegated", text):
         advice = "The backend keeps this op whole, so it has no CPU fallback and allow_cpu cannot help. Rewrite it."
-        return not_delegated([stranded[1]], failure.log, advice)
-    return LoweringError(f"lowering failed: {failure}{nativelog.explain(failure.log)}", log=failure.log)
+        return not_delegated([CpuNode(stranded[1], "", "")], log, advice)
+    return LoweringError(f"lowering failed: {text}{nativelog.explain(log)}", log=log)

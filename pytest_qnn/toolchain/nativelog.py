@@ -47,6 +47,11 @@ def advice(text: str) -> str | None:
     return next((meaning for signature, meaning in _ADVICE.items() if signature in text), None)
 
 
+def rejection(op: str, reason: str) -> str:
+    """The lines that the partitioner would print for it."""
+    return f"{BUILDER_WARNING} {reason}\n[QnnPartitioner] {op} | False"
+
+
 def rejections(log: str) -> dict[str, str]:
     """Each op that the partitioner turned down, with the errors that QNN printed just before."""
     reasons: dict[str, str] = {}

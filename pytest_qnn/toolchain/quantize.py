@@ -15,13 +15,14 @@ from pytest_qnn import compat
 from pytest_qnn.compat import speedups
 from pytest_qnn.compat.internals import release_models
 from pytest_qnn.compat.quiet import quiet
-from pytest_qnn.errors import InputError, QnnError, QuantizeError, summarize
+from pytest_qnn.errors import InputError, QnnError, QuantizeError
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, restored, state_of
 from pytest_qnn.graph.copies import copy_graph
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.precision import Precision
 from pytest_qnn.socs import Soc
+from pytest_qnn.toolchain.causes import root_cause
 
 _PREPARED_FOR = "qnn_prepared_for"
 
@@ -34,7 +35,8 @@ def _stage(doing: str) -> Iterator[None]:
     except QnnError:
         raise
     except Exception as error:
-        raise QuantizeError(f"quantization failed while {doing}: {summarize(error)}") from error
+        root, node = root_cause(error)
+        raise QuantizeError(f"quantization failed while {doing}: {root}").blaming(node) from error
     finally:
         release_models()
 
@@ -76,6 +78,7 @@ class Quantized:
 class PreparedFor(NamedTuple):
     precision: str
     custom: bool
+    keywords: tuple[str, ...]
 
 
 def quantize(captured: Captured, config: QuantConfig) -> Quantized:
@@ -87,7 +90,9 @@ def quantize(captured: Captured, config: QuantConfig) -> Quantized:
     if config.calibration is None:
         batches: Iterable[Tensors] = [signature.finite(call, "the calibration data") for call in captured.calls]
     else:
-        batches = signature.calibration(config.calibration, same_shapes=captured.dims is None)
+        batches = signature.calibration(
+            config.calibration, signature.keywords(captured.model), same_shapes=captured.dims is None
+        )
     quick = config.speed_up and compat.is_checked() and not config.custom
     with speedups.quick_quantization(graph.graph) if quick else contextlib.nullcontext():
         converted = convert(prepare(graph, config), batches)
@@ -131,12 +136,12 @@ def _block_sizes(module: GraphModule, size: int) -> dict[str, tuple[int, ...]]:
                 raise InputError(
                     f"{queries.module_path(node) or node.name} has {shape[1]} input channels, which do not split into "
                     f"blocks of {size}. Pass a block_size that divides them, or use 16a4w."
-                )
+                ).blaming(node)
             sizes[node.name] = (1, size, *[1] * (len(shape) - 2))
     return sizes
 
 
-def prepare(module: GraphModule, config: QuantConfig) -> GraphModule:
+def prepare(module: GraphModule, config: QuantConfig, keywords: tuple[str, ...] = ()) -> GraphModule:
     """Insert observers, in place."""
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
 
@@ -150,7 +155,7 @@ def prepare(module: GraphModule, config: QuantConfig) -> GraphModule:
                 quantizer = config.quantizer(quantizer) or quantizer
     with _stage("annotating the graph"):
         prepared: GraphModule = (prepare_qat_pt2e if config.qat else prepare_pt2e)(module, quantizer)
-    prepared.meta[_PREPARED_FOR] = (config.precision.name, config.custom)
+    prepared.meta[_PREPARED_FOR] = (config.precision.name, config.custom, keywords)
     return prepared
 
 
@@ -182,6 +187,6 @@ def _refuse_unusable_ranges(prepared: GraphModule) -> None:
             raise InputError(
                 f"{queries.op_name(node.args[0].target)} gives NaN or inf on the calibration data, which has no "
                 "quantized range. Calibrate on inputs within the op's domain."
-            )
+            ).blaming(node.args[0])
     if seen and not any(seen):
         raise InputError("there was no calibration data. Pass at least one batch; a used-up generator has none.")

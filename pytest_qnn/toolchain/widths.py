@@ -34,24 +34,28 @@ def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, 
     if precision.weight_bits is None:
         return check_module(module, precision)
     weights, activations = weight_bits(module), activation_bits(module)
-    problems = []
+    problems, suspects = [], list[Node]()
     if precision.activation_bits is None:
         if not any(weights.values()):
             problems.append("it has no convolution or linear weight to quantize; use fp16")
     elif activations and precision.activation_bits not in activations:
         problems.append(f"its activations have {min(activations)} bits; pass the precision that the quantizer gives")
-    elif (left := sorted(_float_ops(module, allow_float))) and not (custom and activations):
-        problems.append(f"{', '.join(left)} stayed in float; test it at fp16, or name it in allow_float")
+    elif (left := _float_ops(module, allow_float)) and not (custom and activations):
+        suspects += left
+        names = ", ".join(sorted({queries.op_name(node.target) for node in left}))
+        problems.append(f"{names} stayed in float; test it at fp16, or name it in allow_float")
     if custom and (widths := set(filter(None, weights.values()))) and precision.weight_bits not in widths:
         problems.append(f"its weights have {min(widths)} bits; pass the precision that the quantizer gives")
     for node, bits in weights.items():
         if not custom and bits != precision.weight_bits and not allow_float.covers_node(node):
+            suspects.append(node)
             got = f"has {bits} bits" if bits else "stayed in float"
             problems.append(
                 f"the weight of {queries.op_name(node.target)} {got}; name the op in allow_float to accept it"
             )
     if problems:
-        raise QuantizeError(f"the module was not quantized to {precision.name}: " + ". Also, ".join(problems[:4]) + ".")
+        error = QuantizeError(f"the module was not quantized to {precision.name}: {'. Also, '.join(problems[:4])}.")
+        raise error.blaming(next(iter(suspects), None))
 
 
 def _is_activation(quantize: Node) -> bool:
@@ -62,7 +66,7 @@ def _is_activation(quantize: Node) -> bool:
     )
 
 
-def _float_ops(module: GraphModule, allowed: Allowed) -> set[str]:
+def _float_ops(module: GraphModule, allowed: Allowed) -> list[Node]:
     """The ops that compute floats from the input and touch no quantized tensor."""
 
     def quantized_after(node: Node) -> bool:
@@ -70,15 +74,15 @@ def _float_ops(module: GraphModule, allowed: Allowed) -> set[str]:
             queries.is_quantize(user) or (not queries.is_op(user) and quantized_after(user)) for user in node.users
         )
 
-    return {
-        queries.op_name(node.target)
-        for node in queries.input_dependent(module)
+    return [
+        node
+        for node in sorted(queries.input_dependent(module))
         if queries.is_op(node)
         and queries.yields_float(node)
         and not any(map(queries.is_dequantize, node.all_input_nodes))
         and not quantized_after(node)
         and not allowed.covers_node(node)
-    }
+    ]
 
 
 def check_program(program: Program, precision: Precision, method: str | None = None) -> None:

@@ -15,5 +15,5 @@ def test_raises_with_the_right_blame(export_and_verify, name, precision):
     fault = FAULTS[name]
     with pytest.raises(OutputMismatch) as caught:
         export_and_verify(fault.module(), fault.inputs(), precision=precision)
-    assert caught.value.blame == fault.blame
+    assert (caught.value.blame, caught.value.faults[0].id) == (fault.blame, fault.id)
     assert len(str(caught.value).splitlines()) <= 30

@@ -88,8 +88,8 @@ def test_too_wide_a_range_is_named_with_the_precision_that_passes(export_and_ver
 
 def test_a_failing_search_does_not_hide_the_mismatch(export_and_verify, monkeypatch):
     monkeypatch.setattr(Variants, "read", unreadable)
-    monkeypatch.setattr("pytest_qnn.diagnosis._AT_LEAST_SECONDS", 0)
-    monkeypatch.setattr("pytest_qnn.diagnosis._TIMES_THE_TEST", 0)
+    monkeypatch.setattr("pytest_qnn.pipeline.inquiry._AT_LEAST_SECONDS", 0)
+    monkeypatch.setattr("pytest_qnn.pipeline.inquiry._TIMES_THE_TEST", 0)
     mismatch = mismatch_of(export_and_verify, *network("pad", "end"), no_cache=True)
     assert mismatch.culprit is None
     assert "is wrong. blame: backend" in mismatch.message and "it ran out of time" in mismatch.message
@@ -105,6 +105,6 @@ def test_it_can_be_switched_off(export_and_verify):
 
 @pytest.mark.qnn_xfail(raises=OutputMismatch, reason="the pad value is clipped")
 def test_it_costs_nothing_on_a_pass_or_an_expected_failure(export_and_verify, monkeypatch):
-    monkeypatch.setattr("pytest_qnn.pipeline.conclusion.diagnose", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr("pytest_qnn.pipeline.inquiry.diagnose", lambda *_: pytest.fail("it searched"))
     export_and_verify(torch.relu, torch.randn(8))
     export_and_verify(*network("pad", "end"))

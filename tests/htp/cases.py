@@ -9,9 +9,15 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from pytest_qnn import LoweringError, NotDelegated, OutputMismatch
+from pytest_qnn import InputError, LoweringError, NotDelegated, OutputMismatch, QnnError
+from pytest_qnn.faults.catalogue import CATALOGUE
+from pytest_qnn.faults.matching import find_matches
+from pytest_qnn.faults.site import Scene
+from pytest_qnn.graph.capture import Captured, capture
+from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import PRECISIONS
-from pytest_qnn.socs import htp_versions
+from pytest_qnn.socs import find_soc, htp_versions
+from pytest_qnn.toolchain.quantize import QuantConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +72,7 @@ X = randn(2, 3, 4, 5)
 IMAGE = randn(1, 4, 8, 8)
 VOLUME = randn(1, 2, 6, 6, 6)
 QUANTIZED = ("8a8w", "16a8w")
-# Symptoms and refusals that several ops share.
-CLIPPED = "the operands share one moving-average observer, so the wider one is clipped to about the first one's range"
-CANNOT_BUILD = "it passes validation, and then HTP cannot build it"
+# A refusal that several ops share.
 NO_SUCH_TYPES = "Unsupported input/output datatypes"
 
 
@@ -120,11 +124,22 @@ def cases(**variants):
     return pytest.mark.cases({name: case if isinstance(case, Case) else given(case) for name, case in variants.items()})
 
 
-def fault(variants, reason, *, raises=OutputMismatch, **where):
-    """A strict qnn_xfail for the named variants. A wrong output has been seen only on the emulator."""
-    if raises.stage in ("run", "compare"):
-        where.setdefault("target", "emulator")
-    return pytest.mark.fault(variants=variants.split(), raises=raises, reason=reason, **where)
+def known(fault_id, **narrower):
+    """The keywords of a strict qnn_xfail for this entry. A wrong output has been seen only on the emulator."""
+    entry = CATALOGUE[fault_id]
+    given = {"raises": (*entry.errors, AssertionError)[0], "reason": f"{entry.id}: {entry.symptom}", "htp": entry.htp}
+    given |= {} if entry.precisions == tuple(PRECISIONS) else {"precision": entry.precisions}
+    given |= narrower | ({"precision": (narrower["precision"],)} if isinstance(narrower.get("precision"), str) else {})
+    return given | ({"target": "emulator"} if getattr(given["raises"], "stage", "") in ("run", "compare") else {})
+
+
+def fault(variants, fault_id, **narrower):
+    """The named variants have this fault, wherever the catalogue says, or only at a `precision` or an `htp`."""
+    return pytest.mark.fault(variants=variants.split(), **known(fault_id, **narrower))
+
+
+def fault_id_of(keywords):
+    return keywords["reason"].partition(":")[0]
 
 
 def refusal(variants, match, *, raises=NotDelegated, precision=tuple(PRECISIONS), htp=">=v68"):
@@ -166,26 +181,47 @@ class BoundCase:
 
     case: Case
     precision: str
+    soc: str
     export_and_verify: Callable
     golden: Callable
     refusal: dict | None
+    faults: list  # the ids of those that are marked here
+    workarounds: bool
 
     def verify(self, op):
+        """This also holds the catalogue to the truth: it matches what fails, and nothing that passes."""
         __tracebackhide__ = True
+        call = build(self.case, op)
+        options = self.case.options | {"check": self.case.checks.get(self.precision)}
+        if self.workarounds:
+            result = self.export_and_verify(*call, **options, workarounds=True)
+            assert result.workarounds and not any("not rewritten" in note for note in result.notes)
+            return
         try:
             with expecting(self.refusal):
-                self.golden(self._run(op))
-        except OutputMismatch as mismatch:  # a wrong op still lowers to something worth watching
-            self.golden(mismatch.result)
+                self.golden(self.export_and_verify(*call, **options, **{"no_diagnosis": True} if self.refusal else {}))
+                assert [each.id for each in matches(call, self.case, self.precision, self.soc) if not each.may] == []
+        except QnnError as error:
+            if isinstance(error, OutputMismatch):  # a wrong op still lowers to something worth watching
+                self.golden(error.result)
+            if self.faults and not isinstance(error, InputError):
+                named = {each.id for each in error.faults if error.culprit and each.op == error.culprit.op}
+                assert named & set(self.faults), f"the error does not name {self.faults}: {error}"
             raise
 
-    def _run(self, op):
-        __tracebackhide__ = True
-        op = self.case.op or op
-        args, kwargs = pytree.tree_map_only(Draw, lambda draw: draw.make(), (self.case.args, self.case.kwargs))
-        if isinstance(op, type):
-            op, kwargs = _with_varied_weights(op(**kwargs).eval()), {}
-        return self.export_and_verify(op, args, kwargs, check=self.case.checks.get(self.precision), **self.case.options)
+
+def build(case, op):
+    """The module, its inputs and its keywords."""
+    op = case.op or op
+    args, kwargs = pytree.tree_map_only(Draw, lambda draw: draw.make(), (case.args, case.kwargs))
+    return (_with_varied_weights(op(**kwargs).eval()), args, {}) if isinstance(op, type) else (op, args, kwargs)
+
+
+def matches(call, case, precision, soc):
+    module, signature = call[0], Signature(*call[1:])
+    captured = Captured(module, signature, None, [signature.example], capture(module, signature)[0], ())
+    config = QuantConfig(find_soc(soc), PRECISIONS[precision], case.options.get("per_channel", True))
+    return [match.entry for match in find_matches(Scene(captured, config))]
 
 
 def _with_varied_weights(module):

@@ -5,9 +5,11 @@ import re
 import pytest
 from torch.utils import _pytree as pytree
 
+from pytest_qnn.faults.catalogue import CATALOGUE
+from pytest_qnn.plugin.markers import applies
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.settings import FIELDS
-from tests.htp.cases import BoundCase, Draw, refusal_of
+from tests.htp.cases import BoundCase, Draw, fault_id_of, refusal_of
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,11 +24,14 @@ def pytest_generate_tests(metafunc):
     parameters = []
     for name, case in variants.items():
         marks = [] if name == "main" else [pytest.mark.qnn_extended]
-        for known in metafunc.definition.iter_markers("fault"):
-            if name in known.kwargs["variants"]:
-                marks.append(pytest.mark.qnn_xfail(**{k: v for k, v in known.kwargs.items() if k != "variants"}))
+        faults = [each.kwargs for each in metafunc.definition.iter_markers("fault") if name in each.kwargs["variants"]]
+        marks += [pytest.mark.qnn_xfail(**{k: v for k, v in each.items() if k != "variants"}) for each in faults]
         for precision in _precisions(name, case, asked):
             parameters.append(pytest.param((name, case), precision, id=f"{name}-{precision}", marks=marks))
+            here = [fault_id_of(each) for each in faults if precision in each.get("precision", [precision])]
+            if here and not any(CATALOGUE[each].no_rewrite for each in here):  # its twin, with the op rewritten
+                twin = f"{name}-workarounds-{precision}"
+                parameters.append(pytest.param((name, case), precision, id=twin, marks=pytest.mark.qnn_extended))
     # As a mark, since that is how the plugin sees that qnn_precision is taken care of.
     metafunc.definition.add_marker(pytest.mark.parametrize(("case", "qnn_precision"), parameters, indirect=True))
 
@@ -50,6 +55,19 @@ def pytest_itemcollected(item):
 
 @pytest.fixture
 def case(request, export_and_verify, qnn_golden, qnn_soc, qnn_precision):
-    return BoundCase(
-        request.param[1], qnn_precision, export_and_verify, qnn_golden, refusal_of(request.node, qnn_soc, qnn_precision)
+    refusal, faults = (
+        refusal_of(request.node, qnn_soc, qnn_precision),
+        marked_faults(request.node, qnn_soc, qnn_precision),
     )
+    workarounds = "-workarounds" in request.node.callspec.id
+    if workarounds and (refusal or not faults or any(CATALOGUE[each].no_rewrite for each in faults)):
+        pytest.skip("it has no fault here that a rewrite avoids")
+    return BoundCase(
+        request.param[1], qnn_precision, qnn_soc, export_and_verify, qnn_golden, refusal, faults, workarounds
+    )
+
+
+def marked_faults(item, soc, precision):
+    variant = item.callspec.id.partition("-")[0]
+    marks = [mark.kwargs for mark in item.iter_markers("fault") if variant in mark.kwargs["variants"]]
+    return [fault_id_of(keywords) for keywords in marks if applies(keywords, soc, precision, "emulator")]

@@ -1,4 +1,4 @@
-"""Write docs/ops.md and docs/known-faults.md from the suite's marks: `python -m tests.htp.tables [--check]`.
+"""Write docs/ops.md and docs/known-faults.md: `python -m tests.htp.tables [--check]`.
 
 Nothing is run. Faults are strict and refusals are asserted, so a green suite keeps the marks true.
 """
@@ -9,11 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from pytest_qnn.faults.catalogue import CATALOGUE
+from pytest_qnn.faults.entry import SEEN_IN
 from pytest_qnn.plugin.cases import parameter, soc_of
 from pytest_qnn.plugin.markers import UNSUPPORTED, applies
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.reports.goldens import format_versions
-from pytest_qnn.socs import FLAGSHIPS
+from pytest_qnn.socs import FLAGSHIPS, htp_versions
+from pytest_qnn.toolchain.sdk import describe_versions
 from tests.htp.cases import refusal_of
 
 HERE = Path(__file__).parent
@@ -34,9 +37,10 @@ emulator, for each version that has the precision: fp16, fp16a8w and 16a4w_block
 """
 FAULTS = """# Known toolchain faults
 
-`make tables` writes this page from the suite's `qnn_xfail` marks. Each fault is in ExecuTorch, torchao or QNN, in the
-versions that the goldens name, and each test fails as soon as its fault is gone. A wrong output or a failed run has
-been seen only on the emulator.
+`make tables` writes this page from the catalogue in `pytest_qnn/faults/`, which `pytest-qnn faults` searches. Each fault
+was seen with {toolchain}, and a wrong output or a failed run only on the emulator.
+Each has a test that fails as soon as the fault is gone. "May" means that the model's own data decides.
+The last column says whether [`workarounds=True`](debugging.md#known-faults-and-work-arounds) rewrites the op.
 
 """
 
@@ -62,23 +66,16 @@ def cell(by_version, precision):
 class Tables:
     def __init__(self):
         self.ops = defaultdict(lambda: defaultdict(lambda: defaultdict(set)))
-        self.faults = defaultdict(lambda: ({}, {}, set()))
 
     def pytest_collection_finish(self, session):
         for item in session.items:
-            if soc_of(item) and not item.stash[UNSUPPORTED]:
+            if soc_of(item) and not item.stash[UNSUPPORTED] and "workarounds" not in item.name:
                 self.add(item, soc_of(item), parameter(item, "qnn_precision"))
 
     def add(self, item, soc, precision):
         name = item.originalname.removeprefix("test_")
         marks = [mark.kwargs for mark in item.iter_markers("qnn_xfail")]
         faults = [fault for fault in marks if applies(fault, soc, precision, "emulator")]
-        for fault in faults:
-            variants, precisions, versions = self.faults[name, fault["raises"].__name__, fault["reason"]]
-            words = item.callspec.id.split("-")
-            variants.update(dict.fromkeys(word for word in words if word not in (soc, precision)))
-            precisions.update(dict.fromkeys([precision] if precision else []))
-            versions.add(soc.htp)
         if item.path.parent.name == "ops" and precision:
             outcome = "fault" if faults else "refused" if refusal_of(item, soc, precision) else "pass"
             self.ops[name][precision][soc.htp].add(outcome)
@@ -86,13 +83,21 @@ class Tables:
     def pages(self):
         ops = [[name, *(cell(self.ops[name][p], p) for p in PRECISIONS)] for name in sorted(self.ops)]
         faults = [
-            [name, ", ".join(variants), ", ".join(precisions), format_versions(versions), error, reason]
-            for (name, error, reason), (variants, precisions, versions) in sorted(self.faults.items())
+            [
+                entry.id,
+                entry.ops.replace(" ", ", "),
+                "any" if entry.precisions == tuple(PRECISIONS) else ", ".join(entry.precisions),
+                format_versions(htp_versions(entry.htp)),
+                "May: " * entry.may + entry.symptom + (f" (cause: {entry.cause})" if entry.cause else ""),
+                entry.workaround,
+                f"no: {entry.no_rewrite}" if entry.no_rewrite else "yes",
+            ]
+            for entry in CATALOGUE.values()
         ]
+        header = ["id", "ops", "precision", "HTP", "symptom", "work-around", "rewrite"]
         return {
             DOCS / "ops.md": OPS + markdown(["op", *PRECISIONS], ops),
-            DOCS / "known-faults.md": FAULTS
-            + markdown(["test", "variants", "precision", "HTP", "error", "symptom"], faults),
+            DOCS / "known-faults.md": FAULTS.format(toolchain=describe_versions(SEEN_IN)) + markdown(header, faults),
         }
 
 

@@ -15,12 +15,13 @@ LAYERS = [
     "graph",
     "toolchain",
     "accuracy profiling targets etdump",
+    "faults",
     "diagnosis",
     "pipeline reports",
     "plugin cli __init__ __main__",
 ]
 LAYER = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
-FOR_TYPE_CHECKERS = {"errors": {"pytest_qnn.records.Culprit", "pytest_qnn.records.Result"}}
+FOR_TYPE_CHECKERS = {"errors": {f"pytest_qnn.records.{name}" for name in ("CpuNode", "Culprit", "Fault", "Result")}}
 
 
 def imported(path):

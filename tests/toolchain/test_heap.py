@@ -5,8 +5,8 @@ import ctypes
 import pytest
 import torch
 
-from pytest_qnn import OutputMismatch
 from tests.helpers import on_sm8750_emulator
+from tests.htp.cases import known
 
 pytestmark = [on_sm8750_emulator, pytest.mark.parametrize("qnn_precision", ["16a4w_block"])]
 
@@ -16,7 +16,7 @@ def dirty_the_heap(on=True):
     ctypes.CDLL(None).mallopt(-6, 0x80 * on)
 
 
-@pytest.mark.qnn_xfail(raises=OutputMismatch, reason="with large stale floats on the heap, the output is 0 dB")
+@pytest.mark.qnn_xfail(**known("block-weights-dirty-heap"))
 def test_the_stock_lowering_on_a_dirty_heap(qnn_pipeline, qnn_precision):
     model, inputs = torch.nn.Linear(64, 32), (torch.randn(16, 64),)
     quantized = qnn_pipeline.quantize(qnn_pipeline.prepare(model, inputs), [inputs])

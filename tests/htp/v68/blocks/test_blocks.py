@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import NotDelegated
+from tests.htp.cases import known
 
 TOKENS, WIDTH, HEADS = 8, 32, 4
 
@@ -103,15 +104,16 @@ def test_kv_cache(export_and_verify, qnn_soc, qnn_precision):
         verify(export_and_verify, CachedAttention(), step, more_inputs=[step(position) for position in (1, 2, 3)])
 
 
-@pytest.mark.qnn_xfail(
-    raises=NotDelegated,
-    precision=("8a8w", "16a8w"),
-    match="aten.stack",
-    reason="an LSTM is unrolled only after quantization, so its last stack gets floats where it should get integers",
-)
+@pytest.mark.qnn_xfail(**known("lstm-quantized", match="aten.stack"))
 def test_lstm(export_and_verify, qnn_precision):
     verify(export_and_verify, nn.LSTM(WIDTH, 16, batch_first=True), lambda: (tokens(3),))
 
 
 def test_rms_norm_with_rope(export_and_verify, qnn_precision):
     verify(export_and_verify, NormAndRope(), lambda: (tokens(),))
+
+
+@pytest.mark.qnn_extended
+@pytest.mark.parametrize("qnn_precision", ["8a8w", "16a8w"])
+def test_lstm_with_workarounds(export_and_verify, qnn_precision):
+    verify(export_and_verify, nn.LSTM(WIDTH, 16, batch_first=True), lambda: (tokens(3),), workarounds=True)

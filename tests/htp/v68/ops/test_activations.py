@@ -4,9 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_qnn import (
-    QuantizeError,
-)
 from tests.htp.cases import (
     IMAGE,
     QUANTIZED,
@@ -71,7 +68,7 @@ def test_log_softmax(case):
 
 
 @cases(main=given(IMAGE, num_parameters=4), shared_slope=IMAGE, rank2=given(randn(5, 7), num_parameters=7))
-@fault("main", "with a slope per channel, a 4-D input's negative values get the wrong slopes: under 10 dB")
+@fault("main", "prelu-per-channel")
 def test_prelu(case):
     case.verify(nn.PReLU)
 
@@ -82,9 +79,7 @@ def test_relu(case):
 
 
 @cases(main=randn(2, 3, 4, 5, scale=5))
-@fault(
-    "main", "the quantizer has no rule for F.relu6, and leaves it in float", raises=QuantizeError, precision=QUANTIZED
-)
+@fault("main", "relu6-function")
 def test_relu6(case):
     case.verify(F.relu6)
 
@@ -103,9 +98,11 @@ def test_silu(case):
     main=given(X, -1),
     dim0=given(X, 0),
     dim1=given(X, 1),
+    long_rows=given(randn(4, 100), -1),
     rank1=given(randn(9), 0),
     rank5=given(randn(2, 1, 3, 5, 3), -2),
 )
+@fault("long_rows", "softmax-long-rows")
 @refusal("dim0 rank5", "Softmax only supports channel axis")
 def test_softmax(case):
     case.verify(torch.softmax)
@@ -114,7 +111,7 @@ def test_softmax(case):
 @cases(
     main=X, after_linear=given(randn(1, 384, scale=0.1)).of(Pooler), small=randn(4, 16, scale=0.1), **ranks(randn, 5)
 )
-@fault("after_linear", "fused into a linear, small values come out 3% too small: 30 dB", precision="fp16", htp=">=v73")
+@fault("after_linear", "tanh-after-linear")
 @refusal("rank5", "incorrect Rank 5")
 def test_tanh(case):
     case.verify(torch.tanh)

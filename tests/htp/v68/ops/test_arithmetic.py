@@ -2,11 +2,7 @@
 
 import torch
 
-from pytest_qnn import (
-    NotDelegated,
-)
 from tests.htp.cases import (
-    QUANTIZED,
     X,
     among,
     bools,
@@ -70,7 +66,7 @@ def test_div_trunc(case):
 
 
 @cases(main=given(DIVIDENDS, DIVISORS), integers=given(*WHOLE), scalar=given(DIVIDENDS, 2.0))
-@fault("integers", "int32 by int64 gives int32, and should give int64")
+@fault("integers", "floor-divide-mixed-integers")
 def test_floor_divide(case):
     case.verify(torch.floor_divide)
 
@@ -94,12 +90,7 @@ def test_minimum(case):
     int32=given(integers(-9, 9, 4, 7), integers(-9, 9, 4, 7)),
     scalar=given(X, -0.3),
 )
-@fault(
-    "by_mask",
-    "the mask is cast to float and left unquantized, and HTP rejects the mixed types",
-    raises=NotDelegated,
-    precision=QUANTIZED,
-)
+@fault("by_mask", "mul-by-mask")
 def test_mul(case):
     case.verify(torch.mul)
 
@@ -116,7 +107,7 @@ def test_pow(case):
 
 
 @cases(main=given(2.0, tensor([-1.0, 0.0, 1.0, 2.0])))
-@fault("main", "2 ** [-1, 0, 1, 2] gives [0.5, 1, 0, 0]", precision=QUANTIZED)
+@fault("main", "pow-scalar-base")
 def test_pow_scalar_base(case):
     case.verify(torch.pow)
 

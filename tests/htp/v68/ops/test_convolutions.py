@@ -6,7 +6,6 @@ from pytest_qnn import (
     LoweringError,
 )
 from tests.htp.cases import (
-    CANNOT_BUILD,
     IMAGE,
     NO_SUCH_TYPES,
     VOLUME,
@@ -23,7 +22,13 @@ from tests.htp.cases import (
 CONV1D = given(randn(1, 4, 11), in_channels=4, out_channels=6, kernel_size=3)
 CONV2D = given(IMAGE, in_channels=4, out_channels=6, kernel_size=3)
 CONV3D = given(VOLUME, in_channels=2, out_channels=4, kernel_size=3)
-HALF_A_BIAS = "the bias is declared fp16 and stored as float32, so the program cannot be written"
+
+
+class FaintChannel(nn.Conv2d):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.weight.data[2] *= 1e-3
+        self.bias.data[2] = 1.0
 
 
 def but(case, *inputs, **changes):
@@ -33,11 +38,13 @@ def but(case, *inputs, **changes):
 @cases(
     main=CONV1D,
     dilation=but(CONV1D, dilation=2, padding=2),
+    padding_same_even=but(CONV1D, padding="same", kernel_size=2),
     groups=but(CONV1D, groups=2),
     stride=but(CONV1D, stride=2, padding=1),
     **weights(CONV1D),
 )
-@fault("per_channel", HALF_A_BIAS, raises=LoweringError, precision="fp16a8w", match="Tensor spec has buffer")
+@fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
+@fault("padding_same_even", "conv-same-padding-even-kernel")
 @needs_v73("per_channel", "16a2w")
 @needs_per_channel
 def test_conv1d(case):
@@ -50,9 +57,11 @@ def test_conv1d(case):
     depthwise=but(CONV2D, out_channels=4, groups=4, padding=1),
     depth_multiplier=but(CONV2D, out_channels=8, groups=4),
     dilation=but(CONV2D, dilation=(2, 3), padding=2),
+    faint_channel=but(CONV2D).of(FaintChannel).at("16a8w"),
     groups=but(CONV2D, groups=2),
     no_bias=but(CONV2D, bias=False),
     padding_same=but(CONV2D, padding="same"),
+    padding_same_even=but(CONV2D, padding="same", kernel_size=4),
     pointwise=but(CONV2D, kernel_size=1),
     reflect_padding=but(CONV2D, padding=1, padding_mode="reflect"),
     stride=but(CONV2D, kernel_size=(2, 3), stride=(2, 3), padding=(0, 1)),
@@ -60,8 +69,10 @@ def test_conv1d(case):
     without_bias=but(CONV2D, kernel_size=1, bias=False).at("fp16a8w"),
     **weights(CONV2D),
 )
-@fault("per_channel", HALF_A_BIAS, raises=LoweringError, precision="fp16a8w", match="Tensor spec has buffer")
-@fault("wide_dilation", "2048 channels of small weights at a dilation of 24 give 31 dB; undilated they pass")
+@fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
+@fault("faint_channel", "bias-beyond-int32")
+@fault("padding_same_even", "conv-same-padding-even-kernel")
+@fault("wide_dilation", "conv-wide-dilation")
 @needs_v73("per_channel", "16a2w")
 @needs_per_channel
 def test_conv2d(case):
@@ -69,11 +80,9 @@ def test_conv2d(case):
 
 
 @cases(main=CONV3D, stride=but(CONV3D, stride=(1, 2, 2), padding=1), **weights(CONV3D))
-@fault("per_channel", HALF_A_BIAS, raises=LoweringError, precision="fp16a8w", match="Tensor spec has buffer")
-@fault(
-    "per_channel per_tensor", CANNOT_BUILD, raises=LoweringError, precision=("8a4w", "16a4w"), match="could not build"
-)
-@fault("per_channel", CANNOT_BUILD, raises=LoweringError, precision="16a2w", match="could not build")
+@fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
+@fault("per_channel per_tensor", "conv3d-few-bits", precision=("8a4w", "16a4w"), match="could not build")
+@fault("per_channel", "conv3d-few-bits", precision="16a2w", match="could not build")
 @needs_per_channel
 def test_conv3d(case):
     case.verify(nn.Conv3d)
@@ -96,19 +105,17 @@ def test_conv_transpose1d(case):
     stride=but(CONV2D, stride=2, padding=1, output_padding=1),
     **weights(CONV2D),
 )
-@fault("per_channel", HALF_A_BIAS, raises=LoweringError, precision="fp16a8w", match="Tensor spec has buffer")
-@fault("groups", "with groups, some channels are off by 700 steps: 36 dB", precision="16a8w")
+@fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
+@fault("groups", "conv-transpose-groups")
 @needs_per_channel
 def test_conv_transpose2d(case):
     case.verify(nn.ConvTranspose2d)
 
 
 @cases(main=CONV3D, stride=but(CONV3D, stride=2, padding=1), **weights(CONV3D))
-@fault("per_channel", HALF_A_BIAS, raises=LoweringError, precision="fp16a8w", match="Tensor spec has buffer")
-@fault(
-    "per_channel per_tensor", CANNOT_BUILD, raises=LoweringError, precision=("8a4w", "16a4w"), match="could not build"
-)
-@fault("per_channel", CANNOT_BUILD, raises=LoweringError, precision="16a2w", match="could not build")
+@fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
+@fault("per_channel per_tensor", "conv-transpose3d-few-bits", precision=("8a4w", "16a4w"), match="could not build")
+@fault("per_channel", "conv-transpose3d-few-bits", precision="16a2w", match="could not build")
 @needs_per_channel
 def test_conv_transpose3d(case):
     case.verify(nn.ConvTranspose3d)

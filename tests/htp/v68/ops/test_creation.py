@@ -4,7 +4,6 @@ import torch
 
 from tests.htp.cases import (
     NO_SUCH_TYPES,
-    QUANTIZED,
     X,
     among,
     bools,
@@ -27,7 +26,7 @@ def under_autocast(x, y):
     fractional_step=given(X).of(lambda x: x + torch.arange(-1, 1.5, 0.5)),
     int32=given(integers(0, 9, 4, 5)).of(lambda x: x + torch.arange(5, dtype=torch.int32)),
 )
-@fault("fractional_step", "the last element, 1, comes out as -1", precision="16a8w")
+@fault("fractional_step", "arange-fractional-step")
 def test_arange(case):
     case.verify(lambda x: x + torch.arange(5.0))
 
@@ -44,12 +43,18 @@ def test_autocast(case):
     int32_to_float=given(integers(-99, 99, 4, 8), torch.float32).at("8a8w", "16a8w", "fp16"),
     int64_to_int32=given(indices(99, 4, 8), torch.int32),
 )
-@fault("main", "to an integer it gives the quantized codes, 255 for 9, and not the values", precision="8a8w")
-@fault("float_to_bool", "negative values should be True and come out False; at 8 bits zeros come out True too")
-@fault("int32_to_float", "from int32 it gives other numbers, such as -27 for 93", precision=QUANTIZED)
+@fault("main", "cast-float-to-integer")
+@fault("float_to_bool", "cast-float-to-bool")
+@fault("int32_to_float", "cast-integer-to-float")
 @refusal("main bool_to_float", NO_SUCH_TYPES, precision="16a8w")
 def test_cast(case):
     case.verify(torch.Tensor.to)
+
+
+@cases(main=given(X))
+@fault("main", "cond")
+def test_cond(case):
+    case.verify(lambda x: torch.cond(x.sum((0, 1, 2, 3), keepdim=True) > 0, torch.sigmoid, torch.tanh, (x,)))
 
 
 @cases(main=X, strided=given(X).of(lambda x: x + torch.empty_strided((4, 5), (5, 1)).fill_(1.5)))

@@ -7,7 +7,6 @@ from pytest_qnn import (
     ExecutionError,
 )
 from tests.htp.cases import (
-    CLIPPED,
     QUANTIZED,
     X,
     cases,
@@ -25,7 +24,6 @@ from tests.htp.cases import (
 # No element is written twice, which would leave the result undefined.
 SLOTS = tensor([[0, 2], [1, 3], [2, 0]])
 ROWS = tensor([3, 0])
-RESULT_CLIPPED = "the result shares the input's moving-average observer, so what falls outside that range is clipped"
 # Whether a wider source is clipped has variants of its own, so the others' operands span the same range.
 TARGET, SOURCE, NARROW = distinct(3, 4), distinct(3, 2), uniform(0, 0.1, 3, 4)
 
@@ -53,14 +51,9 @@ def test_gather(case):
     negative_indices=given(randn(6, 5), tensor([-1, 2, -3])),
     two_indices=given(randn(6, 5), indices(6, 4), indices(5, 4)).of(lambda x, i, j: x[i, j]),
 )
-@fault("dim1", "x[:, i] with a 2-D index is right only for the first batch", precision=QUANTIZED)
-@fault(
-    "dim1",
-    "x[:, i] with a 2-D index fails to run: Gather could not generate valid parameters",
-    raises=ExecutionError,
-    precision="fp16",
-)
-@fault("negative_indices", "negative indices pick the wrong rows", precision=QUANTIZED)
+@fault("dim1", "index-inner-dim", precision=QUANTIZED)
+@fault("dim1", "index-inner-dim", raises=ExecutionError, precision="fp16")
+@fault("negative_indices", "index-negative")
 @refusal("two_indices", "incorrect Rank 1")
 def test_index(case):
     case.verify(lambda x, i: x[i])
@@ -81,7 +74,7 @@ def test_index_copy(case):
     source_of_wider_range=given(NARROW, (tensor([2, 0]),), distinct(2, 4)),
     two_indices=given(distinct(5, 8), (ROWS, ROWS), distinct(2)),
 )
-@fault("accumulate", RESULT_CLIPPED, precision=QUANTIZED)
+@fault("accumulate", "scatter-clips-result")
 def test_index_put(case):
     case.verify(torch.index_put)
 
@@ -96,7 +89,7 @@ def test_index_select(case):
     negative_dim=given(TARGET, -1, SLOTS, SOURCE),
     source_of_wider_range=given(NARROW, 1, SLOTS, SOURCE),
 )
-@fault("source_of_wider_range", CLIPPED, precision=QUANTIZED)
+@fault("source_of_wider_range", "scatter-clips-result")
 def test_scatter(case):
     case.verify(torch.scatter)
 
@@ -106,22 +99,22 @@ def test_scatter(case):
     repeated_indices=given(TARGET, 1, indices(2, 3, 4), TARGET),
     within_range=given(tensor([[0.0, 3.0, 0.5, -2.0]] * 3), 1, tensor([[0, 2]] * 3), uniform(-1, 1, 3, 2)),
 )
-@fault("main", RESULT_CLIPPED, precision=QUANTIZED)
-@fault("repeated_indices", RESULT_CLIPPED, precision="16a8w")
+@fault("main", "scatter-clips-result")
+@fault("repeated_indices", "scatter-clips-result", precision="16a8w")
 @refusal("main repeated_indices within_range", "expected < 1", precision="fp16")
 def test_scatter_add(case):
     case.verify(torch.scatter_add)
 
 
 @cases(main=given(TARGET, 1, SLOTS, SOURCE, "sum"), product=given(TARGET, 1, SLOTS, SOURCE, "prod"))
-@fault("main product", RESULT_CLIPPED, precision=QUANTIZED)
+@fault("main product", "scatter-clips-result")
 @refusal("main product", "expected < 1", precision="fp16")
 def test_scatter_reduce(case):
     case.verify(torch.scatter_reduce)
 
 
 @cases(main=given(randn(3, 4), 1, SLOTS, 0.5))
-@fault("main", "scattered into a graph input, 0.5 comes out as another number, such as -1.3", precision=QUANTIZED)
+@fault("main", "scatter-value-into-input")
 def test_scatter_value(case):
     case.verify(torch.scatter)
 
@@ -136,6 +129,6 @@ def test_select_scatter(case):
     source_of_wider_range=given(uniform(0, 0.1, 4, 4), randn(2, 4), 0, 1, 3),
     step=given(distinct(8, 16), distinct(8, 8), 1, 0, 16, 2),
 )
-@fault("source_of_wider_range", CLIPPED, precision=QUANTIZED)
+@fault("source_of_wider_range", "join-clips-wider-operand")
 def test_slice_scatter(case):
     case.verify(torch.slice_scatter)

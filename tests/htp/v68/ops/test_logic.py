@@ -2,11 +2,7 @@
 
 import torch
 
-from pytest_qnn import (
-    LoweringError,
-)
 from tests.htp.cases import (
-    CANNOT_BUILD,
     NO_SUCH_TYPES,
     X,
     among,
@@ -83,7 +79,7 @@ def test_gt(case):
     main=given(among([1.0, torch.inf, -2.0, -torch.inf], 4, 8)).at("fp16"),
     rank4=given(among([1.0, torch.inf, -2.0, -torch.inf], 1, 4, 8, 8)).at("fp16"),
 )
-@fault("main rank4", CANNOT_BUILD, raises=LoweringError, match="could not build")
+@fault("main rank4", "isinf", match="could not build")
 def test_isinf(case):
     case.verify(torch.isinf)
 

@@ -4,11 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_qnn import (
-    LoweringError,
-)
 from tests.htp.cases import (
-    QUANTIZED,
+    Draw,
     X,
     among,
     cases,
@@ -39,6 +36,11 @@ class SelfAttention(nn.MultiheadAttention):
         return super().forward(x, x, x, need_weights=False)[0]
 
 
+class CrossAttention(nn.MultiheadAttention):
+    def forward(self, x, memory):
+        return super().forward(x, memory, memory, need_weights=False)[0]
+
+
 class UsedTwice(nn.Linear):
     def forward(self, x):
         return super().forward(super().forward(x))
@@ -49,7 +51,7 @@ class UsedTwice(nn.Linear):
     alpha_beta=given(randn(4, 6), randn(4, 8), randn(8, 6), alpha=0.5, beta=-2),
     broadcast_bias=given(randn(6), randn(4, 8), randn(8, 6)),
 )
-@fault("alpha_beta", "with alpha and beta the result is noise: -7 dB", precision="8a8w")
+@fault("alpha_beta", "addmm-alpha-beta")
 @needs_v73("main alpha_beta broadcast_bias")
 def test_addmm(case):
     case.verify(torch.addmm)
@@ -68,13 +70,7 @@ def test_einsum(case):
 
 
 @cases(main=randn(4, 16))
-@fault(
-    "main",
-    "HTP has the transform only at 16 bits, and the linear that it replaced is gone",
-    raises=LoweringError,
-    precision="8a8w",
-    match="Missing out variants",
-)
+@fault("main", "hadamard-8-bits", match="Missing out variants")
 def test_hadamard(case):
     case.verify(Hadamard)
 
@@ -88,19 +84,9 @@ def test_hadamard(case):
     weight_as_input=given(randn(4, 8), randn(6, 8), randn(6)).of(F.linear),
     **weights(LINEAR),
 )
-@fault(
-    "per_channel",
-    "2-bit weights should be refused before v73, as in a convolution, and give noise",
-    precision="16a2w",
-    htp="<v73",
-)
-@fault("shared_weight", "a layer that is used twice gives 12 dB", precision=QUANTIZED)
-@fault(
-    "weight_as_input",
-    "a weight that is an input makes the AnnotateQuantAttrs pass raise",
-    raises=LoweringError,
-    precision=QUANTIZED,
-)
+@fault("per_channel", "linear-2-bits-before-v73")
+@fault("shared_weight", "linear-used-twice")
+@fault("weight_as_input", "linear-computed-weight")
 @needs_per_channel
 def test_linear(case):
     case.verify(nn.Linear)
@@ -119,7 +105,13 @@ def test_mm(case):
     case.verify(torch.mm)
 
 
-@cases(main=given(randn(1, 6, 16), embed_dim=16, num_heads=2, batch_first=True))
+@cases(
+    main=given(randn(1, 6, 16), embed_dim=16, num_heads=2, batch_first=True),
+    cross=given(randn(1, 4, 16), randn(1, 6, 16), embed_dim=16, num_heads=2, batch_first=True)
+    .of(CrossAttention)
+    .at("8a8w"),
+)
+@fault("cross", "linear-computed-weight", match="KeyError")
 @needs_v73("main")
 def test_multi_head_attention(case):
     case.verify(SelfAttention)
@@ -128,10 +120,12 @@ def test_multi_head_attention(case):
 @cases(
     main=given(HEADS, HEADS, HEADS),
     additive_mask=given(HEADS, HEADS, HEADS, among([0.0, 0.0, -3.0], 6, 6)),
+    boolean_mask=given(HEADS, HEADS, HEADS, Draw(lambda: torch.ones(6, 6).tril().bool(), False)).at("16a8w"),
     causal=given(HEADS, HEADS, HEADS, is_causal=True),
     scale=given(HEADS, HEADS, HEADS, scale=0.1),
 )
-@needs_v73("main additive_mask scale")
+@fault("boolean_mask", "attention-boolean-mask", htp=">=v73")
+@needs_v73("main additive_mask boolean_mask scale")
 @refusal("causal", "aten.le.Scalar: Skipped")
 def test_scaled_dot_product_attention(case):
     case.verify(F.scaled_dot_product_attention)

@@ -2,9 +2,6 @@
 
 from torch import nn
 
-from pytest_qnn import (
-    NotDelegated,
-)
 from tests.htp.cases import (
     IMAGE,
     X,
@@ -17,6 +14,12 @@ from tests.htp.cases import (
 )
 
 
+class SharedBias(nn.Sequential):
+    def __init__(self, num_features):
+        super().__init__(nn.BatchNorm2d(num_features), nn.BatchNorm2d(num_features))
+        self[1].bias = self[0].bias
+
+
 @cases(
     main=given(IMAGE, num_features=4),
     large_eps=given(IMAGE, num_features=4, eps=0.5).at("fp16"),
@@ -24,14 +27,16 @@ from tests.htp.cases import (
     no_running_stats=given(IMAGE, num_features=4, track_running_stats=False),
     rank2=given(randn(5, 7), num_features=7).of(nn.BatchNorm1d),
     rank3=given(randn(2, 4, 9), num_features=4).of(nn.BatchNorm1d),
+    shared_bias=given(IMAGE, num_features=4).of(SharedBias).at("fp16"),
 )
-@fault("main rank2 rank3", "by itself at 16 bits it gives noise, about 0 dB", precision="16a8w")
-@fault("rank3", "one channel of four is off by up to 45 steps, and the others are right", precision="8a8w")
-@fault("no_affine", "without a bias the running mean is not subtracted: about 10 dB", precision=("8a8w", "fp16"))
-@fault("no_affine", "by itself at 16 bits it gives noise, about 0 dB", precision="16a8w", htp=">=v73")
-@fault("no_running_stats", "momentum and eps are used as the mean and the variance: 300 times too large at fp16")
+@fault("shared_bias", "batch-norm-shared-bias")
+@fault("main rank2 rank3", "batch-norm-16-bits")
+@fault("rank3", "batch-norm-8-bits")
+@fault("no_affine", "batch-norm-no-bias", precision=("8a8w", "fp16"))
+@fault("no_affine", "batch-norm-16-bits", htp=">=v73")
+@fault("no_running_stats", "batch-norm-batch-statistics")
 @needs_v73("no_affine")
-@fault("large_eps", "eps is ignored, and 1e-9 is used instead")
+@fault("large_eps", "batch-norm-eps")
 def test_batch_norm(case):
     case.verify(nn.BatchNorm2d)
 
@@ -41,7 +46,7 @@ def test_batch_norm(case):
     no_affine=given(IMAGE, num_groups=1, num_channels=4, affine=False),
     rank3=given(randn(2, 6, 9), num_groups=3, num_channels=6),
 )
-@fault("rank3", "a 3-D input is normalized wrongly: 12 to 17 dB")
+@fault("rank3", "group-norm-3d-input")
 def test_group_norm(case):
     case.verify(nn.GroupNorm)
 
@@ -51,7 +56,7 @@ def test_group_norm(case):
     batch=given(randn(3, 4, 5, 7), num_features=4),
     running_stats=given(IMAGE, num_features=4, track_running_stats=True),
 )
-@fault("running_stats", "it should use the running statistics, and does not: about 10 dB")
+@fault("running_stats", "instance-norm-running-statistics")
 def test_instance_norm(case):
     case.verify(nn.InstanceNorm2d)
 
@@ -62,13 +67,7 @@ def test_instance_norm(case):
     no_affine=given(randn(5, 16), normalized_shape=16, elementwise_affine=False),
     two_dims=given(X, normalized_shape=(4, 5)),
 )
-@fault(
-    "no_affine",
-    "the weight that the builder makes up has an offset that HTP rejects",
-    raises=NotDelegated,
-    precision="16a8w",
-    htp=">=v73",
-)
+@fault("no_affine", "layer-norm-no-weight")
 @needs_v73("main large_eps no_affine")
 @refusal("two_dims", "Only supports normalization with last input dimension")
 def test_layer_norm(case):

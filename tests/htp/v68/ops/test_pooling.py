@@ -2,9 +2,6 @@
 
 import torch.nn.functional as F
 
-from pytest_qnn import (
-    LoweringError,
-)
 from tests.htp.cases import (
     IMAGE,
     VOLUME,
@@ -17,7 +14,6 @@ from tests.htp.cases import (
 )
 
 SEQUENCE = randn(1, 4, 12)
-NO_STRIDE = "without a stride, which should default to the kernel size, the builder raises IndexError"
 
 
 @cases(main=given(SEQUENCE, 4))
@@ -25,7 +21,13 @@ def test_adaptive_avg_pool1d(case):
     case.verify(F.adaptive_avg_pool1d)
 
 
-@cases(main=given(IMAGE, (2, 4)), overlapping_windows=given(IMAGE, 3), to_one=given(randn(1, 16, 7, 7), 1))
+@cases(
+    main=given(IMAGE, (2, 4)),
+    overlapping_windows=given(IMAGE, 3),
+    to_one=given(randn(1, 16, 7, 7), 1),
+    after_pad=given(uniform(0, 2, 1, 8, 8, 8)).of(lambda x: F.adaptive_avg_pool2d(F.pad(x, (1, 1, 1, 1)), 1)),
+)
+@fault("after_pad", "pad-before-global-pool")
 @refusal("overlapping_windows", "Height or Width is not suitable")
 def test_adaptive_avg_pool2d(case):
     case.verify(F.adaptive_avg_pool2d)
@@ -37,7 +39,7 @@ def test_adaptive_avg_pool3d(case):
 
 
 @cases(main=given(IMAGE, (2, 4)), overlapping_windows=given(IMAGE, 3))
-@fault("overlapping_windows", "8 to 3 pools over other windows than PyTorch: a third of the maxima are wrong")
+@fault("overlapping_windows", "adaptive-max-pool-uneven")
 def test_adaptive_max_pool2d(case):
     case.verify(F.adaptive_max_pool2d)
 
@@ -54,15 +56,15 @@ def test_avg_pool1d(case):
     padding=given(IMAGE, 3, 2, 1),
     padding_not_counted=given(IMAGE, 3, 1, 1, count_include_pad=False),
 )
-@fault("ceil_mode", "the last row and column are wrong")
+@fault("ceil_mode", "avg-pool-ceil-mode")
 @refusal("divisor", "Not support divisor_override")
 def test_avg_pool2d(case):
     case.verify(F.avg_pool2d)
 
 
 @cases(main=given(VOLUME, 2, 2), default_stride=given(VOLUME, 2), padding=given(VOLUME, 3, 2, 1))
-@fault("default_stride", NO_STRIDE, raises=LoweringError, match="IndexError")
-@fault("padding", "two thirds of the averages are wrong, and the whole is 1.3 times too large")
+@fault("default_stride", "pool-without-stride", match="IndexError")
+@fault("padding", "avg-pool3d-padding")
 def test_avg_pool3d(case):
     case.verify(F.avg_pool3d)
 
@@ -75,13 +77,13 @@ def test_avg_pool3d(case):
     padding_of_negatives=given(uniform(-3, -1, 1, 4, 8, 8), 3, 2, 1),
     rectangular=given(randn(2, 3, 7, 9), (2, 3), (1, 2)),
 )
-@fault("default_stride", NO_STRIDE, raises=LoweringError, match="IndexError")
+@fault("default_stride", "pool-without-stride", match="IndexError")
 @refusal("dilation", "Not support dilation")
 def test_max_pool2d(case):
     case.verify(F.max_pool2d)
 
 
 @cases(main=given(VOLUME, 2), padding=given(VOLUME, 3, 2, 1))
-@fault("main padding", "the batch dimension of 1 is dropped: [2, 3, 3, 3] for [1, 2, 3, 3, 3]", precision="fp16")
+@fault("main padding", "max-pool3d-fp16")
 def test_max_pool3d(case):
     case.verify(F.max_pool3d)

@@ -3,11 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from pytest_qnn import (
-    QuantizeError,
-)
 from tests.htp.cases import (
-    QUANTIZED,
     X,
     aten,
     cases,
@@ -20,8 +16,6 @@ from tests.htp.cases import (
 )
 
 RANKED = distinct(2, 4, 6)
-HALF_MISSING = "only the first half of the values is written, and the rest are zeros or garbage"
-PACKED = "int32 indices are written into the int64 output, and when quantized into the values' place"
 
 
 def values(op):
@@ -57,7 +51,7 @@ def test_cdist(case):
 
 
 @cases(main=given(X, 1), int32=given(integers(0, 9, 4, 7), 1, dtype=torch.int32), negative_dim=given(X, -1))
-@fault("main", "along dim 1 of 4, two thirds of the sums are wrong: -3 dB", precision="8a8w")
+@fault("main", "cumsum-inner-dim")
 def test_cumsum(case):
     case.verify(torch.cumsum)
 
@@ -68,7 +62,7 @@ def test_linalg_vector_norm(case):
 
 
 @cases(main=given(RANKED, 1), keepdim=given(RANKED, -1, keepdim=True), one_row=given(distinct(1, 24), 1))
-@fault("main keepdim", HALF_MISSING)
+@fault("main keepdim", "max-dim-of-two")
 def test_max(case):
     case.verify(torch.max)
 
@@ -85,7 +79,7 @@ def test_mean(case):
 
 
 @cases(main=given(RANKED, 1), keepdim=given(RANKED, 0, keepdim=True))
-@fault("main", HALF_MISSING)
+@fault("main", "max-dim-of-two")
 def test_min(case):
     case.verify(torch.min)
 
@@ -101,7 +95,7 @@ def test_pdist(case):
     dim1=given(RANKED, 1),
     values_only=given(RANKED).of(values(torch.sort)),
 )
-@fault("main descending", PACKED)
+@fault("main descending", "sort-indices")
 @refusal("dim1", "only supports channel as dimension")
 def test_sort(case):
     case.verify(torch.sort)
@@ -113,12 +107,7 @@ def test_sort(case):
     int32=given(integers(-9, 9, 4, 7), 1, dtype=torch.int32),
     two_dims=given(X, (0, -1), keepdim=True),
 )
-@fault(
-    "all_dims",
-    "the quantizer has no rule for a sum without dims, and leaves it in float",
-    raises=QuantizeError,
-    precision=QUANTIZED,
-)
+@fault("all_dims", "sum-of-everything")
 @refusal("all_dims", "incorrect Rank 1", precision="fp16")
 def test_sum(case):
     case.verify(torch.sum)
@@ -130,7 +119,7 @@ def test_sum(case):
     smallest=given(RANKED, 2, largest=False),
     values_only=given(RANKED, 3).of(values(torch.topk)),
 )
-@fault("main smallest", PACKED)
+@fault("main smallest", "sort-indices")
 @refusal("dim1", "only supports channel as dimension")
 def test_topk(case):
     case.verify(torch.topk)

@@ -23,7 +23,6 @@ from tests.htp.cases import (
     uniform,
 )
 
-ONLY_VEC = "the quantizer has a rule only for the vec overload, and leaves this one in float"
 GRID = uniform(-1, 1, 1, 5, 6, 2)
 
 
@@ -56,7 +55,7 @@ def test_grid_sample_3d(case):
     main=given(IMAGE, scale_factor=2, mode="bicubic"),
     align_corners=given(IMAGE, (11, 13), mode="bicubic", align_corners=True),
 )
-@fault("main", "at 16 bits every value comes out halved", precision="16a8w")
+@fault("main", "bicubic-16-bits")
 def test_interpolate_bicubic(case):
     case.verify(F.interpolate)
 
@@ -68,14 +67,9 @@ def test_interpolate_bicubic(case):
     fractional_scale=given(IMAGE, scale_factor=1.7, mode="bilinear"),
     plain_overload=given(IMAGE, [16, 16], False).of(aten.upsample_bilinear2d.default),
 )
-@fault("fractional_scale", "a scale_factor of 1.7 samples at other positions than PyTorch: 7 dB")
-@fault("plain_overload", ONLY_VEC, raises=QuantizeError, precision=QUANTIZED)
-@fault(
-    "plain_overload",
-    "this overload has a builder, and is decomposed into CPU ops before it gets there",
-    raises=NotDelegated,
-    precision="fp16",
-)
+@fault("fractional_scale", "bilinear-fractional-scale")
+@fault("plain_overload", "upsample-bilinear-plain-overload", precision=QUANTIZED)
+@fault("plain_overload", "upsample-bilinear-plain-overload", raises=NotDelegated, precision="fp16")
 def test_interpolate_bilinear(case):
     case.verify(F.interpolate)
 
@@ -86,8 +80,8 @@ def test_interpolate_bilinear(case):
     fractional_scale=given(randn(1, 2, 5, 5), (7, 7)),
     plain_overload=given(IMAGE, [16, 16]).of(aten.upsample_nearest2d.default),
 )
-@fault("downscale fractional_scale", "unless it enlarges by a whole number, it picks other source pixels than PyTorch")
-@fault("plain_overload", ONLY_VEC, raises=QuantizeError, precision=QUANTIZED)
+@fault("downscale fractional_scale", "nearest-uneven")
+@fault("plain_overload", "upsample-nearest-plain-overload")
 def test_interpolate_nearest(case):
     case.verify(F.interpolate)
 
@@ -98,9 +92,9 @@ def test_interpolate_nearest(case):
     negative=given(IMAGE, (-1, 1)),
     value_outside_range=given(uniform(0, 1, 1, 2, 4, 4), (1, 1, 1, 1), value=4.5),
 )
-@fault("negative", "a negative pad should crop, and gives zeros", precision=QUANTIZED)
-@fault("negative", "a negative pad passes validation, and HTP cannot build it", raises=LoweringError, precision="fp16")
-@fault("value_outside_range", "a pad value of 4.5 is clipped to the input's range, 1", precision=QUANTIZED)
+@fault("negative", "pad-negative", precision=QUANTIZED)
+@fault("negative", "pad-negative", raises=LoweringError, precision="fp16")
+@fault("value_outside_range", "pad-value-outside-range")
 def test_pad_constant(case):
     case.verify(F.pad)
 
@@ -130,11 +124,7 @@ def test_reflection_pad3d(case):
     centered=given(randn(1, 64), n_fft=16, hop_length=4),
     computed_window=given(randn(1, 64), n_fft=16, computed=True).at("fp16"),
 )
-@fault(
-    "computed_window",
-    "a window made in forward() fails an assertion, where it should be folded or refused",
-    raises=LoweringError,
-)
+@fault("computed_window", "stft-computed-window")
 @refusal("main centered", "stayed in float", raises=QuantizeError, precision=QUANTIZED)
 def test_stft(case):
     window = torch.hann_window(16)

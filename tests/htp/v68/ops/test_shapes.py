@@ -3,15 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from pytest_qnn import (
-    NotDelegated,
-    QuantizeError,
-)
 from tests.faulty import CatConstant
 from tests.htp.cases import (
-    CLIPPED,
     IMAGE,
-    QUANTIZED,
     X,
     bools,
     cases,
@@ -28,6 +22,12 @@ from tests.htp.cases import (
 
 def unshuffle_by_hand(x, height, width):
     return x.view(1, 2, height, 2, width, 2).permute(0, 1, 3, 5, 2, 4).reshape(1, 8, height, width)
+
+
+def assign_to_a_slice(x):
+    y = x * 2
+    y[:, 1:2] = y[:, 1:2].sigmoid()
+    return y
 
 
 def then_relu(op):
@@ -53,7 +53,7 @@ def test_as_strided(case):
     negative_dim=given([X, X, X], -1),
     with_constant=given(IMAGE).of(lambda x: torch.cat([x.relu(), torch.full(x.shape, 0.5)], 1)),
 )
-@fault("constant_after_conv", "after a convolution, a constant 0.5 comes out as 0", precision=QUANTIZED)
+@fault("constant_after_conv", "cat-constant-after-convolution")
 def test_cat(case):
     case.verify(torch.cat)
 
@@ -73,13 +73,9 @@ def test_clone(case):
     case.verify(then_relu(torch.clone))
 
 
-@cases(main=given(X, X), broadcast=given(X, randn(5)))
-@fault(
-    "broadcast",
-    "the quantizer leaves the source in float, and HTP rejects the mixed types",
-    raises=NotDelegated,
-    precision=QUANTIZED,
-)
+@cases(main=given(X, X), broadcast=given(X, randn(5)), to_a_slice=given(X).of(assign_to_a_slice))
+@fault("to_a_slice", "slice-assignment")
+@fault("broadcast", "copy-broadcast")
 def test_copy(case):
     case.verify(lambda x, y: (x * 2).copy_(y).relu())
 
@@ -134,19 +130,21 @@ def test_pixel_shuffle(case):
     spelled_out=given(randn(1, 2, 6, 6), 3, 3).of(unshuffle_by_hand),
     spelled_out_oblong=given(randn(1, 2, 4, 6), 2, 3).of(unshuffle_by_hand),
 )
-@fault(
-    "spelled_out_oblong",
-    "the pass that recognizes it swaps height and width, so only a square is delegated",
-    raises=NotDelegated,
-)
+@fault("spelled_out_oblong", "pixel-unshuffle-by-hand")
 def test_pixel_unshuffle(case):
     case.verify(F.pixel_unshuffle)
 
 
 @cases(main=given(randn(2, 3, 4), (1, 2, 3)), new_dims=given(randn(3, 4), (2, 1, 2)))
-@fault("new_dims", "the builder should add the new dimensions first, and HTP rejects the ranks", raises=NotDelegated)
+@fault("new_dims", "repeat-new-dims")
 def test_repeat(case):
     case.verify(torch.Tensor.repeat)
+
+
+@cases(main=given(randn(1, 3, 16, 64), 3, 1))
+@fault("main", "repeat-interleave-16-bits")
+def test_repeat_interleave(case):
+    case.verify(torch.repeat_interleave)
 
 
 @cases(main=given(X, (6, -1)), int64=given(indices(99, 4, 6), (3, 8)), to_rank5=given(X, (2, 3, 2, 2, 5)))
@@ -190,7 +188,7 @@ def test_squeeze(case):
     different_ranges=given([uniform(0, 1, 4, 8), randn(4, 8, scale=4)], 1),
     negative_dim=given([distinct(2, 3, 4, 5)] * 2, -1),
 )
-@fault("different_ranges", CLIPPED, precision=QUANTIZED)
+@fault("different_ranges", "join-clips-wider-operand")
 def test_stack(case):
     case.verify(torch.stack)
 
@@ -201,7 +199,7 @@ def test_swapaxes(case):
 
 
 @cases(main=given(X, -1, -2), matrix=given(randn(5, 7)).of(torch.t))
-@fault("matrix", "the quantizer has no rule for t(), and leaves it in float", raises=QuantizeError, precision=QUANTIZED)
+@fault("matrix", "t-function")
 def test_transpose(case):
     case.verify(torch.transpose)
 

@@ -20,7 +20,6 @@ from tests.htp.cases import (
     uniform,
 )
 
-LOG_AT_16_BITS = "at 16 bits, a logarithm of small values is wrong, 0 dB or worse; log of 10 to 200 is right"
 POSITIVE = uniform(0.25, 4, 2, 3, 4, 5)
 UNIT = uniform(-0.9, 0.9, 2, 3, 4, 5)
 # Away from whole numbers and halves, where rounding an input would change the answer.
@@ -39,7 +38,7 @@ def test_acos(case):
 
 
 @cases(main=uniform(1.25, 4, 2, 3, 4, 5))
-@fault("main", LOG_AT_16_BITS, precision="16a8w")
+@fault("main", "log-of-small-values")
 def test_acosh(case):
     case.verify(torch.acosh)
 
@@ -51,7 +50,7 @@ def test_asin(case):
 
 
 @cases(main=uniform(-2, 2, 2, 3, 4, 5))
-@fault("main", LOG_AT_16_BITS, precision="16a8w")
+@fault("main", "log-of-small-values")
 def test_asinh(case):
     case.verify(torch.asinh)
 
@@ -94,10 +93,12 @@ def test_clamp_min(case):
 
 @cases(
     main=X,
+    large_angles=given(uniform(0, 500, 4, 16)).at("fp16"),
     several_periods=given(uniform(-10, 10, 4, 16))
     .checked("8a8w", Sqnr(30, reason="33 dB: HTP rounds one input the other way, and an input step is 10 output steps"))
     .checked("fp16", Sqnr(48, reason="51 dB with errors up to 0.01: near 10, fp16 itself has steps of 0.008")),
 )
+@fault("large_angles", "cos-large-angle")
 def test_cos(case):
     case.verify(torch.cos)
 
@@ -123,25 +124,25 @@ def test_floor(case):
 
 
 @cases(main=POSITIVE, below_one=uniform(0.05, 0.95, 4, 16), large=uniform(10, 200, 4, 16))
-@fault("main below_one", LOG_AT_16_BITS, precision="16a8w")
+@fault("main below_one", "log-of-small-values")
 def test_log(case):
     case.verify(torch.log)
 
 
 @cases(main=POSITIVE)
-@fault("main", LOG_AT_16_BITS, precision="16a8w")
+@fault("main", "log-of-small-values")
 def test_log10(case):
     case.verify(torch.log10)
 
 
 @cases(main=POSITIVE)
-@fault("main", LOG_AT_16_BITS, precision="16a8w")
+@fault("main", "log-of-small-values")
 def test_log1p(case):
     case.verify(torch.log1p)
 
 
 @cases(main=POSITIVE)
-@fault("main", LOG_AT_16_BITS, precision="16a8w")
+@fault("main", "log-of-small-values")
 def test_log2(case):
     case.verify(torch.log2)
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_qnn import ExecutionError, LoweringError
+from pytest_qnn import LoweringError
 from pytest_qnn.etdump import ETDump
+from tests.htp.cases import known
 from tests.htp.common import Residual, backend, delegates, htp_options, image, lower_and_note, quantized
 
 
@@ -58,11 +59,7 @@ def test_multi_soc_binary_holds_a_context_for_each(qnn_pipeline, qnn_soc):
     assert contexts == {f"htp.cache.{soc.lower()}.0" for soc in (qnn_soc, other)}
 
 
-@pytest.mark.qnn_xfail(
-    raises=ExecutionError,
-    target="emulator",
-    reason="the emulator should load its SoC's context, but looks only for SM8350's, and crashes if that is there",
-)
+@pytest.mark.qnn_xfail(**known("multi-soc-binary"))
 def test_multi_soc_binary_runs(qnn_pipeline, qnn_soc):
     program, _, model, inputs, graph = lower_for_two_socs(qnn_pipeline, qnn_soc)
     assert qnn_pipeline.verify(program, model, inputs, quantized=graph).partitions == 1

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_qnn import ExecutionError, NotDelegated, OutputMismatch
+from pytest_qnn import NotDelegated
 from tests.helpers import Counter
+from tests.htp.cases import known
 from tests.htp.common import Residual, delegates, image, quantized, read_program
 
 
@@ -37,12 +38,7 @@ def test_weight_sharing_stores_a_weight_once(qnn_pipeline):
     assert len(apart.pte) - len(shared.pte) > 0.9 * models["small"].weight.numel()  # a byte per weight
 
 
-@pytest.mark.qnn_xfail(
-    raises=ExecutionError,
-    target="emulator",
-    match="SIGSEGV",
-    reason="a context with shared weights should run, and crashes the emulator",
-)
+@pytest.mark.qnn_xfail(**known("weight-sharing", match="SIGSEGV"))
 def test_weight_sharing_runs(qnn_pipeline):
     options = {"use_weight_sharing": True}
     assert lower_and_verify_methods(qnn_pipeline, *one_layer_at_two_sizes(), compiler_options=options).partitions == 2
@@ -55,11 +51,7 @@ def test_weight_sharing_runs(qnn_pipeline):
         pytest.param(
             False,
             id="in_the_delegate",
-            marks=pytest.mark.qnn_xfail(
-                raises=OutputMismatch,
-                target="emulator",
-                reason="a mutable buffer in the delegate starts from uninitialised memory, not from its value of 5",
-            ),
+            marks=pytest.mark.qnn_xfail(**known("state-in-the-delegate")),
         ),
     ],
 )
@@ -82,12 +74,7 @@ def test_dynamic_shapes_at_the_upper_bound(export_and_verify):
     assert [plan.values[index].val.shape_dynamism.name for index in plan.inputs] == ["DYNAMIC_BOUND"] * 2
 
 
-@pytest.mark.qnn_xfail(
-    raises=ExecutionError,
-    target="emulator",
-    match="6004",
-    reason="an input below its dynamic bound should run, and fails with QNN error 6004",
-)
+@pytest.mark.qnn_xfail(**known("dynamic-shape-below-bound", match="6004"))
 def test_dynamic_shapes_below_the_upper_bound(export_and_verify):
     assert add_with_a_dynamic_height(export_and_verify, "16a8w", 3).partitions == 1
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from pytest_qnn import OutputMismatch
+from tests.htp.cases import known
 from tests.htp.common import Residual, backend, image
 
 
@@ -21,11 +21,7 @@ def input_scale(graph):
         pytest.param(
             True,
             id="before_a_bias",
-            marks=pytest.mark.qnn_xfail(
-                raises=OutputMismatch,
-                target="emulator",
-                reason="the bias's scale should follow the new observer, and stays with the old one: under 30 dB",
-            ),
+            marks=pytest.mark.qnn_xfail(**known("rewritten-observer-before-bias")),
         ),
     ],
 )

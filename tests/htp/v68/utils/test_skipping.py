@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.htp.cases import known
 from tests.htp.common import ADD, Residual, backend, image, layout, lower_and_note, quantized, skip_annotation
 
 FIRST_ADD_ON_CPU = ["8a: convolution", "add", "8a: convolution add sigmoid"]
@@ -39,11 +40,7 @@ def discard_convolutions(quantizer):
         pytest.param(
             *(discard_convolutions, True, ["conv2d", "conv2d_1"]),
             id="by_op_per_channel",
-            marks=pytest.mark.qnn_xfail(
-                raises=AssertionError,
-                match="in float",
-                reason="add_discard_ops should leave a convolution in float, and ignores one that is per channel",
-            ),
+            marks=pytest.mark.qnn_xfail(**known("discard-per-channel-convolution", match="in float")),
         ),
     ],
 )

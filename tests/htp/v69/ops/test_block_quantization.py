@@ -13,7 +13,7 @@ def blockwise(*inputs, **arguments):
     main=blockwise(randn(1, 64, 4, 4), in_channels=64, out_channels=32, kernel_size=1),
     kernel3=blockwise(randn(1, 64, 4, 4), in_channels=64, out_channels=32, kernel_size=3),
 )
-@fault("kernel3", "a 3x3 kernel gives noise, about 0 dB, where 1x1 is right")
+@fault("kernel3", "block-weights-large-kernel")
 def test_conv2d(case):
     case.verify(nn.Conv2d)
 
@@ -23,6 +23,6 @@ def test_conv2d(case):
     block64=blockwise(randn(4, 128), in_features=128, out_features=32, bias=False).using(block_size=64),
     wide=blockwise(randn(4, 64), in_features=64, out_features=256),
 )
-@fault("wide", "256 output features give noise, about 0 dB, where 64 are right")
+@fault("wide", "block-weights-wide-linear")
 def test_linear(case):
     case.verify(nn.Linear)

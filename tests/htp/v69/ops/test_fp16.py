@@ -10,7 +10,7 @@ from tests.htp.cases import cases, fault, given, randn, tensor, uniform
     main=given(uniform(2e4, 3e4, 4, 8), uniform(2e4, 3e4, 4, 8)).at("fp16"),
     overflow=given(tensor([6e4, 1.0]), tensor([9e4, 1.0])).at("fp16"),
 )
-@fault("overflow", "beyond fp16's range a sum saturates at 131008, and should be 150000 or inf")
+@fault("overflow", "fp16-overflow")
 def test_add_near_the_largest_value(case):
     case.verify(torch.add)
 

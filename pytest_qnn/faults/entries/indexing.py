@@ -1,0 +1,146 @@
+"""Faults of ops that move, pick or join elements."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_qnn.errors import ExecutionError, NotDelegated, OutputMismatch
+from pytest_qnn.faults.entry import QUANTIZED, SIXTEEN_BITS, Entry
+
+if TYPE_CHECKING:
+    from pytest_qnn.faults.site import Site
+
+_MIN_MAX = "pass `observer=MinMaxObserver`, from torchao.quantization.pt2e"
+_SHARED_OBSERVER = "the quantizer gives the operands and the result one moving-average observer"
+_AN_OPTION = "the remedy is an option of the quantizer, and no change to the module"
+
+
+def _outgrows_its_first_operand(site: Site) -> bool:
+    if site.config.observer is not None or site.kinds[1] != "float":
+        return False
+    first, result = site.value(), site.result()
+    first = first[0] if isinstance(first, list | tuple) else first
+    low, high = first.min().clamp(max=0), first.max().clamp(min=0)
+    return bool(max(low - result.min(), result.max() - high) > 0.02 * (high - low))
+
+
+def _unshuffles_an_oblong(site: Site) -> bool:
+    """The pattern is view, permute, reshape, and the view is the first op that stays on the CPU."""
+    permutes = [user for user in site.after if user.name == "permute" and list(user["dims"]) == [0, 1, 3, 5, 2, 4]]
+    return bool(permutes) and site.shape_out[2] != site.shape_out[4]
+
+
+ENTRIES = [
+    Entry(
+        "cat-constant-after-convolution",
+        "cat concat concatenate",
+        "beside a convolution's result, a constant from torch.full comes out as 0",
+        "make the constant once, in `__init__`: `self.register_buffer('fill', torch.full(shape, 0.5))`",
+        when=lambda s: (
+            any(e.name == "full" and e["fill_value"] for e in s.before) and any(e.channels_last for e in s.before)
+        ),
+        precisions=QUANTIZED,
+    ),
+    Entry(
+        "copy-broadcast",
+        "copy",
+        "the quantizer leaves a source that is broadcast in float, and HTP rejects the mixed types",
+        "write `source.expand_as(x)`",
+        when=lambda s: s.shape("src") != s.shape() and s.varies("src") and not s.writes_to_a_slice,
+        precisions=QUANTIZED,
+        errors=(NotDelegated,),
+    ),
+    Entry(
+        "index-inner-dim",
+        "index",
+        "x[:, i] with a 2-D index is right only for the first batch, and at fp16 it fails to run",
+        "write `x.index_select(1, i.flatten()).unflatten(1, i.shape)`",
+        when=lambda s: s["indices"][0] is None and s.shape()[0] > 1 and any(len(e.shape_out) > 1 for e in s.before[1:]),
+        errors=(OutputMismatch, ExecutionError),
+    ),
+    Entry(
+        "index-negative",
+        "index",
+        "negative indices pick the wrong rows",
+        "write `x[torch.where(i < 0, i + len(x), i)]`",
+        when=lambda s: any(index is not None and index.min() < 0 for index in s.value("indices")),
+        precisions=QUANTIZED,
+        cause="builders/op_index.py does not wrap them",
+        may=True,
+    ),
+    Entry(
+        "join-clips-wider-operand",
+        "stack slice_scatter",
+        "the wider operand is clipped to about the first one's range",
+        f"write it with `torch.cat`, or {_MIN_MAX}",
+        when=_outgrows_its_first_operand,
+        precisions=QUANTIZED,
+        cause=_SHARED_OBSERVER,
+        may=True,
+    ),
+    Entry(
+        "pixel-unshuffle-by-hand",
+        "view reshape",
+        "a pixel unshuffle that is spelled out with view and permute is delegated only if it is square",
+        "write `F.pixel_unshuffle(x, factor)`",
+        when=_unshuffles_an_oblong,
+        errors=(NotDelegated,),
+        cause="the pass that recognizes it swaps height and width",
+        no_rewrite="it spans three ops, and a rewrite replaces one",
+    ),
+    Entry(
+        "repeat-interleave-16-bits",
+        "repeat_interleave",
+        "on a 4-D tensor it becomes a 5-D expand, which HTP rejects at 16 bits",
+        "write `x.index_select(dim, torch.arange(x.shape[dim]).repeat_interleave(n))`, with the index in a buffer",
+        when=lambda s: s.overload == "self_int" and len(s.shape()) == 4 and s["dim"] is not None and s.varies(),
+        precisions=SIXTEEN_BITS,
+        errors=(NotDelegated,),
+    ),
+    Entry(
+        "repeat-new-dims",
+        "repeat",
+        "with more repeats than dims, HTP rejects the ranks",
+        "add the dims first: `x[None].repeat(2, 1, 2)`",
+        when=lambda s: len(s["repeats"]) > len(s.shape()) and s.varies(),
+        errors=(NotDelegated,),
+        cause="the builder does not add the new dims",
+    ),
+    Entry(
+        "scatter-clips-result",
+        "scatter scatter_add scatter_reduce index_put",
+        "what falls outside the first operand's range is clipped",
+        _MIN_MAX,
+        when=lambda s: s.overload != "value" and s["accumulate"] is not False and _outgrows_its_first_operand(s),
+        precisions=QUANTIZED,
+        cause=_SHARED_OBSERVER,
+        may=True,
+        no_rewrite=_AN_OPTION,
+    ),
+    Entry(
+        "scatter-value-into-input",
+        "scatter",
+        "scattered into an input of the graph, 0.5 comes out as another number, such as -1.3",
+        "put any op before it: `(-x).scatter(dim, index, -0.5).neg()`",
+        when=lambda s: s.overload == "value" and s.before[0].is_input,
+        precisions=QUANTIZED,
+    ),
+    Entry(
+        "slice-assignment",
+        "copy",
+        "the quantized graph drops `y[:, 4:5] = ...`, so the tensor keeps its old values",
+        "write `y = torch.cat([y[:, :4], new, y[:, 5:]], 1)`, or `y = y.slice_scatter(new, 1, 4, 5)`",
+        when=lambda s: s.writes_to_a_slice,
+        precisions=QUANTIZED,
+        cause="a quantize between a tensor and its slice makes the slice a copy",
+    ),
+    Entry(
+        "sort-indices",
+        "sort topk",
+        "int32 indices are written into the int64 result, and when quantized into the values' place",
+        "cast them at once: `x.topk(k).indices.to(torch.int32)`",
+        when=lambda s: s.is_last(s["dim"]) and any(use.dtype() != "int32" for use in s.uses_result(1)),
+        errors=(OutputMismatch, ExecutionError),
+        cause="probably builders/op_topk.py never casts them back",
+    ),
+]

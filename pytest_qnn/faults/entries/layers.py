@@ -1,0 +1,301 @@
+"""Faults of weighted layers, normalization, activations and attention."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_qnn.errors import LoweringError, NotDelegated
+from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
+
+if TYPE_CHECKING:
+    from pytest_qnn.faults.site import Site
+
+_SCALE_AND_SHIFT = "write `x * k + c`, with `k = weight / (running_var + eps).sqrt()` and `c = bias - running_mean * k`"
+_CANNOT_BUILD = "it passes validation, and then HTP cannot build it"
+
+
+def _unfolded(norm: Site) -> bool:
+    """A BatchNorm straight after a convolution is folded into it."""
+    before = norm.before[0]
+    return norm["running_mean"] is not None and not (before.name.startswith("conv") and len(before.after) == 1)
+
+
+def _is_hadamard(linear: Site) -> bool:
+    rows, *columns = linear.shape("weight")
+    if linear.varies("weight") or [rows] != columns or rows < 2 or rows & (rows - 1):
+        return False
+    weight = linear.value("weight")
+    if not weight[0, 0] or (weight.abs() != weight[0, 0].abs()).any():
+        return False
+    signs = [[(-1) ** (row & column).bit_count() for column in range(rows)] for row in range(rows)]
+    return bool((weight / weight[0, 0]).tolist() == signs)
+
+
+def _bias_outgrows_int32(layer: Site) -> bool:
+    if layer["bias"] is None or not layer.config.per_channel or layer.varies("weight"):
+        return False
+    precision, x = layer.config.precision, layer.value()
+    input_step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 2 ** (precision.activation_bits or 0)
+    weight_steps = layer.value("weight").flatten(1).abs().amax(1) / 2 ** ((precision.weight_bits or 0) - 1)
+    return bool((layer.value("bias").abs() > input_step * weight_steps * 2**31).any())
+
+
+def _masks(attention: Site) -> bool:
+    return bool(attention["is_causal"]) or attention.dtype("attn_mask") == "bool"
+
+
+def _splits_a_weight(linear: Site) -> bool:
+    return linear.is_computed("weight") and not linear.varies("weight")
+
+
+ENTRIES = [
+    Entry(
+        "addmm-alpha-beta",
+        "addmm",
+        "with alpha or beta the result is noise: -7 dB",
+        "write `beta * c + alpha * (a @ b)`",
+        when=lambda s: (s["alpha"], s["beta"]) != (1, 1),
+        precisions=EIGHT_BITS,
+    ),
+    Entry(
+        "attention-boolean-mask",
+        "scaled_dot_product_attention",
+        "a boolean or causal mask takes the scores' whole range: 12 to 18 dB",
+        "pass an additive mask: `attn_mask=torch.where(mask, 0.0, -50.0)`",
+        when=_masks,
+        precisions=SIXTEEN_BITS,
+        may=True,
+    ),
+    Entry(
+        "batch-norm-16-bits",
+        "batch_norm",
+        "unless it follows a convolution, at 16 bits it gives noise, about 0 dB",
+        _SCALE_AND_SHIFT,
+        when=_unfolded,
+        precisions=tuple(name for name in SIXTEEN_BITS if name != "16a16w"),
+    ),
+    Entry(
+        "batch-norm-8-bits",
+        "batch_norm",
+        "unless it follows a convolution, at 8 bits some channels can be far off: 45 steps, or 6 dB after a ReLU",
+        _SCALE_AND_SHIFT,
+        when=_unfolded,
+        precisions=EIGHT_BITS,
+        may=True,
+    ),
+    Entry(
+        "batch-norm-batch-statistics",
+        "batch_norm",
+        "without running statistics the result is wrong: 300 times too large at fp16",
+        "write `x = x - x.mean(dims, keepdim=True)`; then `x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()`",
+        when=lambda s: s["running_mean"] is None,
+        cause="builders/op_batch_norm.py takes momentum and eps for the mean and the variance",
+    ),
+    Entry(
+        "batch-norm-eps",
+        "batch_norm",
+        "unless it follows a convolution, eps is ignored",
+        _SCALE_AND_SHIFT,
+        when=lambda s: _unfolded(s) and s["eps"] > 0.01 * s.value("running_var").median(),
+        cause="builders/op_batch_norm.py uses 1e-9",
+    ),
+    Entry(
+        "batch-norm-no-bias",
+        "batch_norm",
+        "without a bias the running mean is not subtracted: about 10 dB",
+        _SCALE_AND_SHIFT,
+        when=lambda s: _unfolded(s) and s["bias"] is None and s.value("running_mean").any(),
+    ),
+    Entry(
+        "batch-norm-shared-bias",
+        "batch_norm",
+        "two norms that share one bias give 7 dB",
+        "give each its own: `second.bias = nn.Parameter(first.bias.clone())`",
+        when=lambda s: _unfolded(s) and s.is_shared("bias") and s.value("running_mean").any(),
+        precisions=FP16,
+    ),
+    Entry(
+        "bias-beyond-int32",
+        "conv1d conv2d conv3d linear",
+        "a channel with faint weights, as a BatchNorm gamma of 0.01 leaves them, is lost",
+        "pass `per_channel=False`",
+        when=_bias_outgrows_int32,
+        precisions=QUANTIZED,
+        cause="the bias is stored in int32, in steps of the input's scale times the channel's",
+        may=True,
+        no_rewrite="the remedy is an option of the quantizer, and no change to the module",
+    ),
+    Entry(
+        "block-weights-large-kernel",
+        "conv2d",
+        "a 3x3 kernel gives noise, about 0 dB, where 1x1 is right",
+        "use `precision='16a4w'`, or add up 1x1 convolutions of the shifted input",
+        when=lambda s: s.shape("weight")[2:] != (1, 1),
+        precisions=("16a4w_block",),
+    ),
+    Entry(
+        "block-weights-wide-linear",
+        "linear",
+        "256 output features give noise, about 0 dB, where 64 are right",
+        "split it: `torch.cat([layer(x) for layer in layers_of_64], -1)`",
+        when=lambda s: s.shape("weight")[0] > 64,
+        precisions=("16a4w_block",),
+        may=True,
+    ),
+    Entry(
+        "conv-bias-fp16a8w",
+        "conv1d conv2d conv3d conv_transpose2d conv_transpose3d",
+        "the bias is declared fp16 and stored as float32, so the program cannot be written",
+        "build it with `bias=False`, and add the bias after it: `conv(x) + bias.view(-1, 1, 1)`",
+        when=lambda s: s["bias"] is not None and s.config.per_channel,
+        precisions=("fp16a8w",),
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "conv-same-padding-even-kernel",
+        "conv1d conv2d",
+        "padding='same' with an even kernel makes the pad's builder raise IndexError",
+        "pad first, and use `padding=0`: `nn.ZeroPad2d((1, 2, 1, 2))` for a kernel of 4",
+        when=lambda s: (
+            s["padding"] == "same"
+            and any(d * (k - 1) % 2 for d, k in zip(s.each("dilation"), s.shape("weight")[2:], strict=True))
+        ),
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "conv-transpose-groups",
+        "conv_transpose2d",
+        "with groups, some channels are off by 700 steps: 36 dB",
+        "pass `per_channel=False`, or use one layer for each group and `torch.cat` their results",
+        when=lambda s: s["groups"] > 1 and s.config.per_channel,
+        precisions=SIXTEEN_BITS,
+        may=True,
+    ),
+    Entry(
+        "conv-transpose3d-few-bits",
+        "conv_transpose3d",
+        _CANNOT_BUILD,
+        "use 8-bit weights: `precision='16a8w'`",
+        precisions=("8a4w", "16a4w", "16a2w"),
+        errors=(LoweringError,),
+        no_rewrite="no form of it in 2-D ops has been worked out",
+    ),
+    Entry(
+        "conv-wide-dilation",
+        "conv2d",
+        "2048 channels of small weights at a dilation of 24 give 31 dB; undilated they pass",
+        "add up 1x1 convolutions of the shifted input: `sum(conv(x[..., i:, j:]) ...)`",
+        when=lambda s: min(s.each("dilation")) >= 12 and s.shape()[1] >= 1024,
+        precisions=FP16,
+        may=True,
+    ),
+    Entry(
+        "conv3d-few-bits",
+        "conv3d",
+        _CANNOT_BUILD,
+        "use `precision='16a8w'`, or add up a 2-D convolution for each depth of the kernel",
+        precisions=("8a4w", "16a4w", "16a2w"),
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "group-norm-3d-input",
+        "group_norm",
+        "a batch of 3-D inputs is normalized wrongly: 12 to 17 dB",
+        "write `norm(x.unsqueeze(-1)).squeeze(-1)`",
+        when=lambda s: len(s.shape()) == 3 and s.shape()[0] > 1,
+    ),
+    Entry(
+        "hadamard-8-bits",
+        "linear",
+        "a Hadamard weight is replaced by a transform that HTP has only at 16 bits, and the program cannot be written",
+        "use `precision='16a8w'`, or hide the matrix: `F.linear(x, weight.flip(0)).flip(-1)`",
+        when=_is_hadamard,
+        precisions=EIGHT_BITS,
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "instance-norm-running-statistics",
+        "instance_norm",
+        "it should use the running statistics, and does not: about 10 dB",
+        _SCALE_AND_SHIFT,
+        when=lambda s: not s["use_input_stats"],
+    ),
+    Entry(
+        "layer-norm-no-weight",
+        "layer_norm",
+        "without a weight, HTP rejects the offset of the one that the builder makes up",
+        "give it one: `nn.LayerNorm(width)`, with `elementwise_affine=True`",
+        when=lambda s: s["weight"] is None,
+        precisions=SIXTEEN_BITS,
+        htp=">=v73",
+        errors=(NotDelegated,),
+    ),
+    Entry(
+        "linear-2-bits-before-v73",
+        "linear",
+        "2-bit weights should be refused before v73, as in a convolution, and give noise",
+        "use `precision='16a4w'`",
+        precisions=("16a2w",),
+        htp="<v73",
+        no_rewrite="the hardware lacks 2-bit weights",
+    ),
+    Entry(
+        "linear-computed-weight",
+        "linear",
+        "a weight that is an input or a slice, as in cross-attention, makes a pass raise KeyError: 'scale'",
+        "write `x @ weight.transpose(0, 1) + bias`, or give each slice an `nn.Linear` of its own",
+        when=lambda s: s.config.per_channel and (s.varies("weight") or _splits_a_weight(s)),
+        precisions=QUANTIZED,
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "linear-used-twice",
+        "linear",
+        "per channel, a layer with a bias that is used twice gives 12 dB",
+        "pass `per_channel=False`, or give the second use a `copy.deepcopy(layer)`",
+        when=lambda s: s.config.per_channel and s.is_shared("bias"),
+        precisions=QUANTIZED,
+        cause="probably the bias gets one derived scale for both inputs, in quantizer/qconfig.py",
+        may=True,
+    ),
+    Entry(
+        "lstm-quantized",
+        "lstm",
+        "its last stack gets floats where it should get integers",
+        "unroll it in `forward`, with `F.linear`, `sigmoid` and `tanh` for each step",
+        precisions=QUANTIZED,
+        errors=(NotDelegated,),
+        cause="it is unrolled only after quantization",
+    ),
+    Entry(
+        "prelu-per-channel",
+        "prelu",
+        "with a slope per channel and no convolution beside it, negative values get the wrong slopes: under 10 dB",
+        "write `x.relu() - weight.view(-1, 1, 1) * (-x).relu()`",
+        when=lambda s: (
+            s.shape("weight") != (1,)
+            and len(s.shape()) > 2
+            and not any(e.channels_last for e in (s.before[0], *s.after))
+        ),
+        cause="builders/op_prelu.py broadcasts on the last axis",
+    ),
+    Entry(
+        "softmax-long-rows",
+        "softmax scaled_dot_product_attention",
+        "at 8 bits, the probabilities of 100 values add up to 1.1 (19 dB), and for 1,000 values it is 2 dB",
+        "use `precision='16a8w'`, or `e = (x - x.amax(-1, keepdim=True)).exp()` and `e / e.sum(-1, keepdim=True)`",
+        when=lambda s: (s.shape()[s["dim"]] if s.name == "softmax" else s.shape("key")[-2]) >= 32,
+        precisions=EIGHT_BITS,
+        may=True,
+    ),
+    Entry(
+        "tanh-after-linear",
+        "tanh",
+        "fused into a linear, small values come out 3% too small: 30 dB",
+        "keep the two apart: `-torch.tanh(-linear(x))`",
+        when=lambda s: s.before[0].name in ("linear", "conv2d") and len(s.before[0].after) == 1,
+        precisions=FP16,
+        htp=">=v73",
+        may=True,
+    ),
+]

@@ -1,0 +1,147 @@
+"""Faults of pooling, padding and resizing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
+from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
+
+if TYPE_CHECKING:
+    from pytest_qnn.faults.site import Site
+
+
+def _uneven(larger: tuple[int, ...], smaller: tuple[int, ...]) -> bool:
+    return any(one % other for one, other in zip(larger[-2:], smaller[-2:], strict=True))
+
+
+def _rounds_up(pool: Site) -> bool:
+    sizes = zip(pool.shape()[-2:], pool.each("kernel_size"), pool.each("stride"), pool.each("padding"), strict=True)
+    return tuple((size + 2 * pad - kernel) // stride + 1 for size, kernel, stride, pad in sizes) != pool.shape_out[-2:]
+
+
+def _fractional(resize: Site) -> bool:
+    factors = resize["scale_factors"] or ()
+    return not resize["align_corners"] and any(n * f % 1 for n, f in zip(resize.shape()[2:], factors, strict=False))
+
+
+def _pads_outside(pad: Site) -> bool:
+    value = pad["value"] or 0
+    return pad["mode"] in (None, "constant") and bool(value) and not pad.value().min() <= value <= pad.value().max()
+
+
+ENTRIES = [
+    Entry(
+        "adaptive-max-pool-uneven",
+        "adaptive_max_pool2d",
+        "unless the size divides evenly, it pools over other windows than PyTorch: a third of the maxima are wrong",
+        "choose a size that divides the input's, or take `x[..., a:b].amax(-1)` for each window",
+        when=lambda s: _uneven(s.shape(), s.shape_out),
+    ),
+    Entry(
+        "avg-pool-ceil-mode",
+        "avg_pool2d",
+        "with ceil_mode, the last row and column are wrong, and vary from run to run",
+        "use `ceil_mode=False`, after `F.pad(x, (0, 1, 0, 1))` if you need the size; that averages in the zeros",
+        when=_rounds_up,
+        cause="it may read uninitialised memory",
+    ),
+    Entry(
+        "avg-pool3d-padding",
+        "avg_pool3d",
+        "with padding, two thirds of the averages are wrong, and the whole is 1.3 times too large",
+        "pad first: `F.avg_pool3d(F.pad(x, [1] * 6), 3, 2)`",
+        when=lambda s: any(s.each("padding")),
+    ),
+    Entry(
+        "bicubic-16-bits",
+        "upsample_bicubic2d",
+        "at 16 bits, with negative values and without align_corners, every value comes out halved",
+        "use `mode='bilinear'`, or multiply by the two interpolation matrices with `F.linear`",
+        when=lambda s: not s["align_corners"] and s.value().min() < 0,
+        precisions=SIXTEEN_BITS,
+        may=True,
+    ),
+    Entry(
+        "bilinear-fractional-scale",
+        "upsample_bilinear2d",
+        "a scale_factor that gives no whole size, such as 1.7, samples at other positions than PyTorch: 7 dB",
+        "pass `size=` or `recompute_scale_factor=True`, in training too",
+        when=_fractional,
+    ),
+    Entry(
+        "max-pool3d-fp16",
+        "max_pool3d",
+        "a batch dimension of 1 is dropped from the result, and with a batch of 2 the process dies",
+        "pool in 2-D, and then over depth: `F.max_pool2d(x.flatten(1, 2), k, k)`, a view, and `.amax(3)`",
+        precisions=FP16,
+        errors=(OutputMismatch, LoweringError, ExecutionError),
+        cause="probably _passes/decompose_maxpool3d.py",
+    ),
+    Entry(
+        "nearest-uneven",
+        "upsample_nearest2d",
+        "unless it enlarges by a whole number, it picks other source pixels than PyTorch",
+        "pick them yourself, for each dim: `x.index_select(-1, torch.arange(new) * old // new)`",
+        when=lambda s: _uneven(s.shape_out, s.shape()),
+    ),
+    Entry(
+        "pad-before-global-pool",
+        "adaptive_avg_pool2d",
+        "straight after a pad with zeros, the average is wrong: 9 dB",
+        "pool before the pad, and scale: `F.adaptive_avg_pool2d(x, 1) * (h * w) / (padded_h * padded_w)`",
+        when=lambda s: (
+            s.shape_out[-2:] == (1, 1)
+            and (pad := s.before[0]).name == "pad"
+            and pad["mode"] == "constant"
+            and not pad["value"]
+            and min(pad["pad"]) >= 0
+        ),
+        precisions=EIGHT_BITS,
+        may=True,
+        no_rewrite="it spans two ops, and a rewrite replaces one",
+    ),
+    Entry(
+        "pad-negative",
+        "pad constant_pad_nd",
+        "a negative pad should crop; it gives zeros, and at fp16 HTP cannot build it",
+        "crop with a slice: `x[..., 1:]`",
+        when=lambda s: min(s["pad"]) < 0,
+        errors=(OutputMismatch, LoweringError),
+    ),
+    Entry(
+        "pad-value-outside-range",
+        "pad constant_pad_nd",
+        "a pad value outside the input's range is clipped to it: 1 for 4.5",
+        "pad with zeros, and add a buffer that holds the value on the border: `F.pad(x, pad) + self.border`",
+        when=_pads_outside,
+        precisions=QUANTIZED,
+        may=True,
+    ),
+    Entry(
+        "pool-without-stride",
+        "max_pool2d avg_pool3d",
+        "without a stride, which should default to the kernel size, the builder raises IndexError",
+        "pass the stride: `F.max_pool2d(x, 2, stride=2)`",
+        when=lambda s: not s["stride"],
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "upsample-bilinear-plain-overload",
+        "upsample_bilinear2d",
+        "the default overload stays in float, and at fp16 it is decomposed into CPU ops",
+        "write `F.interpolate(x, size, mode='bilinear')`, which gives the vec overload",
+        when=lambda s: s.overload == "default",
+        errors=(QuantizeError, NotDelegated),
+    ),
+    Entry(
+        "upsample-nearest-plain-overload",
+        "upsample_nearest2d",
+        "the default overload stays in float",
+        "write `F.interpolate(x, size)`, which gives the vec overload",
+        when=lambda s: s.overload == "default",
+        precisions=QUANTIZED,
+        errors=(QuantizeError,),
+        may=True,
+    ),
+]

@@ -1,0 +1,38 @@
+"""Finding the catalogue's faults in a graph."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pytest_qnn.faults.catalogue import CATALOGUE
+from pytest_qnn.faults.entry import Entry
+from pytest_qnn.faults.site import Scene, Site
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.source import location
+from pytest_qnn.records import Fault
+from pytest_qnn.toolchain.sdk import versions
+
+
+class Match(NamedTuple):
+    entry: Entry
+    site: Site  # for a fault of an option, the graph's output
+
+    @property
+    def fault(self) -> Fault:
+        node = self.site.node
+        if not self.entry.ops:
+            return self.entry.fault(versions())
+        where = queries.module_path(node), location(node, self.site.captured.model)
+        return self.entry.fault(versions(), queries.op_name(node.target), *where)
+
+
+def find_matches(scene: Scene) -> list[Match]:
+    """In the graph's order."""
+    config, found = scene.config, []
+    entries = [entry for entry in CATALOGUE.values() if entry.applies(config.precision.name, config.soc.htp)]
+    for node in scene.captured.graph.graph.nodes:
+        site = Site(scene, node)
+        if node.op == "output" or queries.is_op(node):
+            named = [entry for entry in entries if site.name in (entry.ops.split() or [""])]
+            found += [Match(entry, site) for entry in named if entry.when and entry.when(site)]
+    return found

@@ -1,0 +1,46 @@
+"""For each fault that has one, a way to compute the same from ops that HTP gets right.
+
+A rewrite is given the op's site. It returns a function of the op's arguments by name, to be traced in its place;
+what it works out beforehand becomes a constant. It raises `Unsupported` for a form of the op that it does not cover.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from pytest_qnn.faults.site import Site
+
+Replacement = Callable[..., Any]
+Rewrite = Callable[[Site], Replacement]
+REWRITES: dict[str, Rewrite] = {}
+
+
+class Unsupported(Exception):
+    """The text names the form."""
+
+
+def rewrites(*ids: str) -> Callable[[Rewrite], Rewrite]:
+    def register(rewrite: Rewrite) -> Rewrite:
+        REWRITES.update(dict.fromkeys(ids, rewrite))
+        return rewrite
+
+    return register
+
+
+def constant(site: Site, name: str) -> Any:
+    """A copy of an argument that does not depend on the inputs."""
+    if site.varies(name):
+        raise Unsupported(f"its {name} depends on the inputs")
+    return None if site[name] is None else site.value(name).detach().clone()
+
+
+def again(site: Site, **changes: Any) -> Replacement:
+    """The same op, with some arguments changed."""
+
+    def call(**given: Any) -> Any:
+        first, *_ = given
+        arguments = given | changes
+        return site.node.target(arguments.pop(first), **arguments)  # type: ignore[operator]
+
+    return call

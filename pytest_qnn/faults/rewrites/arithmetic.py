@@ -1,0 +1,109 @@
+"""Rewrites of elementwise ops, casts, constants and reductions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, constant, rewrites
+from pytest_qnn.faults.site import Site
+
+_SMALLEST_SAFE_LOG = 16
+_ARGUMENT_OF_THE_LOG = {
+    "log1p": lambda x: x + 1,
+    "acosh": lambda x: x + (x * x - 1).sqrt(),
+    "asinh": lambda x: x + (x * x + 1).sqrt(),
+}
+
+
+@rewrites("arange-fractional-step")
+def as_a_constant(site: Site) -> Replacement:
+    values = site.result().clone()
+    return lambda **_: values
+
+
+@rewrites("cast-float-to-bool")
+def nonzero(site: Site) -> Replacement:
+    return lambda input, **_: input != 0
+
+
+@rewrites("cumsum-inner-dim")
+def along_the_last_dim(site: Site) -> Replacement:
+    return lambda input, dim, **_: input.transpose(dim, -1).cumsum(-1).transpose(dim, -1)
+
+
+@rewrites("floor-divide-mixed-integers")
+def in_one_type(site: Site) -> Replacement:
+    return lambda input, other: (input // other.to(input.dtype)).long()
+
+
+@rewrites("isinf")
+def beyond_the_range(site: Site) -> Replacement:
+    return lambda input: input.abs() > 65000
+
+
+@rewrites("log-of-small-values")
+def scaled_log(site: Site) -> Replacement:
+    argument = _ARGUMENT_OF_THE_LOG.get(site.name, lambda x: x)
+    if (least := float(argument(site.value()).min())) <= 0:
+        raise Unsupported("its argument is not positive")
+    factor = 2.0 ** math.ceil(math.log2(_SMALLEST_SAFE_LOG / least))
+    base = {"log2": 2, "log10": 10}.get(site.name)
+
+    def log(input: Tensor) -> Any:
+        natural = (argument(input) * factor).log() - math.log(factor)
+        return natural / math.log(base) if base else natural
+
+    return log
+
+
+@rewrites("max-dim-of-two")
+def values_and_indices_apart(site: Site) -> Replacement:
+    values, indices = (torch.amax, torch.argmax) if site.name == "max" else (torch.amin, torch.argmin)
+    return lambda input, dim, keepdim: (values(input, dim, keepdim), indices(input, dim, keepdim))
+
+
+@rewrites("mul-by-mask")
+def where(site: Site) -> Replacement:
+    if site.dtype("input") == "bool":
+        return lambda input, other: torch.where(input, other, 0.0)
+    return lambda input, other: torch.where(other, input, 0.0)
+
+
+@rewrites("pow-scalar-base")
+def exponential(site: Site) -> Replacement:
+    if site["input"] <= 0:
+        raise Unsupported("its base is not positive")
+    return lambda input, exponent: (exponent * math.log(input)).exp()
+
+
+@rewrites("relu6-function")
+def hardtanh(site: Site) -> Replacement:
+    return lambda input: F.hardtanh(input, 0.0, 6.0)
+
+
+@rewrites("stft-computed-window")
+def with_a_constant_window(site: Site) -> Replacement:
+    return again(site, window=constant(site, "window"))
+
+
+@rewrites("sum-of-everything")
+def over_each_dim(site: Site) -> Replacement:
+    return lambda input, **_: input.sum(list(range(input.dim())), keepdim=True).view(())
+
+
+@rewrites("t-function")
+def transpose(site: Site) -> Replacement:
+    return lambda input: input.transpose(0, -1)
+
+
+@rewrites("cond")
+def both_branches(site: Site) -> Replacement:
+    def choose(condition: Tensor, one: Any, other: Any, operands: Any) -> Any:
+        return [torch.where(condition, *pair) for pair in zip(one(*operands), other(*operands), strict=True)]
+
+    return choose

@@ -1,0 +1,92 @@
+"""Rewrites of ops that move, pick or join elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, rewrites
+from pytest_qnn.faults.site import Site
+
+
+@rewrites("cat-constant-after-convolution")
+def with_stored_constants(site: Site) -> Replacement:
+    stored = [None if node in site.scene.varying else site.scene.values[node].clone() for node in site["tensors"]]
+    return lambda tensors, dim: torch.cat(
+        [x if kept is None else kept for x, kept in zip(tensors, stored, strict=True)], dim
+    )
+
+
+@rewrites("copy-broadcast")
+def expanded(site: Site) -> Replacement:
+    return lambda input, src, **_: input * 0 + src
+
+
+@rewrites("index-inner-dim")
+def index_select(site: Site) -> Replacement:
+    *skipped, last = site["indices"]
+    if last is None or any(index is not None for index in skipped):
+        raise Unsupported("it has several indices")
+    dim = len(skipped)
+    return lambda input, indices: input.index_select(dim, indices[-1].flatten()).unflatten(dim, indices[-1].shape)
+
+
+@rewrites("index-negative")
+def wrapped(site: Site) -> Replacement:
+    def wrap(index: Any, size: int) -> Any:
+        return index if index is None else torch.where(index < 0, index + size, index)
+
+    constants = [
+        None if node is None or node in site.scene.varying else wrap(site.scene.values[node], size)
+        for node, size in zip(site["indices"], site.shape(), strict=False)
+    ]
+
+    def index(input: Tensor, indices: list[Any]) -> Any:
+        pairs = zip(indices, constants, input.shape, strict=False)
+        return torch.ops.aten.index.Tensor(
+            input, [wrap(i, size) if known is None else known for i, known, size in pairs]
+        )
+
+    return index
+
+
+@rewrites("join-clips-wider-operand")
+def cat(site: Site) -> Replacement:
+    if site.name == "stack":
+        return lambda tensors, dim: torch.cat([x.unsqueeze(dim) for x in tensors], dim)
+    if site["step"] != 1:
+        raise Unsupported("it has a step")
+    return lambda input, src, dim, start, end, **_: spliced(input, src, dim, start, end)
+
+
+@rewrites("repeat-interleave-16-bits")
+def by_index(site: Site) -> Replacement:
+    index = torch.arange(site.shape()[site["dim"]]).repeat_interleave(site["repeats"])
+    return lambda input, dim, **_: input.index_select(dim, index)
+
+
+@rewrites("repeat-new-dims")
+def with_the_dims_added(site: Site) -> Replacement:
+    return lambda input, repeats: input.view(*[1] * (len(repeats) - input.dim()), *input.shape).repeat(repeats)
+
+
+@rewrites("scatter-value-into-input")
+def negated(site: Site) -> Replacement:
+    return lambda input, dim, index, value: -(-input).scatter(dim, index, -value)
+
+
+@rewrites("sort-indices")
+def through_int32(site: Site) -> Replacement:
+    def ranked(**given: Any) -> Any:
+        values, indices = again(site)(**given)
+        return values, (indices.int() + 0).long()
+
+    return ranked
+
+
+def spliced(x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None) -> Tensor:
+    start, end, _ = slice(start, end).indices(size := x.shape[dim])
+    parts = [x.narrow(dim, 0, start)] if start else []
+    return torch.cat([*parts, source, *([x.narrow(dim, end, size - end)] if end < size else [])], dim)

@@ -1,0 +1,217 @@
+"""Rewrites of weighted layers, normalization, activations and attention."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, constant, rewrites
+from pytest_qnn.faults.site import Site
+
+_MASKED = -50.0  # far enough for a probability of 1e-20, and near enough for 16 bits
+_WIDEST_BLOCK_LINEAR = 64
+
+
+def _per_channel(site: Site, values: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (len(site.shape_out) - 2))
+
+
+def _total(terms: Any) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
+@rewrites("addmm-alpha-beta")
+def spelled_out(site: Site) -> Replacement:
+    return lambda input, mat1, mat2, beta, alpha: input * beta + (mat1 @ mat2) * alpha
+
+
+@rewrites("attention-boolean-mask")
+def additive_mask(site: Site) -> Replacement:
+    known = torch.ones(site.shape()[-2], site.shape("key")[-2]).tril().bool() if site["is_causal"] else None
+    known = constant(site, "attn_mask") if known is None and not site.varies("attn_mask") else known
+    stored = None if known is None else torch.where(known, 0.0, _MASKED)
+
+    def attend(**given: Any) -> Any:
+        mask = torch.where(given["attn_mask"], 0.0, _MASKED) if stored is None else stored
+        return again(site, attn_mask=mask, is_causal=False)(**given)
+
+    return attend
+
+
+@rewrites("batch-norm-16-bits", "batch-norm-8-bits", "batch-norm-eps", "batch-norm-no-bias", "batch-norm-shared-bias")
+@rewrites("instance-norm-running-statistics")
+def scale_and_shift(site: Site) -> Replacement:
+    weight, bias, mean, variance = (constant(site, name) for name in ("weight", "bias", "running_mean", "running_var"))
+    scale = (variance + site["eps"]).rsqrt() * (1 if weight is None else weight)
+    scale, shift = _per_channel(site, scale), _per_channel(site, (0 if bias is None else bias) - mean * scale)
+    return lambda input, **_: input * scale + shift
+
+
+@rewrites("batch-norm-batch-statistics")
+def with_the_batchs_statistics(site: Site) -> Replacement:
+    dims = [0, *range(2, len(site.shape()))]
+    weight, bias = (x if (x := constant(site, name)) is None else _per_channel(site, x) for name in ("weight", "bias"))
+
+    def normalize(input: Tensor, eps: float, **_: Any) -> Any:
+        x = input - input.mean(dims, keepdim=True)
+        x = x * ((x * x).mean(dims, keepdim=True) + eps).rsqrt()
+        x = x if weight is None else x * weight
+        return x if bias is None else x + bias
+
+    return normalize
+
+
+@rewrites("block-weights-large-kernel", "conv-wide-dilation")
+def sum_of_pointwise_convolutions(site: Site) -> Replacement:
+    if isinstance(site["padding"], str):
+        raise Unsupported("its padding is a word")
+    weight, bias = constant(site, "weight"), constant(site, "bias")
+
+    def window(axis: int, tap: int) -> tuple[slice, tuple[int, int]] | None:
+        """The part of the input that one tap of the kernel meets, and the zeros around its result."""
+        stride, size = site.each("stride")[axis], site.shape_out[2 + axis]
+        first = tap * site.each("dilation")[axis] - site.each("padding")[axis]
+        met = [out for out in range(size) if 0 <= first + out * stride < site.shape()[2 + axis]]
+        if not met:
+            return None
+        return slice(first + met[0] * stride, first + met[-1] * stride + 1, stride), (met[0], size - 1 - met[-1])
+
+    taps = [
+        (rows, columns, weight[..., i : i + 1, j : j + 1].clone())
+        for i, j in itertools.product(*map(range, weight.shape[2:]))
+        if (rows := window(0, i)) and (columns := window(1, j))
+    ]
+    shift = None if bias is None else _per_channel(site, bias)
+
+    def convolve(input: Tensor, groups: int, **_: Any) -> Any:
+        parts = ((F.conv2d(input[..., r[0], c[0]], w, groups=groups), [*c[1], *r[1]]) for r, c, w in taps)
+        total = _total(F.pad(part, pad) if any(pad) else part for part, pad in parts)
+        return total if shift is None else total + shift
+
+    return convolve
+
+
+@rewrites("block-weights-wide-linear")
+def narrow_linears(site: Site) -> Replacement:
+    weights = [part.clone() for part in constant(site, "weight").split(_WIDEST_BLOCK_LINEAR)]
+    bias = constant(site, "bias")
+    biases = [None] * len(weights) if bias is None else [part.clone() for part in bias.split(_WIDEST_BLOCK_LINEAR)]
+    return lambda input, **_: torch.cat([F.linear(input, *each) for each in zip(weights, biases, strict=True)], -1)
+
+
+@rewrites("conv-bias-fp16a8w")
+def bias_apart(site: Site) -> Replacement:
+    bias = _per_channel(site, constant(site, "bias"))
+    return lambda **given: again(site, bias=None)(**given) + bias
+
+
+@rewrites("conv-same-padding-even-kernel")
+def padded_first(site: Site) -> Replacement:
+    totals = [d * (k - 1) for d, k in zip(site.each("dilation"), site.shape("weight")[2:], strict=True)]
+    pad = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+    convolve = getattr(F, site.name)
+    return lambda input, padding, **rest: convolve(F.pad(input, pad), **rest)
+
+
+@rewrites("conv-transpose-groups")
+def without_groups(site: Site) -> Replacement:
+    groups = constant(site, "weight").chunk(site["groups"])
+    count, width = len(groups), groups[0].shape[1]
+    dense = torch.cat([F.pad(part, (0, 0, 0, 0, i * width, (count - 1 - i) * width)) for i, part in enumerate(groups)])
+    return again(site, weight=dense, groups=1)
+
+
+@rewrites("conv3d-few-bits")
+def depth_as_channels(site: Site) -> Replacement:
+    if site["groups"] != 1 or isinstance(site["padding"], str) or len(site.shape()) != 5:
+        raise Unsupported("it has groups, no batch, or a word as its padding")
+    weight, (batch, _, _, *plane), depth = constant(site, "weight"), site.shape(), site.shape_out[2]
+    (stride, *strides), (pad, *pads), (gap, *gaps) = map(site.each, ("stride", "padding", "dilation"))
+    flat = weight.transpose(1, 2).flatten(1, 2).clone()
+
+    def convolve(input: Tensor, bias: Tensor | None, **_: Any) -> Any:
+        x = (F.pad(input, (0, 0, 0, 0, pad, pad)) if pad else input).transpose(1, 2)
+        taps = [x[:, k * gap : k * gap + (depth - 1) * stride + 1 : stride] for k in range(weight.shape[2])]
+        stacked = torch.cat([tap.reshape(batch * depth, -1, *plane) for tap in taps], 1)
+        return F.conv2d(stacked, flat, bias, strides, pads, gaps).unflatten(0, (batch, depth)).transpose(1, 2)
+
+    return convolve
+
+
+@rewrites("group-norm-3d-input")
+def in_four_dims(site: Site) -> Replacement:
+    return lambda input, **rest: again(site)(input=input.unsqueeze(-1), **rest).squeeze(-1)
+
+
+@rewrites("hadamard-8-bits")
+def with_the_rows_reversed(site: Site) -> Replacement:
+    weight, bias = constant(site, "weight").flip(0), constant(site, "bias")
+    bias = None if bias is None else bias.flip(0)
+    return lambda input, **_: F.linear(input, weight, bias).flip(-1)
+
+
+@rewrites("layer-norm-no-weight")
+def with_a_weight(site: Site) -> Replacement:
+    return again(site, weight=torch.ones(site["normalized_shape"]), bias=torch.zeros(site["normalized_shape"]))
+
+
+@rewrites("linear-computed-weight", "linear-used-twice")
+def with_its_own_weight(site: Site) -> Replacement:
+    if not (site.varies("weight") or site.varies("bias")):
+        return again(site, weight=constant(site, "weight"), bias=constant(site, "bias"))
+    if site["bias"] is None:
+        return lambda input, weight, **_: input @ weight.transpose(0, 1)
+    return lambda input, weight, bias: input @ weight.transpose(0, 1) + bias
+
+
+@rewrites("lstm-quantized")
+def unrolled(site: Site) -> Replacement:
+    if site.overload != "input" or site["bidirectional"] or site["num_layers"] != 1 or len(site["params"]) != 4:
+        raise Unsupported("it has several layers, two directions, a projection or no biases")
+    from_input, from_state, *biases = (x.detach().clone() for x in site.value("params"))
+    bias, time = biases[0] + biases[1], int(site["batch_first"])
+    from_zero = not any(node in site.scene.varying or site.scene.values[node].any() for node in site["hx"])
+
+    def run(input: Tensor, hx: list[Tensor], **_: Any) -> Any:
+        hidden, cell = (None if from_zero else state[0] for state in hx)
+        steps = []
+        projected = F.linear(input, from_input, bias)
+        for step in range(input.shape[time]):
+            gates = projected.select(time, step)
+            enter, forget, new, leave = (gates if hidden is None else gates + F.linear(hidden, from_state)).chunk(4, -1)
+            fresh = enter.sigmoid() * new.tanh()
+            cell = fresh if cell is None else forget.sigmoid() * cell + fresh
+            hidden = leave.sigmoid() * cell.tanh()
+            steps.append(hidden.unsqueeze(time))
+        return torch.cat(steps, time), *(state.unsqueeze(0) for state in (hidden, cell) if state is not None)
+
+    return run
+
+
+@rewrites("prelu-per-channel")
+def two_relus(site: Site) -> Replacement:
+    slopes = _per_channel(site, constant(site, "weight"))
+    return lambda input, **_: input.relu() - slopes * (-input).relu()
+
+
+@rewrites("softmax-long-rows")
+def by_exponentials(site: Site) -> Replacement:
+    if site.name != "softmax":
+        raise Unsupported("the softmax lies inside scaled_dot_product_attention")
+
+    def softmax(input: Tensor, dim: int, **_: Any) -> Any:
+        powers = (input - input.amax(dim, keepdim=True)).exp()
+        return powers / powers.sum(dim, keepdim=True)
+
+    return softmax
+
+
+@rewrites("tanh-after-linear")
+def kept_apart(site: Site) -> Replacement:
+    return lambda input: -(-input).tanh()

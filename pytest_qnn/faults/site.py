@@ -1,0 +1,174 @@
+"""One op of the user's graph, as a predicate or a rewrite sees it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from pytest_qnn.accuracy.trace import evaluate
+from pytest_qnn.compat.internals import schema_of
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.capture import Captured, state_of
+from pytest_qnn.graph.tensors import dtype_name
+from pytest_qnn.toolchain.quantize import QuantConfig
+
+_LAYOUT_SETTERS = ("conv", "batch_norm", "avg_pool", "max_pool", "adaptive_", "upsample_", "pixel_", "group_norm")
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A module, and how it is to be lowered. `options` are those of the compiler and of the lowering together."""
+
+    captured: Captured
+    config: QuantConfig
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def values(self) -> dict[Node, Any]:
+        return evaluate(self.captured.graph, self.captured.calls[:1] or [self.captured.signature.example])[0]
+
+    @functools.cached_property
+    def varying(self) -> set[Node]:
+        return queries.input_dependent(self.captured.graph)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Arguments go by their names in the op's schema, with `self` as "input". Without a name, the first is meant."""
+
+    scene: Scene
+    node: Node
+
+    def __getitem__(self, name: str) -> Any:
+        """The argument or its default; None if the op has no such argument."""
+        return self.arguments.get(name)
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        schema = schema_of(self.node.target)
+        given = {each.name: each.default_value for each in schema.arguments} if schema else {}
+        return {"input" if name == "self" else name: x for name, x in (given | queries.arguments(self.node)).items()}
+
+    @property
+    def name(self) -> str:
+        """ "add" for aten.add.Tensor, and for aten.add_.Tensor."""
+        parts = queries.op_name(self.node.target).split(".") if self.node.op == "call_function" else [""]
+        return parts[1 if parts[1:] else 0].removesuffix("_")
+
+    @property
+    def overload(self) -> str:
+        return queries.op_name(self.node.target).rpartition(".")[2]
+
+    @property
+    def captured(self) -> Captured:
+        return self.scene.captured
+
+    @property
+    def config(self) -> QuantConfig:
+        return self.scene.config
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self.scene.options
+
+    @property
+    def has_state(self) -> bool:
+        return bool(state_of(self.captured.graph))
+
+    @property
+    def is_input(self) -> bool:
+        return self.node.op == "placeholder"
+
+    @property
+    def before(self) -> list[Site]:
+        return [Site(self.scene, node) for node in self.node.all_input_nodes]
+
+    @property
+    def after(self) -> list[Site]:
+        return [Site(self.scene, node) for node in self.node.users if queries.is_op(node) or node.op == "output"]
+
+    @property
+    def shape_out(self) -> tuple[int, ...]:
+        return _shape(self.node)
+
+    @property
+    def kinds(self) -> tuple[str, str]:
+        """Whether the first argument, and the result, are "float", "int" or "bool"."""
+        names = (self.dtype(next(iter(self.arguments))), self.dtype())
+        first, second = ("float" if "float" in name else "int" if "int" in name else name for name in names)
+        return first, second
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether HTP holds the result channels last, as it does from a convolution on, through elementwise ops."""
+        if self.name.startswith(_LAYOUT_SETTERS):
+            return True
+        pointwise = torch.Tag.pointwise in getattr(self.node.target, "tags", ())
+        return pointwise and any(each.channels_last for each in self.before[:1])
+
+    @property
+    def writes_to_a_slice(self) -> bool:
+        target = queries.writes_to(self.node)
+        return target is not None and queries.is_view(target)
+
+    def shape(self, name: str | None = None) -> tuple[int, ...]:
+        return _shape(self._argument(name))
+
+    def dtype(self, name: str | None = None) -> str:
+        """Of an argument, or without a name, of the result. It is empty for anything but a tensor."""
+        node = self[name] if name else self.node
+        return dtype_name(found[0]) if isinstance(node, Node) and (found := queries.values(node)) else ""
+
+    def each(self, name: str) -> list[int]:
+        """A pooling's or a convolution's argument, with a number for each spatial dim."""
+        given = self[name] or (self["kernel_size"] if name == "stride" else 0)
+        numbers, dims = [given] if isinstance(given, int) else list(given), int(self.name[-2])
+        return numbers * dims if len(numbers) == 1 else numbers
+
+    def is_last(self, dim: int) -> bool:
+        return dim in (-1, len(self.shape()) - 1)
+
+    def varies(self, name: str | None = None) -> bool:
+        return isinstance(node := self._argument(name), Node) and node in self.scene.varying
+
+    def is_computed(self, name: str) -> bool:
+        return isinstance(node := self[name], Node) and node.op == "call_function"
+
+    def is_shared(self, name: str) -> bool:
+        """Whether another op has the same parameter."""
+        if not isinstance(node := self[name], Node) or node.op != "get_attr":
+            return False
+        graph = self.captured.graph
+        twins = [
+            n
+            for n in graph.graph.find_nodes(op="get_attr")
+            if queries.attribute(graph, n) is queries.attribute(graph, node)
+        ]
+        return sum(len(twin.users) for twin in twins) > 1
+
+    def uses_result(self, index: int) -> list[Site]:
+        """For an op with several results: what uses this one."""
+        picks = [user for user in self.node.users if user.target is operator.getitem and user.args[1] == index]
+        return [use for pick in picks for use in Site(self.scene, pick).after]
+
+    def value(self, name: str | None = None) -> Any:
+        """The argument on the user's inputs. The first use runs the graph."""
+        return map_arg(self._argument(name), self.scene.values.__getitem__)
+
+    def result(self) -> Any:
+        return self.scene.values[self.node]
+
+    def _argument(self, name: str | None) -> Any:
+        return self[name] if name else next(iter(self.arguments.values()), None)
+
+
+def _shape(node: object) -> tuple[int, ...]:
+    """A dynamic size counts as it is in the example."""
+    found = queries.values(node) if isinstance(node, Node) else []
+    return tuple(size if isinstance(size, int) else size.node.hint for size in found[0].shape) if found else ()

@@ -1,0 +1,68 @@
+"""What a lowering child does with one request, and what it answers."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import traceback
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from pytest_qnn.compat.partition import after_partitioning
+from pytest_qnn.errors import summarize
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.allowed import Allowed
+from pytest_qnn.toolchain import lowered, nativelog
+from pytest_qnn.toolchain.causes import root_cause
+from pytest_qnn.toolchain.delegation import is_allowed
+from pytest_qnn.toolchain.lower import CompilerConfig, Recipe, compile_program
+
+_M_PERTURB = -6
+
+
+@dataclass(frozen=True)
+class Request:
+    """With `allow_cpu`, it stops before compiling if any other op stays on the CPU. With `survey`, it always does."""
+
+    compiler: CompilerConfig
+    allow_cpu: Allowed | None = None
+    survey: bool = False
+
+
+class Raised(NamedTuple):
+    text: str
+    source: str  # the name of the node that was being worked on, in the module that was lowered, if that is known
+
+
+class _Stopped(BaseException):
+    """Its argument is the facts of a program that was never compiled."""
+
+
+def serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
+    if request.compiler.precision.blockwise:
+        # For block weights the compiler reads heap memory that it never wrote, and a large stale value there spoils
+        # the program. With this, glibc hands out zeros, so that one module always compiles alike.
+        ctypes.CDLL(None).mallopt(_M_PERTURB, 0xFF)
+    allowed = request.allow_cpu
+
+    def look(left: list[Node], partitions: int) -> None:
+        nodes = tuple(dict.fromkeys(lowered._cpu_node(node) for node in left if queries.is_op(node)))
+        if request.survey or (allowed and not all(is_allowed(node, allowed) for node in nodes)):
+            cpu_ops = tuple(sorted({node.op for node in nodes}))
+            raise _Stopped({"pte": b"", "partitions": partitions, "cpu_ops": cpu_ops, "cpu_nodes": nodes})
+
+    def log_as_rejected(node: Node, error: Exception) -> None:
+        print(nativelog.rejection(queries.op_name(node.target), f"its builder raises {summarize(error, lines=1)}"))
+
+    watching = after_partitioning(look, log_as_rejected if request.survey else None)
+    try:
+        with watching if allowed or request.survey else contextlib.nullcontext():
+            return compile_program(recipe, request.compiler)
+    except _Stopped as stopped:
+        return dict(stopped.args[0])
+    except Exception as error:
+        traceback.print_exc()
+        text, node = root_cause(error)
+        return Raised(text, lowered._cpu_node(node).source if node else "")

@@ -1,0 +1,123 @@
+"""Each entry against the suite's faulty cases, inside a small network. Nothing is lowered here."""
+
+import importlib
+import re
+import subprocess
+import sys
+import types
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from pytest_qnn.cli import main
+from pytest_qnn.faults.catalogue import CATALOGUE
+from pytest_qnn.faults.entry import SEEN_IN
+from pytest_qnn.faults.matching import find_matches
+from pytest_qnn.faults.rewrites import REWRITES
+from pytest_qnn.faults.rewriting import rewrite
+from pytest_qnn.faults.site import Scene
+from pytest_qnn.graph.capture import Captured, capture, run_graph
+from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.socs import FLAGSHIPS
+from pytest_qnn.toolchain.quantize import QuantConfig
+from tests.helpers import Counter
+from tests.htp.cases import build, fault_id_of, given, randn
+
+TESTS = Path(__file__).parents[1]
+
+
+def marked_cases():
+    """For each id: the variants that are marked with it, each with its op and the precisions of its mark."""
+    found = defaultdict(list)
+    for path in sorted(TESTS.glob("htp/*/ops/test_*.py")):
+        module = importlib.import_module(".".join(path.relative_to(TESTS.parent).with_suffix("").parts))
+        for test in filter(callable, vars(module).values()):
+            marks = getattr(test, "pytestmark", [])
+            for mark in (mark for mark in marks if mark.name == "fault"):
+                (variants,) = [each.args[0] for each in marks if each.name == "cases"]
+                test(types.SimpleNamespace(verify=(ops := []).append))
+                precisions = mark.kwargs.get("precision", PRECISIONS)
+                found[fault_id_of(mark.kwargs)] += [
+                    (variants[name], ops[0], precisions) for name in mark.kwargs["variants"]
+                ]
+    found["lstm-quantized"].append((given(randn(3, 1, 8), input_size=8, hidden_size=4), nn.LSTM, ["8a8w"]))
+    return found
+
+
+CASES = marked_cases()
+
+
+def in_a_network(module, *, starts_with_it):
+    def floats(function, values):
+        return pytree.tree_map_only(torch.Tensor, lambda x: function(x) if x.is_floating_point() else x, values)
+
+    def network(*args, **kwargs):
+        args = args if starts_with_it else floats(lambda x: x * 2 * 0.5, args)
+        return floats(lambda x: x.sigmoid() + 1, module(*args, **kwargs))
+
+    return network
+
+
+def scene_of(module, signature, soc="v79", precision="8a8w", per_channel=True, calls=(), dims=None, **options):
+    captured = Captured(module, signature, dims, [signature.example, *calls], capture(module, signature, dims)[0], ())
+    return Scene(captured, QuantConfig(FLAGSHIPS[soc], PRECISIONS[precision], per_channel), options)
+
+
+def ids(scene):
+    return [match.entry.id for match in find_matches(scene)]
+
+
+@pytest.mark.parametrize("entry", [each for each in CATALOGUE.values() if each.ops], ids=lambda each: each.id)
+def test_an_entry_matches_its_cases_and_its_rewrite_computes_the_same(entry):
+    assert CASES[entry.id]
+    for case, op, precisions in CASES[entry.id]:
+        torch.manual_seed(0)
+        module, args, kwargs = build(case, op)
+        network = in_a_network(module, starts_with_it=entry.id == "scatter-value-into-input")
+        precision = next(name for name in precisions if name in (case.precisions or PRECISIONS))
+        soc = "v79" if entry.applies(precision, 79) else "v69"
+        scene = scene_of(network, Signature(args, kwargs), soc, precision, case.options.get("per_channel", True))
+        assert entry.id in ids(scene)
+        if not entry.no_rewrite:
+            rewritten = rewrite(scene)
+            assert (bool(rewritten.made), rewritten.notes) == (True, ())
+            before, after = (run_graph(each.captured.graph, scene.captured.calls) for each in (scene, rewritten.scene))
+            torch.testing.assert_close(after, before, atol=1e-5, rtol=1e-4)
+
+
+def test_the_faults_of_options_match_only_those_options():
+    signature, dims = Signature(torch.ones(2, 4)), ({0: torch.export.Dim("rows", max=2)},)
+    assert ids(scene_of(Counter(), signature, skip_mutable_buffer=False)) == ["state-in-the-delegate"]
+    assert ids(scene_of(torch.relu, signature, more_socs=["SM8650"])) == ["multi-soc-binary"]
+    assert ids(scene_of(torch.relu, signature, use_weight_sharing=True)) == ["weight-sharing"]
+    assert ids(scene_of(torch.relu, signature, calls=[(torch.ones(1, 4),)], dims=dims)) == ["dynamic-shape-below-bound"]
+    assert ids(scene_of(torch.relu, signature, skip_mutable_buffer=False, dims=dims)) == []
+
+
+def test_each_entry_has_a_test_and_either_a_rewrite_or_a_reason():
+    marked = {name for path in TESTS.rglob("test_*.py") for name in re.findall(r'known\("([\w-]+)"', path.read_text())}
+    assert marked | set(CASES) == set(CATALOGUE)
+    assert {*REWRITES, "slice-assignment"} == {entry.id for entry in CATALOGUE.values() if not entry.no_rewrite}
+
+
+def test_on_another_toolchain_a_fault_is_only_seen():
+    entry = CATALOGUE["isinf"]
+    assert entry.fault(SEEN_IN).standing == "known fault"
+    assert entry.fault(SEEN_IN | {"qnn": "2.50.0"}).standing == "seen in QNN 2.51.0 with ExecuTorch 1.6.0"
+
+
+@pytest.mark.parametrize("word", ["F.max_pool2d", "aten.max_pool2d.default", "nn.MaxPool2d", "INDEXERROR"])
+def test_the_command_finds_an_op_however_it_is_written(word, capsys):
+    assert main(["faults", word]) == 0
+    assert "F.max_pool2d(x, 2, stride=2)" in capsys.readouterr().out
+
+
+def test_the_command_lists_all_without_torch():
+    script = "import sys; from pytest_qnn.cli import main; main(['faults']); assert 'torch' not in sys.modules"
+    printed = subprocess.run([sys.executable, "-c", script], check=True, text=True, capture_output=True).stdout
+    assert all(f"\n{name} (" in f"\n{printed}" for name in CATALOGUE)
