@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.ops import OpReport
 from pytest_qnn.accuracy.taps import twins
 from pytest_qnn.accuracy.trace import Trace, evaluate
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.capture import state_of
 from pytest_qnn.graph.tensors import Tensors
 
 # The real program fuses more than the one that was read, so its rounding is another draw of the same noise.
@@ -25,16 +27,26 @@ _DRAWS = 8
 class Allowance:
     """The program that was read shows what its ops' errors add up to, since each was checked."""
 
-    def __init__(self, trace: Trace, report: OpReport, references: Sequence[Tensors], *, inexact: bool) -> None:
-        self._trace, self._report, self.inexact = trace, report, inexact
+    def __init__(
+        self, trace: Trace, report: OpReport, references: Sequence[Tensors], excused: Collection[Node]
+    ) -> None:
+        """`excused` holds the ops in `allow_inexact` that are wrong."""
+        self._trace, self._report, self._excused = trace, report, set(excused)
         self._references = [references[call] for call in report.calls]
+
+    def inexact(self, index: int) -> bool:
+        """Whether this output is computed from an excused op, directly or through state."""
+        graph = self._trace.captured.graph
+        return bool(self._excused) and bool(
+            state_of(graph) or self._excused & {*queries.ancestors(queries.outputs(graph)[index])}
+        )
 
     def measured(self, index: int) -> Explained:
         return self._limits(index, [self._report.outputs])
 
     def redrawn(self, index: int) -> Explained:
         """For a few values, one draw of the noise says little. The same errors with random signs give more."""
-        return self._limits(index, [self._report.outputs, *([] if self.inexact else self._draws)])
+        return self._limits(index, [self._report.outputs, *([] if self.inexact(index) else self._draws)])
 
     def repeats(self, call: int, index: int, output: torch.Tensor) -> bool:
         """Whether the program whose ops were checked gave this very output."""
@@ -45,7 +57,7 @@ class Allowance:
         pairs = [pair for draw in draws for pair in zip(draw, self._references, strict=True)]
         errors = [Difference(got[index], want[index]) for got, want in pairs]
         errors = [error for error in errors if math.isfinite(error.max_error)]
-        margin = _MARGIN_IF_INEXACT if self.inexact else _MARGIN
+        margin = _MARGIN_IF_INEXACT if self.inexact(index) else _MARGIN
         return Explained(
             rms=margin * max((error.rms_error for error in errors), default=0),
             spike=margin**2 * max((error.max_error for error in errors), default=0),

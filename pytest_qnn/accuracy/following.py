@@ -49,7 +49,7 @@ def follow_ties(
         floats, values = (evaluate(graph, calls, force, keep) for graph in graphs)
     except (RuntimeError, IndexError):  # wild indices
         return expectation, []
-    notes, followed = [], set(range(len(calls)))
+    notes, differing, wrong = [], set[int](), set[int]()
     for tap in taps:
         made = {call: each[tap] for call, each in enumerate(chosen) if tap in each}
         other = {call: int((x.flatten() != floats[call][tap.origin].flatten()).sum()) for call, x in made.items()}
@@ -61,20 +61,21 @@ def follow_ties(
         # If most answers are ties, quantization has left nothing to decide by.
         if not (slack and decision) or (not ordered and _ENOUGH_TO_COUNT <= total < 2 * sum(other.values())):
             return expectation, []
-        followed -= {c for c in made if other[c] and not ties.is_tie(decision, made[c], floats[c], slack[c])}
+        differing |= {call for call in made if other[call]}
+        wrong |= {c for c in made if other[c] and not ties.is_tie(decision, made[c], floats[c], slack[c])}
         notes.append(
             f"{tap.label}: {sum(other.values())} of {total} results differ from float's, each where the values "
             "behind it lie within rounding of each other"
         )
 
     def merged(old: Sequence[Tensors], new: Sequence[Mapping[Node, Any]], final: Node) -> list[Tensors]:
-        return [tuple(new[call][final]) if call in followed else old[call] for call in range(len(calls))]
+        return [tuple(new[call][final]) if call in differing - wrong else old[call] for call in range(len(calls))]
 
     return dataclasses.replace(
         expectation,
         floats=merged(expectation.floats, floats, graphs[0].graph.output_node()),
         quantized=expectation.quantized and merged(expectation.quantized, values, graphs[1].graph.output_node()),
-    ), notes if len(followed) == len(calls) else []
+    ), [] if wrong else notes
 
 
 def _op(node: Node) -> Node:

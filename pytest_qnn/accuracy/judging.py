@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from torch.fx import Node
+
 from pytest_qnn.accuracy import ranges
 from pytest_qnn.accuracy.allowance import Allowance
 from pytest_qnn.accuracy.checks import Sqnr
@@ -81,7 +83,9 @@ def judge(expectation: Expectation, outputs: Sequence[Tensors], inside: Inside |
     excused = [each for each in wrong if allowed.covers_node(each.group.op)]
     allowance = None
     if report and not faults and (excused or not trace.is_one_op) and accounts_for_outputs(trace, report):
-        allowance = Allowance(trace, report, expectation.quantized or expectation.floats, inexact=bool(excused))
+        allowance = Allowance(
+            trace, report, expectation.quantized or expectation.floats, [each.group.op for each in excused]
+        )
     accuracy, failures = judge_outputs(expectation, outputs, allowance)
 
     so_far = _so_far(trace, report, outputs[worst])
@@ -94,7 +98,11 @@ def judge(expectation: Expectation, outputs: Sequence[Tensors], inside: Inside |
     notes += [f"allow_inexact: {name!r} is no op or layer of this module" for name in allowed.unused(trace.ops)]
     notes += _small_parts(expectation, outputs)
     layers = _layers(trace, report, so_far)
-    checked = report is not None or trace.is_one_op
+    missed = [layer.op for layer in layers if not layer.checked] if report and not trace.is_one_op else []
+    notes += [f"no output depends on {', '.join(dict.fromkeys(missed))} in this call, so it was not checked"] * bool(
+        missed
+    )
+    checked = (report is not None or trace.is_one_op) and not missed
     cause = causes[0] if causes else None
     verdict = Verdict(expectation, accuracy, None, None, cause, trace, report, checked, tuple(notes), layers, so_far)
     return _conclude(verdict, failures, outputs)
@@ -262,6 +270,12 @@ def _listed(trace: Trace, causes: list[Cause], why_no_failure: str) -> list[str]
     return notes + [f"and {len(causes) - _NOTED} more ops ({why_no_failure})"] * (len(causes) > _NOTED)
 
 
+def _only_moves(op: Node) -> bool:
+    """A write, or a view that is written to, shows in whatever reads the tensor next."""
+    written = queries.writes_to(op)
+    return queries.is_view(op) or (written is not None and (queries.is_view(written) or written.op == "get_attr"))
+
+
 def _layers(trace: Trace, report: OpReport | None, so_far: dict[Tap, float]) -> tuple[Layer, ...]:
     """An op that was not read by itself has the figures of the op that it was checked with."""
     results = {op: each for each in reversed(report.results if report else []) for op in each.group.ops}
@@ -274,7 +288,7 @@ def _layers(trace: Trace, report: OpReport | None, so_far: dict[Tap, float]) -> 
             location=location(op, trace.captured.model),
             sqnr_db=result and result.sqnr_db,
             sqnr_so_far_db=so_far.get(result.group.tap) if result else reached.get(op),
-            checked=report is not None,
+            checked=result is not None or (report is not None and _only_moves(op)),
             error=result.error if result and op is result.group.op else None,
         )
         for op in trace.ops

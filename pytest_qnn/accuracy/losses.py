@@ -59,7 +59,7 @@ def _overflowing_biases(trace: Trace, floor: float) -> Iterator[Cause]:
             if not (isinstance(bias, Node) and queries.is_dequantize(bias)):
                 continue
             full = (trace.values[bias.all_input_nodes[0]].double().abs() >= _INT32_END).flatten().nonzero().flatten()
-            axis = -1 if "linear" in queries.op_name(op.target) else 1 - trace.values[op.all_input_nodes[1]].dim()
+            axis = -1 if "linear" in queries.op_name(op.target) else 1 - trace.values[op.all_input_nodes[-2]].dim()
             if lost := [
                 int(channel) for channel in full if _is_lost(trace, _after_clamp(trace, tap), axis, channel, floor)
             ]:

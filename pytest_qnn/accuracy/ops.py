@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -150,7 +150,7 @@ def _within_range(node: Node, got: torch.Tensor, expected: torch.Tensor) -> tupl
 
 def _rule(group: Group) -> Rounding:
     ops = [node for node in group.nodes if queries.is_op(node) and not queries.is_reshape(node)]
-    weights = [node.all_input_nodes[1] for node in ops if queries.op_name(node.target).startswith(queries.WEIGHTED)]
+    weights = [cast(Node, node.args[1]) for node in ops if queries.op_name(node.target).startswith(queries.WEIGHTED)]
     weights = [node for node in weights if queries.is_dequantize(node)]
     return op_rule(
         _activation_bits(group.nodes),

@@ -64,7 +64,9 @@ def plan(trace: Trace, apart: Collection[Node] = (), unread: Collection[Node] = 
 
     read = [tap for tap in trace.taps if tap.node not in unread and is_read(tap)]
     origins, nodes = {tap.origin for tap in read}, {twin for tap in read for twin in twins(tap.node)}
-    varying = queries.input_dependent(trace.captured.graph) | queries.input_dependent(trace.graph)
+    varying = {
+        node for graph in (trace.captured.graph, trace.graph) for node in queries.input_dependent(graph, state=True)
+    }
     return [
         Group(tap, tuple(filter(queries.is_op, _since(tap.origin, origins, varying))), _since(tap.node, nodes, varying))
         for tap in read

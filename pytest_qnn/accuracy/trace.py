@@ -80,7 +80,7 @@ class Trace:
 
     @functools.cached_property
     def ops(self) -> list[Node]:
-        return sorted(filter(queries.is_op, queries.input_dependent(self.captured.graph)))
+        return sorted(filter(queries.is_op, queries.input_dependent(self.captured.graph, state=True)))
 
     @functools.cached_property
     def is_one_op(self) -> bool:
@@ -196,7 +196,7 @@ def made_by(node: Node, ops: list[Node]) -> bool:
 
 
 def _results(graph: GraphModule, values: dict[Node, Any]) -> list[Node]:
-    varying = queries.input_dependent(graph)
+    varying = queries.input_dependent(graph, state=True)
     return [
         node
         for node in graph.graph.nodes

@@ -27,7 +27,7 @@ _MARGIN_DB, _MARGIN_FOR_FEW_DB = 6, 10
 class Allowance(Protocol):
     """What the measured errors of the ops explain in each output."""
 
-    inexact: bool
+    def inexact(self, index: int) -> bool: ...
 
     def measured(self, index: int) -> Explained: ...
 
@@ -75,11 +75,11 @@ class Output:
         self.quantized = pick(expectation.quantized) if expectation.quantized else None
         step = expectation.steps[index] if expectation.quantized else None
         self.few = beside is not None and self.float.numel() < _FEW_VALUES
-        level = beside.overall if beside else None
-        self.overall: Difference = Difference(self.target, self.float, step, beside=level if self.few else None)
+        level = beside.overall if beside and self.few else None
+        self.overall: Difference = Difference(self.target, self.float, step, beside=level)
         self.backend, self.quantization = self.overall, None
         if self.quantized is not None:
-            self.backend = Difference(self.target, self.quantized, step, beside=level if self.few else None)
+            self.backend = Difference(self.target, self.quantized, step, beside=level)
             self.quantization = Difference(self.quantized, self.float, step, beside=level)
 
     def against(self, check: Check) -> Difference:
@@ -164,7 +164,7 @@ def _unequal(output: Output, allowance: Allowance | None) -> Failure | None:
     if EXACT.passes(output.overall):
         return None
     if allowance and allowance.repeats(output.call, output.index, output.target):  # so no op is at fault
-        return None if allowance.inexact else Failure(output, "quantization", EXACT, output.overall)
+        return None if allowance.inexact(output.index) else Failure(output, "quantization", EXACT, output.overall)
     if output.quantization and EXACT.offenders(output.backend).sum() < EXACT.offenders(output.quantization).sum():
         return Failure(output, "quantization", EXACT, output.overall)
     return Failure(output, "backend", EXACT, output.backend)
@@ -190,7 +190,7 @@ def _default_failure(
         if not (allowance and _is_explained(output, allowance)):
             return Failure(output, "backend", backend, output.backend)
         adds_up = eased(tolerances.soundness_rule())
-        if not (allowance.inexact or adds_up.passes(output.overall)) and (
+        if not (allowance.inexact(output.index) or adds_up.passes(output.overall)) and (
             not quantization or sound.passes(quantization)
         ):
             return Failure(output, "quantization", adds_up, output.overall)

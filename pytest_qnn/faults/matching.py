@@ -34,5 +34,13 @@ def find_matches(scene: Scene) -> list[Match]:
         site = Site(scene, node)
         if node.op == "output" or queries.is_op(node):
             named = [entry for entry in entries if site.name in (entry.ops.split() or [""])]
-            found += [Match(entry, site) for entry in named if entry.when and entry.when(site)]
+            found += [Match(entry, site) for entry in named if _holds(entry, site)]
     return found
+
+
+def _holds(entry: Entry, site: Site) -> bool:
+    """A predicate is written for the forms that were measured. An empty tensor or a symbolic size is none of them."""
+    try:
+        return bool(entry.when and entry.when(site))
+    except (TypeError, RuntimeError, IndexError):
+        return False

@@ -84,7 +84,6 @@ def capture(
                 return export(strict, grad=False)
             return program.module(check_guards=False)
 
-    _refuse_other_floats(model, signature.example)
     try:
         module = export(strict=False)
     except QnnError:
@@ -142,6 +141,7 @@ def run_eagerly(
             try:
                 output = copied(*args, **kwargs)
             except Exception as error:
+                _name_other_floats(model, call)
                 raise InputError(f"the module fails on these inputs in plain PyTorch: {summarize(error)}") from error
             results.append([dense_copy(x) if isinstance(x, torch.Tensor) else x for x in output_leaves(output)])
     for leaves in results:
@@ -201,16 +201,13 @@ def _mark(module: GraphModule) -> None:
         forget_source(node)
 
 
-def _refuse_other_floats(model: Any, example: Tensors) -> None:
-    """A float16 module is lowered as it is, if its inputs are float16 too."""
-    named = [pair for module in modules_of(model) for pair in module.named_parameters()]
-    inputs = {x.dtype for x in example if x.is_floating_point()}
-    for name, weight in named:
-        if weight.dtype in (torch.bfloat16, torch.float64) or (
-            weight.dtype == torch.float16 and torch.float32 in inputs
-        ):
+def _name_other_floats(model: Any, call: Tensors) -> None:
+    """For a module that fails in PyTorch: a checkpoint in another float type than its inputs is the likely cause."""
+    inputs = {x.dtype for x in call if x.is_floating_point()}
+    for name, weight in (pair for module in modules_of(model) for pair in module.named_parameters()):
+        if weight.is_floating_point() and weight.dim() and inputs and weight.dtype not in {*inputs, torch.float32}:
             raise InputError(
-                f"the module's tensor {name} is {dtype_name(weight)}, and HTP is lowered from float32. "
+                f"the module's tensor {name} is {dtype_name(weight)}, and its inputs are not. "
                 "Convert the module and its inputs with .float()."
             )
 

@@ -74,9 +74,9 @@ def yields_float(node: Node) -> bool:
     return any(value.is_floating_point() for value in values(node))
 
 
-def input_dependent(module: GraphModule) -> set[Node]:
-    """The nodes whose value depends on an input."""
-    found: set[Node] = set()
+def input_dependent(module: GraphModule, *, state: bool = False) -> set[Node]:
+    """The nodes whose value depends on an input, or with `state` also on a buffer that the graph changes."""
+    found = mutated_roots(module) if state else set()
     for node in module.graph.nodes:
         if node.op == "placeholder" or any(source in found for source in node.all_input_nodes):
             found.add(node)

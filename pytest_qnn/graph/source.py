@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import itertools
 import os
 import re
+import traceback
 from importlib import resources
 from pathlib import Path
 
@@ -19,12 +22,13 @@ _NOT_THE_USERS = tuple(f"{resources.files(package)}{os.sep}" for package in ("to
 
 
 def location(node: Node, model: object) -> str:
-    """ "file.py:12", of the innermost frame that is the user's; empty if there is none."""
+    """ "file.py:12", of the innermost frame that is the user's. For torch's own layers, it is the test's call."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     if code := getattr(inspect.unwrap(getattr(model, "forward", model)), "__code__", None):  # type: ignore[arg-type]
         frames.insert(0, (code.co_filename, code.co_firstlineno))
-    for file, line in reversed(frames):
-        if not file.startswith(_NOT_THE_USERS):
+    callers = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
+    for file, line in itertools.chain(reversed(frames), callers):
+        if not file.startswith((*_NOT_THE_USERS, contextlib.__file__)):
             return f"{os.path.relpath(file) if Path(file).is_relative_to(Path.cwd()) else file}:{line}"
     return ""
 

@@ -250,7 +250,7 @@ class Pipeline:
                 program = stages.lower(source, compiler, Allowed.of(allow_cpu))
             widths.check_program(program, stages.precision)
         if not isinstance(module, Mapping):
-            self._lowered[program] = HowLowered(compiler, source.options)
+            self._lowered[program] = HowLowered(module, compiler, source.options, Allowed.of(allow_cpu))
         return program
 
     def lower_with(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections.abc import Iterable
 from typing import Any, Unpack
 
 from torch.fx import GraphModule
@@ -51,22 +52,25 @@ def apply_workarounds(
     precision: PrecisionName = DEFAULT_PRECISION,
     per_channel: bool = True,
     observer: types.Observer | None = None,
+    dynamic_shapes: types.DynamicShapes | None = None,
+    more_inputs: Iterable[types.Inputs] = (),
 ) -> GraphModule:
     """The float module that `workarounds=True` tests, for your own export. It warns of a rewrite that it cannot make.
 
     Args:
-        module, inputs, kwargs, precision, per_channel, observer: As in the test. Some faults depend on each. A test
-            with `calibration` or `more_inputs` has `observer=MinMaxObserver`.
+        module, inputs, kwargs, precision, per_channel, observer, dynamic_shapes, more_inputs: As in the test, since
+            some faults depend on each. A test with `calibration` has `observer=MinMaxObserver`.
         soc: A SoC's name, such as "SM8750".
 
     Returns:
         A copy that takes the input tensors alone, and returns a flat tuple.
     """
     signature = Signature(inputs, kwargs)
-    captured = Captured(module, signature, None, [signature.example], capture(module, signature)[0], ())
-    rewritten = rewrite(
-        Scene(captured, QuantConfig(find_soc(soc), find_precision(precision), per_channel, observer=observer))
-    )
+    dims = signature.dynamic_dims(module, dynamic_shapes)
+    calls = signature.calls(more_inputs, same_shapes=dims is None)
+    captured = Captured(module, signature, dims, calls, capture(module, signature, dims)[0], ())
+    config = QuantConfig(find_soc(soc), find_precision(precision), per_channel, observer=observer)
+    rewritten = rewrite(Scene(captured, config.for_several_batches() if calls[1:] else config))
     for note in rewritten.notes:
         warnings.warn(note, stacklevel=2)
     return rewritten.scene.captured.graph

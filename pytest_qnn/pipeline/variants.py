@@ -23,6 +23,7 @@ from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
+from pytest_qnn.toolchain.delegation import is_allowed
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 from pytest_qnn.toolchain.worker import Request
 
@@ -30,8 +31,10 @@ _FAULTS_OF_THE_GRAPH = (LoweringError, NotDelegated, ExecutionError, InputError)
 
 
 class HowLowered(NamedTuple):
+    module: object
     compiler: CompilerConfig
     options: Mapping[str, Any]
+    allow_cpu: Allowed
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Variants:
     source: LoweringInput
     compiler: CompilerConfig
     calls: Sequence[Tensors]
+    allow_cpu: Allowed
     _ready: dict[tuple[Node, ...], tuple[GraphModule, Program | QnnError]] = dataclasses.field(default_factory=dict)
 
     def inside(self, trace: Trace, allow_inexact: Allowed) -> Inside:
@@ -75,6 +79,10 @@ class Variants:
             if isinstance(program, QnnError):
                 raise program
             with self.stages.progress("reading each op's result"):
+                program = program or self.lower(graph, None)
+                moved = [node.op for node in program.cpu_nodes if not is_allowed(node, self.allow_cpu)]
+                if moved := [op for op in moved if "_to_" not in op]:  # an integer result is cast back on the CPU
+                    raise Unreadable(f"reading the ops' results moves {moved[0]} to the CPU")
                 return self._run(graph, program, [self.calls[call] for call in calls], None)
         except _FAULTS_OF_THE_GRAPH as error:
             problem = " ".join(error.message.split("\n")[:2]).strip()[:200]
@@ -87,7 +95,7 @@ class Variants:
             self._until(deadline)  # it is the search's time that is up, and --qnn-timeout would not help
             raise
 
-    def lower(self, graph: GraphModule, deadline: float) -> Program:
+    def lower(self, graph: GraphModule, deadline: float | None) -> Program:
         try:
             return self.stages.session.lower(self._source(graph), self.compiler, self._until(deadline))
         except LoweringError:
@@ -121,11 +129,13 @@ def inside_of_staged(
     """A program's ops can be checked only if its graph is at hand, and can be lowered again in the same way."""
     if captured is None:
         return Inside(None, unread="the module cannot be exported")
+    if len({tuple(x.shape for x in call) for call in captured.calls}) > 1:
+        return Inside(None, unread="verify() was given calls of different shapes")
     if quantized is None and stages.precision.weight_bits:
         several = sum(queries.is_op(node) for node in captured.graph.graph.nodes) > 1
         return Inside(None, unread="pass quantized= to verify()" * several)
     trace = Trace.of(captured, quantized or captured.graph)
-    if how is None:
-        return Inside(trace, None, "the program is not one module that this pipeline's lower() made", allowed)
+    if how is None or how.module is not (quantized or captured.model):
+        return Inside(trace, None, "the program is not what this pipeline's lower() made of this module", allowed)
     source = LoweringInput(trace.graph, captured.signature.example, how.options)
-    return Variants(stages, source, how.compiler, captured.calls).inside(trace, allowed)
+    return Variants(stages, source, how.compiler, captured.calls, how.allow_cpu).inside(trace, allowed)

@@ -66,7 +66,8 @@ def verify_task(task: Task, stages: Stages, trials: Context, verify_another: Cal
         expectation = expect(captured.eager, quantized.graph, task.calls, stages.precision, task.checks)
     stages.attempt.expected(expectation)
     trace = Trace.of(scene.captured, quantized.graph)
-    variants = Variants(stages, LoweringInput.of(quantized, task.lowering_options), task.compiler, task.calls)
+    source = LoweringInput.of(quantized, task.lowering_options)
+    variants = Variants(stages, source, task.compiler, task.calls, task.allow_cpu)
     inside = variants.inside(trace, task.allow_inexact)
     with inquiry.explaining(trace, variants):
         with variants.lowering_taps(inside):

@@ -149,6 +149,21 @@ def test_writes_in_place_and_state_are_followed(export_and_verify):
     assert result.notes == ()
 
 
+def test_ops_on_state_alone_are_checked_and_one_that_only_feeds_state_is_not_shown_so(export_and_verify):
+    state, cache = torch.rand(2, 4), torch.zeros(2, 4)
+
+    def step(x):
+        hidden = x + state.exp().sqrt()
+        state.copy_(hidden.sigmoid())
+        cache.copy_(x.tanh())
+        return hidden * state
+
+    result = export_and_verify(step, torch.rand(2, 4), precision="fp16")
+    checked = {layer.op.split(".")[1]: layer.checked for layer in result.layers}
+    assert (checked["exp"], checked["sigmoid"], checked["tanh"]) == (True, True, False)
+    assert "aten.tanh.default" in result.notes[0]
+
+
 def test_transposes_and_identities_do_not_upset_the_reading(export_and_verify):
     conv = nn.Conv2d(4, 4, 1)
 
@@ -165,6 +180,8 @@ def test_the_staged_methods_check_each_op_or_say_that_they_do_not(qnn_pipeline):
     with pytest.raises(OutputMismatch, match=RESIZE):
         qnn_pipeline.verify(program, model, x, quantized=quantized)
     assert "only the outputs" in qnn_pipeline.verify(program.pte, model, x, quantized=quantized).notes[0]
+    other = qnn_pipeline.quantize(qnn_pipeline.prepare(model, x), [x])
+    assert "only the outputs" in qnn_pipeline.verify(program, model, x, quantized=other).notes[0]
 
 
 def test_allow_cpu_and_allow_float_take_layer_paths(export_and_verify):

@@ -122,6 +122,13 @@ def test_one_call_that_is_plainly_wrong_fails_and_is_named(case, call, error):
     assert f"output 0 of call {call} " in judge(expectation, [(each,) for each in target]).mismatch.message
 
 
+def test_a_call_that_quantization_destroys_fails():
+    loud, quiet = torch.linspace(-9, 9, 64), torch.linspace(-1e-3, 1e-3, 64)
+    rounded = [(loud,), (quiet * 0,)]
+    expectation = Expectation([(loud,), (quiet,)], rounded, [0.07], Tolerances(8, None, 1))
+    assert judge(expectation, rounded).mismatch.blame == "quantization"
+
+
 def test_a_quiet_call_with_many_values_is_held_to_its_own_signal():
     loud, quiet = torch.linspace(-9, 9, 64), torch.linspace(-1e-3, 1e-3, 64)
     expectation = Expectation([(loud,), (quiet,)], None, [], Tolerances(None, None, 1))

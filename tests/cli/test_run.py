@@ -42,6 +42,7 @@ def run(folder, listing, *args):
 def test_the_list_may_be_saved_in_any_way(folder):
     listings = [
         "left.pt right.raw",
+        "%output_0 output_1\nleft.pt right.raw",
         "\ufeffleft.pt\tright.raw \r\n\r\n",
         "# inputs\r'left one.pt'  data\\right.raw\r",
         "left.pt right.raw\r\n".encode("utf-16"),

@@ -37,8 +37,8 @@ emulator, for each version that has the precision: fp16, fp16a8w and 16a4w_block
 """
 FAULTS = """# Known toolchain faults
 
-`make tables` writes this page from the catalogue in `pytest_qnn/faults/`, which `pytest-qnn faults` searches. Each fault
-was seen with {toolchain}, and a wrong output or a failed run only on the emulator.
+`make tables` writes this page from the catalogue in `pytest_qnn/faults/`, which `pytest-qnn faults` searches. Each
+fault was seen with {toolchain}, and a wrong output or a failed run only on the emulator.
 Each has a test that fails as soon as the fault is gone. "May" means that the model's own data decides.
 The last column says whether [`workarounds=True`](debugging.md#known-faults-and-work-arounds) rewrites the op.
 

@@ -17,7 +17,7 @@ def blocks(text, language):
 
 
 def test_the_python_examples_pass(project, run_pytest):
-    examples = [block for path, text in PAGES.items() if path != DEBUGGING for block in blocks(text, "python")]
+    examples = [block for path, text in PAGES.items() for block in blocks(text, "python")[2 * (path == DEBUGGING) :]]
     for number, source in enumerate(examples):
         script = f"def test_script(): exec({source!r})"
         project.makepyfile(**{f"test_{number}": source if "def test_" in source else script})
@@ -28,10 +28,12 @@ def test_the_python_examples_pass(project, run_pytest):
 
 
 def test_the_debugging_example_fails_as_shown_and_its_fix_passes(project, run_pytest):
-    (broken, fix), shown = blocks(PAGES[DEBUGGING], "python"), blocks(PAGES[DEBUGGING], "text")[0]
+    (broken, fix), shown = blocks(PAGES[DEBUGGING], "python")[:2], blocks(PAGES[DEBUGGING], "text")[0]
     project.makepyfile(test_decoder=broken)
     printed = run_pytest().stdout.str()
-    assert all(line in printed for line in shown.splitlines() if line.startswith(("culprit:", "rerun:")))
+    assert all(
+        line in printed for line in shown.splitlines() if line.startswith(("culprit:", "known fault:", "rerun:"))
+    )
     assert "\nculprit:" in shown
     project.makepyfile(test_decoder=re.sub(r"F\.interpolate.*", fix.strip(), broken))
     run_pytest().assert_outcomes(passed=1)

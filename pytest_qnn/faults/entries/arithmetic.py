@@ -83,9 +83,10 @@ ENTRIES = [
         "isinf",
         "isinf",
         "it passes validation, and then HTP cannot build it",
-        "write `x.abs() > 65000`",
+        "test for a bound that fp16 holds, before anything overflows: `x.abs() > 6e4`",
         precisions=FP16,
         errors=(LoweringError,),
+        no_rewrite="on HTP, a comparison does not see an infinite input as large",
     ),
     Entry(
         "log-of-small-values",

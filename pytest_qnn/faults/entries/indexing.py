@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_qnn.errors import ExecutionError, NotDelegated, OutputMismatch
-from pytest_qnn.faults.entry import QUANTIZED, SIXTEEN_BITS, Entry
+from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch
+from pytest_qnn.faults.entry import QUANTIZED, Entry
 
 if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
@@ -34,10 +34,11 @@ ENTRIES = [
     Entry(
         "cat-constant-after-convolution",
         "cat concat concatenate",
-        "beside a convolution's result, a constant from torch.full comes out as 0",
-        "make the constant once, in `__init__`: `self.register_buffer('fill', torch.full(shape, 0.5))`",
+        "beside a convolution's result, a constant comes out as 0",
+        "compute the constant from the other operand: `torch.cat([y, y * 0 + 0.5], 1)`",
         when=lambda s: (
-            any(e.name == "full" and e["fill_value"] for e in s.before) and any(e.channels_last for e in s.before)
+            any(e.node not in s.scene.varying and e.result().any() for e in s.before)
+            and any(e.channels_last for e in s.before)
         ),
         precisions=QUANTIZED,
     ),
@@ -89,13 +90,13 @@ ENTRIES = [
         no_rewrite="it spans three ops, and a rewrite replaces one",
     ),
     Entry(
-        "repeat-interleave-16-bits",
+        "repeat-interleave",
         "repeat_interleave",
-        "on a 4-D tensor it becomes a 5-D expand, which HTP rejects at 16 bits",
+        "its reshapes are left in float, and HTP rejects the mixed types; at fp16, HTP cannot build it",
         "write `x.index_select(dim, torch.arange(x.shape[dim]).repeat_interleave(n))`, with the index in a buffer",
-        when=lambda s: s.overload == "self_int" and len(s.shape()) == 4 and s["dim"] is not None and s.varies(),
-        precisions=SIXTEEN_BITS,
-        errors=(NotDelegated,),
+        when=lambda s: s.overload == "self_int" and s["dim"] is not None and s.varies(),
+        errors=(NotDelegated, LoweringError),
+        may=True,
     ),
     Entry(
         "repeat-new-dims",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_qnn.errors import LoweringError, NotDelegated
+from pytest_qnn.errors import LoweringError, NotDelegated, QuantizeError
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ ENTRIES = [
         "addmm-alpha-beta",
         "addmm",
         "with alpha or beta the result is noise: -7 dB",
-        "write `beta * c + alpha * (a @ b)`",
+        "write `torch.addmm(beta * c, alpha * a, b)`",
         when=lambda s: (s["alpha"], s["beta"]) != (1, 1),
         precisions=EIGHT_BITS,
     ),
@@ -146,10 +146,11 @@ ENTRIES = [
         "conv-bias-fp16a8w",
         "conv1d conv2d conv3d conv_transpose2d conv_transpose3d",
         "the bias is declared fp16 and stored as float32, so the program cannot be written",
-        "build it with `bias=False`, and add the bias after it: `conv(x) + bias.view(-1, 1, 1)`",
+        "use `precision='16a8w'`; a 1x1 conv2d also works with `bias=False`",
         when=lambda s: s["bias"] is not None and s.config.per_channel,
         precisions=("fp16a8w",),
         errors=(LoweringError,),
+        no_rewrite="without its bias, HTP refuses all but a 1x1 convolution at this precision",
     ),
     Entry(
         "conv-same-padding-even-kernel",
@@ -188,6 +189,16 @@ ENTRIES = [
         when=lambda s: min(s.each("dilation")) >= 12 and s.shape()[1] >= 1024,
         precisions=FP16,
         may=True,
+    ),
+    Entry(
+        "conv1d-padding-word",
+        "conv1d",
+        "with padding='same' or 'valid' it stays in float",
+        "give the padding as a number: `padding=1` for a kernel of 3",
+        when=lambda s: s.overload == "padding",
+        precisions=QUANTIZED,
+        errors=(QuantizeError,),
+        cause="the quantizer has no rule for this overload",
     ),
     Entry(
         "conv3d-few-bits",

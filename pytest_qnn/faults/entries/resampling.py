@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
+from pytest_qnn.faults.entry import FP16, QUANTIZED, SIXTEEN_BITS, Entry
 
 if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
@@ -88,7 +88,7 @@ ENTRIES = [
     Entry(
         "pad-before-global-pool",
         "adaptive_avg_pool2d",
-        "straight after a pad with zeros, the average is wrong: 9 dB",
+        "straight after a pad with zeros, the average is wrong, 9 to 18 dB, and at fp16 the emulator crashes",
         "pool before the pad, and scale: `F.adaptive_avg_pool2d(x, 1) * (h * w) / (padded_h * padded_w)`",
         when=lambda s: (
             s.shape_out[-2:] == (1, 1)
@@ -97,7 +97,7 @@ ENTRIES = [
             and not pad["value"]
             and min(pad["pad"]) >= 0
         ),
-        precisions=EIGHT_BITS,
+        errors=(OutputMismatch, ExecutionError),
         may=True,
         no_rewrite="it spans two ops, and a rewrite replaces one",
     ),

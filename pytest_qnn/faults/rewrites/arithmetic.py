@@ -41,11 +41,6 @@ def in_one_type(site: Site) -> Replacement:
     return lambda input, other: (input // other.to(input.dtype)).long()
 
 
-@rewrites("isinf")
-def beyond_the_range(site: Site) -> Replacement:
-    return lambda input: input.abs() > 65000
-
-
 @rewrites("log-of-small-values")
 def scaled_log(site: Site) -> Replacement:
     argument = _ARGUMENT_OF_THE_LOG.get(site.name, lambda x: x)

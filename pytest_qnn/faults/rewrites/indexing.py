@@ -12,11 +12,14 @@ from pytest_qnn.faults.site import Site
 
 
 @rewrites("cat-constant-after-convolution")
-def with_stored_constants(site: Site) -> Replacement:
-    stored = [None if node in site.scene.varying else site.scene.values[node].clone() for node in site["tensors"]]
-    return lambda tensors, dim: torch.cat(
-        [x if kept is None else kept for x, kept in zip(tensors, stored, strict=True)], dim
-    )
+def with_computed_constants(site: Site) -> Replacement:
+    fixed = [node not in site.scene.varying for node in site["tensors"]]
+
+    def join(tensors: list[Tensor], dim: int) -> Tensor:
+        zeros = tensors[fixed.index(False)].narrow(dim, 0, 1) * 0
+        return torch.cat([zeros + x if is_fixed else x for x, is_fixed in zip(tensors, fixed, strict=True)], dim)
+
+    return join
 
 
 @rewrites("copy-broadcast")
@@ -61,7 +64,7 @@ def cat(site: Site) -> Replacement:
     return lambda input, src, dim, start, end, **_: spliced(input, src, dim, start, end)
 
 
-@rewrites("repeat-interleave-16-bits")
+@rewrites("repeat-interleave")
 def by_index(site: Site) -> Replacement:
     index = torch.arange(site.shape()[site["dim"]]).repeat_interleave(site["repeats"])
     return lambda input, dim, **_: input.index_select(dim, index)

@@ -27,8 +27,8 @@ def _total(terms: Any) -> Any:
 
 
 @rewrites("addmm-alpha-beta")
-def spelled_out(site: Site) -> Replacement:
-    return lambda input, mat1, mat2, beta, alpha: input * beta + (mat1 @ mat2) * alpha
+def scaled_first(site: Site) -> Replacement:
+    return lambda input, mat1, mat2, beta, alpha: torch.addmm(input * beta, mat1 * alpha, mat2)
 
 
 @rewrites("attention-boolean-mask")
@@ -105,17 +105,14 @@ def narrow_linears(site: Site) -> Replacement:
     return lambda input, **_: torch.cat([F.linear(input, *each) for each in zip(weights, biases, strict=True)], -1)
 
 
-@rewrites("conv-bias-fp16a8w")
-def bias_apart(site: Site) -> Replacement:
-    bias = _per_channel(site, constant(site, "bias"))
-    return lambda **given: again(site, bias=None)(**given) + bias
-
-
-@rewrites("conv-same-padding-even-kernel")
+@rewrites("conv-same-padding-even-kernel", "conv1d-padding-word")
 def padded_first(site: Site) -> Replacement:
     totals = [d * (k - 1) for d, k in zip(site.each("dilation"), site.shape("weight")[2:], strict=True)]
     pad = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
     convolve = getattr(F, site.name)
+    if site["padding"] == "valid" or not any(total % 2 for total in totals):
+        numbers = [total // 2 * (site["padding"] == "same") for total in totals]
+        return lambda padding, **rest: convolve(padding=numbers, **rest)
     return lambda input, padding, **rest: convolve(F.pad(input, pad), **rest)
 
 

@@ -116,4 +116,4 @@ def test_rms_norm_with_rope(export_and_verify, qnn_precision):
 @pytest.mark.qnn_extended
 @pytest.mark.parametrize("qnn_precision", ["8a8w", "16a8w"])
 def test_lstm_with_workarounds(export_and_verify, qnn_precision):
-    verify(export_and_verify, nn.LSTM(WIDTH, 16, batch_first=True), lambda: (tokens(3),), workarounds=True)
+    assert export_and_verify(nn.LSTM(WIDTH, 16, batch_first=True), tokens(3), workarounds=True).workarounds

@@ -98,7 +98,7 @@ def test_silu(case):
     main=given(X, -1),
     dim0=given(X, 0),
     dim1=given(X, 1),
-    long_rows=given(randn(4, 100), -1),
+    long_rows=given(randn(4, 1000, scale=0.3), -1),
     rank1=given(randn(9), 0),
     rank5=given(randn(2, 1, 3, 5, 3), -2),
 )

@@ -44,7 +44,8 @@ def but(case, *inputs, **changes):
     **weights(CONV1D),
 )
 @fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
-@fault("padding_same_even", "conv-same-padding-even-kernel")
+@fault("padding_same_even", "conv-same-padding-even-kernel", precision="fp16")
+@fault("padding_same_even", "conv1d-padding-word")
 @needs_v73("per_channel", "16a2w")
 @needs_per_channel
 def test_conv1d(case):

@@ -2,8 +2,10 @@
 
 import torch.nn.functional as F
 
+from pytest_qnn import ExecutionError
 from tests.htp.cases import (
     IMAGE,
+    QUANTIZED,
     VOLUME,
     cases,
     fault,
@@ -27,7 +29,8 @@ def test_adaptive_avg_pool1d(case):
     to_one=given(randn(1, 16, 7, 7), 1),
     after_pad=given(uniform(0, 2, 1, 8, 8, 8)).of(lambda x: F.adaptive_avg_pool2d(F.pad(x, (1, 1, 1, 1)), 1)),
 )
-@fault("after_pad", "pad-before-global-pool")
+@fault("after_pad", "pad-before-global-pool", precision=QUANTIZED)
+@fault("after_pad", "pad-before-global-pool", precision="fp16", raises=ExecutionError)
 @refusal("overlapping_windows", "Height or Width is not suitable")
 def test_adaptive_avg_pool2d(case):
     case.verify(F.adaptive_avg_pool2d)

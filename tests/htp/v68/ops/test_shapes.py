@@ -3,9 +3,11 @@
 import torch
 import torch.nn.functional as F
 
+from pytest_qnn import LoweringError
 from tests.faulty import CatConstant
 from tests.htp.cases import (
     IMAGE,
+    QUANTIZED,
     X,
     bools,
     cases,
@@ -142,9 +144,10 @@ def test_repeat(case):
 
 
 @cases(main=given(randn(1, 3, 16, 64), 3, 1))
-@fault("main", "repeat-interleave-16-bits")
+@fault("main", "repeat-interleave", precision=QUANTIZED)
+@fault("main", "repeat-interleave", precision="fp16", raises=LoweringError)
 def test_repeat_interleave(case):
-    case.verify(torch.repeat_interleave)
+    case.verify(lambda x, repeats, dim: (x * 2).repeat_interleave(repeats, dim) + 1)
 
 
 @cases(main=given(X, (6, -1)), int64=given(indices(99, 4, 6), (3, 8)), to_rank5=given(X, (2, 3, 2, 2, 5)))
