@@ -9,13 +9,13 @@ INSTALLED := .venv/installed
 demo: $(INSTALLED)
 	$(BIN)/pytest --soc SM8750 -n 2 $(OPS)/test_activations.py $(OPS)/test_matrices.py
 
-# The project's own tests: everything but the op suite. ARGS go to pytest.
+# The project's own tests: everything but the backend's suite. ARGS go to pytest.
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist worksteal --ignore $(OPS) $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/htp $(ARGS)
 
-# Every op's main case, and whether the suite covers the backend.
+# Every op's main case, the backend's utilities and model blocks, and whether the suite covers the backend.
 suite: $(INSTALLED)
-	$(BIN)/pytest --soc SM8750 -n 2 $(OPS) $(ARGS)
+	$(BIN)/pytest --soc SM8750 -n 2 tests/htp $(ARGS)
 	$(BIN)/pytest-qnn coverage
 
 lint: $(INSTALLED)

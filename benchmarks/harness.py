@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -57,3 +58,18 @@ def properties(folder: Path, name: str, *arguments: object) -> dict[str, str]:
     time_tests(folder, *arguments)
     cases = ElementTree.parse(folder / "junit.xml").iter("testcase")
     return {c.attrib["name"]: p.attrib["value"] for c in cases for p in c.iter("property") if p.attrib["name"] == name}
+
+
+def proc_field(path: str, name: str) -> float:
+    found = re.search(rf"{name}:\s+([0-9]+)", Path(path).read_text())
+    return int(found[1]) / 2**20 if found else 0
+
+
+def gigabytes(pid: object) -> float:
+    """A process with its children, counting the pages that they share once."""
+    try:
+        own = proc_field(f"/proc/{pid}/smaps_rollup", "Pss")
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    except OSError:  # it has just ended
+        return 0
+    return own + sum(map(gigabytes, children))

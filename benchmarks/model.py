@@ -1,13 +1,17 @@
-"""ResNet-50 at 8a8w, beside the stock path, and what finding a fault in it costs: `python -m benchmarks.model`.
+"""ResNet-50 at 8a8w, beside the stock path, and what checking, inspecting and diagnosing it cost.
 
-It needs `.[models]`.
+Run `python -m benchmarks.model`. It needs `.[models]`.
 """
 
+import functools
+import os
 import sys
+import threading
 import time
 from typing import Any
 
 from benchmarks import harness
+from pytest_qnn.util.tables import table
 
 
 def resnet50() -> tuple[Any, tuple[Any, ...], list[tuple[Any, ...]]]:
@@ -25,11 +29,23 @@ def stock() -> None:
     lower_and_run(model, example, "SM8750", "8a8w", calibration)
 
 
-def plugin() -> None:
-    from pytest_qnn import export_and_verify
+def plugin(*, inspect: bool = False, **settings: Any) -> None:
+    """Prints the call's seconds, the CPU seconds of the process and its children, and their joint peak in GB."""
+    from pytest_qnn import Pipeline
 
-    model, example, calibration = resnet50()
-    export_and_verify(model, example, soc="SM8750", calibration=calibration, no_cache=True)
+    (model, example, calibration), pipeline, peaks = resnet50(), Pipeline("SM8750", no_cache=True, **settings), [0.0]
+
+    def watch() -> None:
+        while not time.sleep(0.5):
+            peaks.append(harness.gigabytes(os.getpid()))
+
+    threading.Thread(target=watch, daemon=True).start()
+    started, before = time.monotonic(), sum(os.times()[:4])
+    pipeline.inspect(model, example) if inspect else pipeline.export_and_verify(model, example, calibration=calibration)
+    seconds = time.monotonic() - started
+    pipeline.close()
+    time.sleep(1)  # a child's CPU time counts once it has been reaped
+    print(seconds, sum(os.times()[:4]) - before, max(peaks))
 
 
 def diagnosis() -> None:
@@ -70,12 +86,18 @@ def diagnosis() -> None:
 def main() -> None:
     with harness.scratch() as folder:
         harness.run(folder, "-c", "from tests.models import zoo; zoo.resnet50()")  # the download is not timed
-        runs = {path: harness.run(folder, "-m", "benchmarks.model", path) for path in ("stock", "plugin")}
-    for name, finished in runs.items():
-        print(f"{name}: {finished.seconds:.0f} s, largest process {finished.peak_gb:.1f} GB")
-    print(f"the plugin takes {runs['plugin'].seconds / runs['stock'].seconds:.2f} times the stock path's time")
+        whole, calls = {}, {}
+        for name in ("stock", "plugin", "outputs_only", "inspect"):
+            whole[name] = harness.run(folder, "-m", "benchmarks.model", name)
+            calls[name] = (folder / "log").read_text().split()[-3:]
+    ratio = whole["plugin"].seconds / whole["stock"].seconds
+    print(f"as a whole process, the plugin takes {ratio:.2f} times the stock path's time")
+    rows = [[name, *map(float, calls[name])] for name in ("plugin", "outputs_only", "inspect")]
+    print(*table(["", "seconds", "CPU seconds", "peak GB"], rows), sep="\n")
     diagnosis()
 
 
 if __name__ == "__main__":
-    {"stock": stock, "plugin": plugin, "diagnosis": diagnosis}[sys.argv[1]]() if sys.argv[1:] else main()
+    parts = {"stock": stock, "plugin": plugin, "diagnosis": diagnosis}
+    parts |= {name: functools.partial(plugin, **{name: True}) for name in ("outputs_only", "inspect")}
+    parts[sys.argv[1]]() if sys.argv[1:] else main()

@@ -1,7 +1,6 @@
 """Two workers, a long run and a large collection: `python -m benchmarks.scale [workers|memory|collection]`."""
 
 import os
-import re
 import sys
 import time
 from pathlib import Path
@@ -16,25 +15,10 @@ NAMES = list(workload.OPS)
 ROUNDS = 4
 
 
-def _field(path: str, name: str) -> float:
-    found = re.search(rf"{name}:\s+([0-9]+)", Path(path).read_text())
-    return int(found[1]) / 2**20 if found else 0
-
-
-def _gigabytes(pid: object) -> float:
-    """A process with its children, counting the pages that they share once."""
-    try:
-        own = _field(f"/proc/{pid}/smaps_rollup", "Pss")
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    except OSError:  # it has just ended
-        return 0
-    return own + sum(map(_gigabytes, children))
-
-
 @pytest.mark.parametrize("number", range(CASES))
 def test_case(export_and_verify: Any, record_property: Any, number: int) -> None:
     export_and_verify(*workload.make(NAMES[number % len(NAMES)]))
-    record_property("memory", f"{_field('/proc/self/status', 'RssAnon')} {_gigabytes(os.getpid())}")
+    record_property("memory", f"{harness.proc_field('/proc/self/status', 'RssAnon')} {harness.gigabytes(os.getpid())}")
 
 
 def _pytest_on(folder: Path, cases: int, *arguments: str) -> list[object]:

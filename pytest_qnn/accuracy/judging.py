@@ -207,7 +207,8 @@ def _causes(
 ) -> list[Cause]:
     """The likeliest first. A loss comes before the faults that follow it, since it hands them garbage."""
     tolerances, backend = expectation.tolerances, list(map(cause_of, faults))
-    losses = list(find_losses(trace, tolerances.quantization_rule().db)) if expectation.quantized else []
+    floor = tolerances.quantization_rule().db
+    losses = list(find_losses(trace, floor, outputs_fail=outputs_fail)) if expectation.quantized else []
     if tolerances.activation_bits is None:
         suspects = [cause.op for cause in backend] + (trace.ops if trace.is_one_op and outputs_fail else [])
         losses += filter(None, [ranges.beyond_fp16(trace, so_far, FP16_OP_DB if outputs_fail else FP16_HARMED_DB)])

@@ -24,12 +24,12 @@ _RESPONSE, _CLEAR_STEPS = 0.25, 2
 _FEWEST_VALUES = 8
 
 
-def find_losses(trace: Trace, floor: float) -> Iterator[Cause]:
-    """`floor` is the quantizer's, in dB."""
+def find_losses(trace: Trace, floor: float, *, outputs_fail: bool) -> Iterator[Cause]:
+    """`floor` is the quantizer's, in dB. If the outputs fail, the diagnosis tells where the input was lost."""
     yield from _dropped_writes(trace)
     yield from _overflowing_biases(trace, floor)
     yield from filter(None, [swamping_mask(trace, floor)])
-    yield from _ignored_inputs(trace)
+    yield from () if outputs_fail else _ignored_inputs(trace)
 
 
 def _dropped_writes(trace: Trace) -> Iterator[Cause]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -48,7 +47,7 @@ def plan(trace: Trace, apart: Collection[Node] = (), unread: Collection[Node] = 
     outputs = set(queries.outputs(trace.captured.graph))
     overwritten = queries.overwritten(trace.graph)
     # QNN cannot return one tensor twice, and the program returns these already: as an output, or as new state.
-    written = [node.args[1] for node in trace.captured.graph.graph.nodes if _writes_state(node)]
+    written = [node.all_input_nodes[-1] for node in trace.captured.graph.graph.nodes if _writes_state(node)]
     returned = {source for node in (*outputs, *written) for source in _same_values(trace, node)}
 
     def is_read(tap: Tap) -> bool:
@@ -56,7 +55,7 @@ def plan(trace: Trace, apart: Collection[Node] = (), unread: Collection[Node] = 
             return False
         if tap.origin in outputs:
             return True
-        if tap.origin in returned or _changes_nothing(trace, tap.origin):
+        if tap.origin in returned or _handed_on(trace, tap.origin):
             return False
         if trace.is_one_op or queries.is_reshape(tap.origin) or trace.values[tap.node].dim() > _HIGHEST_RANK:
             return False
@@ -127,19 +126,22 @@ def _writes_state(node: Node) -> bool:
     return node.target is torch.ops.aten.copy_.default and node.all_input_nodes[0].op == "get_attr"
 
 
-def _changes_nothing(trace: Trace, node: Node) -> bool:
-    """Such as a dropout, or a slice of everything. Lowering removes it."""
-    if not (queries.is_view(node) or queries.is_reshape(node) or _COPIES.match(queries.op_name(node.target))):
-        return False
-    result, source = trace.floats[node], trace.floats[node.all_input_nodes[0]]
-    return isinstance(source, torch.Tensor) and result.dtype == source.dtype and torch.equal(result, source)
+def _handed_on(trace: Trace, node: Node) -> Node | None:
+    """The input that an op returns as it is, as a dropout or a full slice does. Lowering removes such an op."""
+    moves = queries.is_view(node) or queries.is_reshape(node) or _COPIES.match(queries.op_name(node.target))
+    if not (moves and isinstance(result := trace.floats[node], torch.Tensor)):
+        return None
+    tensors = [each for each in node.all_input_nodes if isinstance(trace.floats[each], torch.Tensor)]
+    return next(
+        (x for x in tensors if trace.floats[x].dtype == result.dtype and torch.equal(trace.floats[x], result)), None
+    )
 
 
-def _same_values(trace: Trace, node: Any) -> Iterator[Node]:
+def _same_values(trace: Trace, node: Node) -> Iterator[Node]:
     """The node, and those that it only hands on or transposes."""
     yield node
-    if isinstance(trace.floats[node], torch.Tensor) and (queries.is_transpose(node) or _changes_nothing(trace, node)):
-        yield from _same_values(trace, node.all_input_nodes[0])
+    if source := node.all_input_nodes[0] if queries.is_transpose(node) else _handed_on(trace, node):
+        yield from _same_values(trace, source)
 
 
 def _since(last: Node, read: Collection[Node], varying: Collection[Node]) -> tuple[Node, ...]:

@@ -22,6 +22,8 @@ EXACT = Close()
 # Fewer values than this can all lie near zero by chance, so a call is judged beside the others, and with a margin.
 _FEW_VALUES = 16
 _MARGIN_DB, _MARGIN_FOR_FEW_DB = 6, 10
+# If the fake-quantized module gets this share of the integers wrong, the target has little to be right about.
+_MERGED_SHARE = 0.25
 
 
 class Allowance(Protocol):
@@ -165,7 +167,8 @@ def _unequal(output: Output, allowance: Allowance | None) -> Failure | None:
         return None
     if allowance and allowance.repeats(output.call, output.index, output.target):  # so no op is at fault
         return None if allowance.inexact(output.index) else Failure(output, "quantization", EXACT, output.overall)
-    if output.quantization and EXACT.offenders(output.backend).sum() < EXACT.offenders(output.quantization).sum():
+    merged = output.quantization is not None and EXACT.offenders(output.quantization).mean() > _MERGED_SHARE
+    if merged or EXACT.passes(output.backend):
         return Failure(output, "quantization", EXACT, output.overall)
     return Failure(output, "backend", EXACT, output.backend)
 

@@ -57,9 +57,9 @@ def cpu_culprits(error: NotDelegated, scene: Scene, trace: Trace | None) -> dict
     """The user's ops that stay on the CPU, wholly or in part, each with the compiler's reason."""
     graph, parts = scene.captured.graph, dict[Node, dict[str, str]]()
     nodes = {node.name: node for node in (trace.graph if trace else graph).graph.nodes}
-    for op, _, source in error.nodes:
+    for op, layer, source in error.nodes:
         found = suspects.users_op(nodes[source], graph, trace) if source in nodes else None
-        if found := found or _by_name(op, graph):
+        if found := found or _by_name(op, graph) or _largest_in(layer, scene):
             parts.setdefault(found, {})[op] = error.ops[op]
 
     def reason(op: Node) -> str:
@@ -126,6 +126,13 @@ def _suspect(
 def _by_name(edge_op: str, graph: GraphModule) -> Node | None:
     name = edge_op.split(".")[-2].strip("_").removesuffix("_copy")
     return next((node for node in graph.graph.nodes if queries.is_op(node) and name in str(node.target)), None)
+
+
+def _largest_in(layer: str, scene: Scene) -> Node | None:
+    """For an op that a pass made and left no trace of: the layer's op with the most operands, such as an LSTM."""
+    ops = [op for op in sorted(scene.varying) if queries.is_op(op)]
+    inside = [op for op in ops if queries.module_path(op) in (layer, queries.users_path(layer))]
+    return max(inside or ops, key=lambda op: len(op.all_input_nodes), default=None)
 
 
 def _not_delegated(error: NotDelegated, culprits: list[Culprit]) -> str:

@@ -26,7 +26,9 @@ def as_tensors(batch: Any) -> Any:
 def inputs_among(batch: Any, example: Tensors, keywords: Sequence[str], *, extras: bool) -> Tensors | None:
     """The batch's tensors that are the module's inputs, if that is beyond doubt. `extras` lets it hold labels too."""
     if isinstance(batch, Mapping) and keywords and all(isinstance(batch.get(name), torch.Tensor) for name in keywords):
-        return tuple(batch[name] for name in keywords) if extras or len(batch) == len(keywords) else None
+        named = tuple(batch[name] for name in keywords)
+        fits = all(_is_like(x, like) or _is_like(x[None], like) for x, like in zip(named, example, strict=True))
+        return named if fits and (extras or len(batch) == len(keywords)) else None
     tensors = [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
     if not extras:
         return None

@@ -75,7 +75,7 @@ class Inquiry:
         return self._deadline[0]
 
     def _tools(self, variants: Variants | None) -> Tools | None:
-        if not (self.verify and self.retry):
+        if not (self.verify and self.retry) or self.scene.options.get("saver"):  # a trial would overwrite its record
             return None
 
         def capped(trial: Callable[..., object]) -> Callable[..., object]:

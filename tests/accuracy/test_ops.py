@@ -9,7 +9,14 @@ from torch import nn
 
 from benchmarks.networks import Op
 from pytest_qnn import LoweringError, NotDelegated, OutputMismatch, QuantizeError, Sqnr
+from pytest_qnn.accuracy.defaults import Tolerances
+from pytest_qnn.accuracy.judging import Inside, judge
+from pytest_qnn.accuracy.taps import with_outputs
+from pytest_qnn.accuracy.trace import Trace
+from pytest_qnn.accuracy.verdict import Expectation
 from pytest_qnn.cli import main
+from pytest_qnn.graph.capture import Captured, capture, run_graph
+from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.pipeline.session import Session
 from pytest_qnn.targets.emulator import Emulator
 from tests.helpers import Counter, on_sm8750_emulator
@@ -149,8 +156,8 @@ def test_writes_in_place_and_state_are_followed(export_and_verify):
     assert result.notes == ()
 
 
-def test_ops_on_state_alone_are_checked_and_one_that_only_feeds_state_is_not_shown_so(export_and_verify):
-    state, cache = torch.rand(2, 4), torch.zeros(2, 4)
+def test_ops_on_state_alone_are_read_and_one_that_only_feeds_state_is_not_shown_as_checked():
+    state, cache, signature = torch.rand(2, 4), torch.zeros(2, 4), Signature(torch.rand(2, 4))
 
     def step(x):
         hidden = x + state.exp().sqrt()
@@ -158,10 +165,13 @@ def test_ops_on_state_alone_are_checked_and_one_that_only_feeds_state_is_not_sho
         cache.copy_(x.tanh())
         return hidden * state
 
-    result = export_and_verify(step, torch.rand(2, 4), precision="fp16")
-    checked = {layer.op.split(".")[1]: layer.checked for layer in result.layers}
-    assert (checked["exp"], checked["sigmoid"], checked["tanh"]) == (True, True, False)
-    assert "aten.tanh.default" in result.notes[0]
+    calls, graph = [signature.example], capture(step, signature)[0]
+    outputs, trace = run_graph(graph, calls), Trace.of(Captured(step, signature, None, calls, graph, ()), graph)
+    inside = Inside(trace, lambda nodes, _: run_graph(with_outputs(graph, nodes), calls))  # the CPU stands in
+    verdict = judge(Expectation(outputs, None, [], Tolerances(None, None, 6)), outputs, inside)
+    checked = {layer.op.split(".")[1]: layer.checked for layer in verdict.layers}
+    assert (checked["exp"], checked["sigmoid"], checked["tanh"], verdict.ops_checked) == (True, True, False, False)
+    assert "aten.tanh.default" in verdict.notes[0]
 
 
 def test_transposes_and_identities_do_not_upset_the_reading(export_and_verify):
@@ -184,14 +194,18 @@ def test_the_staged_methods_check_each_op_or_say_that_they_do_not(qnn_pipeline):
     assert "only the outputs" in qnn_pipeline.verify(program, model, x, quantized=other).notes[0]
 
 
-def test_allow_cpu_and_allow_float_take_layer_paths(export_and_verify):
-    model = nn.Sequential(Op(lambda x: F.relu6(F.relu6(x))), nn.Sequential(nn.Linear(8, 8), Op(lambda x: x.softmax(0))))
-    x = torch.randn(2, 3, 8) * 3
+def test_allow_float_takes_layer_paths(export_and_verify):
+    model, x = nn.Sequential(nn.Sequential(Op(F.relu6)), nn.Identity()), torch.randn(2, 8) * 3
     with pytest.raises(QuantizeError, match="relu6"):
-        export_and_verify(model, x, allow_float="1.0", allow_cpu="1.1")
+        export_and_verify(model, x, allow_float="1")
+    assert export_and_verify(model, x, allow_float="0").program.achieved_precision == "fp16"
+
+
+def test_allow_cpu_takes_layer_paths(export_and_verify):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Sequential(Op(lambda x: x.softmax(0)))), torch.randn(2, 3, 8)
     with pytest.raises(NotDelegated, match="softmax"):
-        export_and_verify(model, x, allow_float="0", allow_cpu="1.0")
-    assert export_and_verify(model, x, allow_float="0", allow_cpu="1").cpu_ops == ("aten._softmax.default",)
+        export_and_verify(model, x, allow_cpu="0", no_diagnosis=True)
+    assert export_and_verify(model, x, allow_cpu="1").cpu_ops == ("aten._softmax.default",)
 
 
 def test_the_summary_and_a_replay_tell_what_was_checked(project, run_pytest, capsys):

@@ -92,7 +92,7 @@ def test_a_failing_search_does_not_hide_the_mismatch(export_and_verify, monkeypa
     monkeypatch.setattr("pytest_qnn.pipeline.inquiry._TIMES_THE_TEST", 0)
     mismatch = mismatch_of(export_and_verify, *network("pad", "end"), no_cache=True)
     assert mismatch.culprit is None
-    assert "is wrong. blame: backend" in mismatch.message and "it ran out of time" in mismatch.message
+    assert "is wrong. blame: backend" in mismatch.message and "not found in time" in mismatch.message
 
 
 def test_it_reads_the_ops_of_a_test_that_checks_only_outputs(export_and_verify):

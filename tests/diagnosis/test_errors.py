@@ -103,7 +103,9 @@ def test_cpu_ops_are_the_users_and_are_reported_before_compiling(export_and_veri
     def network(x):
         return (x * 2).repeat_interleave(3, 1) + 1
 
-    error = raised(NotDelegated, export_and_verify, network, torch.randn(1, 3, 16, 64), precision="16a8w")
+    error = raised(
+        NotDelegated, export_and_verify, network, torch.randn(1, 3, 16, 64), precision="16a8w", no_cache=True
+    )
     assert (
         "1 op did not reach HTP:\n  aten.repeat_interleave.self_int at tests/diagnosis/test_errors.py:" in error.message
     )

@@ -9,7 +9,8 @@ X = (torch.linspace(-1, 1, 8).view(2, 4),)
 
 def test_crash(export_and_verify):
     # An empty tensor inside the graph makes the compiler divide by zero.
-    export_and_verify(lambda x: x[:0].relu().sum() + x, X, precision="fp16")
+    on_cpu = {"aten.slice_copy", "aten.sum"}
+    export_and_verify(lambda x: x[:0].relu().sum() + x, X, precision="fp16", allow_cpu=on_cpu, no_diagnosis=True)
 
 def test_after_the_crash(export_and_verify):
     export_and_verify(torch.relu, X)

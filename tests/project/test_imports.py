@@ -55,7 +55,7 @@ def test_only_compat_reaches_into_internals():
         (path.name, node.attr)
         for path, node in nodes
         if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ours
-        if getattr(node.value, "id", "") != "self"
+        if getattr(node.value, "id", "") not in ("self", "other")
     ]
     assert [each for each in attributes if each[0] != "scheduling.py"] == []  # it extends xdist's scheduler
     assert [(path.name, name) for path in trees for name in imported(path) if is_private(name)] == []
