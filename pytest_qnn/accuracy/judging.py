@@ -90,6 +90,10 @@ def judge(expectation: Expectation, outputs: Sequence[Tensors], inside: Inside |
 
     so_far = _so_far(trace, report, outputs[worst])
     found = _causes(expectation, trace, faults, so_far, outputs_fail=bool(failures))
+    notes += _listed(
+        trace, [cause for cause in found if cause.harmless], "it costs the outputs less than rounding does"
+    )
+    found = [cause for cause in found if not cause.harmless]
     causes = [cause for cause in found if not allowed.covers_node(cause.op)]
     accepted = [*map(cause_of, excused), *(cause for cause in found if cause not in causes)]
     notes += tied + _listed(trace, accepted, "allow_inexact accepts it")

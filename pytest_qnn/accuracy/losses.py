@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -12,13 +13,15 @@ from pytest_qnn.accuracy.difference import pool, sqnr_db
 from pytest_qnn.accuracy.ranges import swamping_mask
 from pytest_qnn.accuracy.references import step_of
 from pytest_qnn.accuracy.taps import is_clamp
-from pytest_qnn.accuracy.trace import Cause, Tap, Trace
+from pytest_qnn.accuracy.trace import Cause, Tap, Trace, evaluate
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import ORIGIN, run_graph
 from pytest_qnn.graph.copies import copy_graph
 
 _INT32_END = 2**31 - 256
 _LOST_DB = 3
+# A trained network has dead channels. Losing them is harmless if it adds less error than rounding does anyway.
+_HARMLESS_DB = 3
 # A program responds if it moves by this share of what the float module moves, which must be this many steps.
 _RESPONSE, _CLEAR_STEPS = 0.25, 2
 _FEWEST_VALUES = 8
@@ -51,23 +54,45 @@ def _matters(graph: GraphModule, origin: str, trace: Trace) -> bool:
     return not all(map(torch.equal, run_graph(graph, trace.calls)[-1], run_graph(without, trace.calls)[-1]))
 
 
+class _Overflow(NamedTuple):
+    tap: Tap
+    op: Node  # in the quantized graph
+    axis: int
+    channels: list[int]
+
+
 def _overflowing_biases(trace: Trace, floor: float) -> Iterator[Cause]:
     """A bias is stored in steps of the input's scale times the weight's, which is tiny for a faint channel."""
+    found = []
     for tap in trace.taps:
         for op in [part for part in tap.parts if queries.op_name(part.target).startswith(queries.WEIGHTED)]:
             bias = queries.arguments(op).get("bias")
-            if not (isinstance(bias, Node) and queries.is_dequantize(bias)):
-                continue
-            full = (trace.values[bias.all_input_nodes[0]].double().abs() >= _INT32_END).flatten().nonzero().flatten()
-            axis = -1 if "linear" in queries.op_name(op.target) else 1 - trace.values[op.all_input_nodes[-2]].dim()
-            if lost := [
-                int(channel) for channel in full if _is_lost(trace, _after_clamp(trace, tap), axis, channel, floor)
-            ]:
-                listed = ", ".join(map(str, lost[:4])) + (f" and {len(lost) - 4} more" if lost[4:] else "")
-                reason = (
-                    f"the bias of channel {listed} overflows int32, as its step is so small, and the channel is lost"
-                )
-                yield Cause(tap.op, "quantization", reason)
+            if isinstance(bias, Node) and queries.is_dequantize(bias):
+                full = (trace.values[bias.all_input_nodes[0]].double().abs() >= _INT32_END).flatten().nonzero()
+                axis = -1 if "linear" in queries.op_name(op.target) else 1 - trace.values[op.all_input_nodes[-2]].dim()
+                lost = [int(each) for each in full if _is_lost(trace, _after_clamp(trace, tap), axis, each, floor)]
+                found += [_Overflow(tap, op, axis, lost)] if lost else []
+    harmless = bool(found) and _cost_db(trace, found) < _HARMLESS_DB
+    for tap, _, _, lost in found:
+        listed = ", ".join(map(str, lost[:4])) + (f" and {len(lost) - 4} more" if lost[4:] else "")
+        reason = f"the bias of channel {listed} overflows int32, as its step is so small, and the channel is lost"
+        yield Cause(tap.op, "quantization", reason, harmless)
+
+
+def _cost_db(trace: Trace, overflows: list[_Overflow]) -> float:
+    """How much nearer to float the last float results would be, had these channels kept their values."""
+    by_op = {each.op: each for each in overflows if trace.values[each.op].shape == trace.floats[each.tap.origin].shape}
+
+    def mend(_: int, node: Node, value: Any) -> Any:
+        if (lost := by_op.get(node)) is None:
+            return value
+        index = torch.tensor(lost.channels)
+        return value.index_copy(lost.axis, index, trace.floats[lost.tap.origin].index_select(lost.axis, index))
+
+    floats = [tap for tap in trace.taps if trace.floats[tap.origin].is_floating_point()]
+    last = [tap for tap in floats if tap.origin in queries.outputs(trace.captured.graph)] or floats[-1:]
+    mended = evaluate(trace.graph, trace.calls, mend, {tap.node for tap in last})[-1]
+    return max(sqnr_db(mended[tap.node], trace.floats[tap.origin]) - trace.quantization_db[tap] for tap in last)
 
 
 def _after_clamp(trace: Trace, tap: Tap) -> Tap:

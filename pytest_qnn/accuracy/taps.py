@@ -19,6 +19,7 @@ from pytest_qnn.graph import queries
 _HIGHEST_RANK = 5
 _CLAMPS = re.compile(r"aten\.(clamp|clamp_min|hardtanh|relu|relu6)_?\.")
 _COPIES = re.compile(r"aten\.(cat|copy|expand_copy|pad|repeat|slice_copy)_?\.")
+_TAKES_A_SHAPE = re.compile(r"aten\.((empty|full|ones|zeros)_like|new_(empty|full|ones|zeros)|fill_?\.Scalar)")
 _CURVES = re.compile(r"aten\.(elu|gelu|hardsigmoid|hardswish|leaky_relu|sigmoid|silu|tanh)_?\.")
 _PRODUCTS = re.compile(r"aten\.(addmm|bmm|conv[123]d|conv_transpose[123]d|convolution|linear|matmul|mm)\.")
 
@@ -50,12 +51,14 @@ def plan(trace: Trace, apart: Collection[Node] = (), unread: Collection[Node] = 
     written = [node.all_input_nodes[-1] for node in trace.captured.graph.graph.nodes if _writes_state(node)]
     returned = {source for node in (*outputs, *written) for source in _same_values(trace, node)}
 
+    from_values = _computed_from_values(trace.captured.graph)
+
     def is_read(tap: Tap) -> bool:
         if tap.node in overwritten and queries.is_view(tap.node):  # a copy in its place would not pass a write on
             return False
         if tap.origin in outputs:
             return True
-        if tap.origin in returned or _handed_on(trace, tap.origin):
+        if tap.origin in returned or tap.origin not in from_values or _handed_on(trace, tap.origin):
             return False
         if trace.is_one_op or queries.is_reshape(tap.origin) or trace.values[tap.node].dim() > _HIGHEST_RANK:
             return False
@@ -120,6 +123,16 @@ def _fuses_with_the_next(tap: Tap) -> bool:
                 return is_product(tap.op) or queries.op_name(tap.op.target).startswith(("aten.add.", "aten.add_."))
             return is_curve(node) and is_product(tap.op) and not queries.is_dequantize(tap.node)
     return False
+
+
+def _computed_from_values(module: GraphModule) -> set[Node]:
+    """`zeros_like(x)` takes only a shape, so lowering makes it a constant, which QNN cannot return."""
+    found = queries.mutated_roots(module)
+    for node in module.graph.nodes:
+        takes_values = not _TAKES_A_SHAPE.match(queries.op_name(node.target))
+        if node.op == "placeholder" or (takes_values and not found.isdisjoint(node.all_input_nodes)):
+            found.add(node)
+    return found
 
 
 def _writes_state(node: Node) -> bool:

@@ -48,6 +48,7 @@ class Cause(NamedTuple):
     op: Node  # in the user's graph
     blame: Blame
     reason: str
+    harmless: bool = False  # it is worth a note, and no failure
 
 
 @dataclass(frozen=True)

@@ -70,3 +70,11 @@ def test_a_mask_that_takes_the_whole_range_and_does_no_harm_at_fp16(export_and_v
         export_and_verify(lambda s, keep: s.masked_fill(keep == 0, -1e9).softmax(-1), inputs, precision="fp16").notes
         == ()
     )
+
+
+def test_a_lost_channel_that_costs_less_than_rounding_is_a_note(export_and_verify):
+    model = nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4))
+    model[0].weight.data[7] *= 1e-4
+    model[0].bias.data[7] = 0.5
+    model[1].weight.data[:, 7] *= 1e-3
+    assert "the bias of channel 7" in export_and_verify(model, torch.rand(4, 16), precision="16a8w").notes[0]

@@ -178,7 +178,7 @@ def test_transposes_and_identities_do_not_upset_the_reading(export_and_verify):
     conv = nn.Conv2d(4, 4, 1)
 
     def network(x):
-        return F.dropout(conv(x.tanh().mT.mT).permute(0, 2, 3, 1), training=False).contiguous()
+        return F.dropout(conv(x.tanh().mT.mT + torch.ones_like(x) * 2).permute(0, 2, 3, 1), training=False).contiguous()
 
     assert export_and_verify(network, torch.randn(1, 4, 4, 4), precision="fp16").notes == ()
 

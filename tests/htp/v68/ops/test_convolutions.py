@@ -43,7 +43,7 @@ def but(case, *inputs, **changes):
     stride=but(CONV1D, stride=2, padding=1),
     **weights(CONV1D),
 )
-@fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
+@fault("per_channel", "conv-fp16a8w")
 @fault("padding_same_even", "conv-same-padding-even-kernel", precision="fp16")
 @fault("padding_same_even", "conv1d-padding-word")
 @needs_v73("per_channel", "16a2w")
@@ -70,7 +70,7 @@ def test_conv1d(case):
     without_bias=but(CONV2D, kernel_size=1, bias=False).at("fp16a8w"),
     **weights(CONV2D),
 )
-@fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
+@fault("per_channel", "conv-fp16a8w")
 @fault("faint_channel", "bias-beyond-int32")
 @fault("padding_same_even", "conv-same-padding-even-kernel")
 @fault("wide_dilation", "conv-wide-dilation")
@@ -81,7 +81,7 @@ def test_conv2d(case):
 
 
 @cases(main=CONV3D, stride=but(CONV3D, stride=(1, 2, 2), padding=1), **weights(CONV3D))
-@fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
+@fault("per_channel", "conv-fp16a8w")
 @fault("per_channel per_tensor", "conv3d-few-bits", precision=("8a4w", "16a4w"), match="could not build")
 @fault("per_channel", "conv3d-few-bits", precision="16a2w", match="could not build")
 @needs_per_channel
@@ -106,7 +106,7 @@ def test_conv_transpose1d(case):
     stride=but(CONV2D, stride=2, padding=1, output_padding=1),
     **weights(CONV2D),
 )
-@fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
+@fault("per_channel", "conv-fp16a8w")
 @fault("groups", "conv-transpose-groups")
 @needs_per_channel
 def test_conv_transpose2d(case):
@@ -114,7 +114,7 @@ def test_conv_transpose2d(case):
 
 
 @cases(main=CONV3D, stride=but(CONV3D, stride=2, padding=1), **weights(CONV3D))
-@fault("per_channel", "conv-bias-fp16a8w", match="Tensor spec has buffer")
+@fault("per_channel", "conv-fp16a8w")
 @fault("per_channel per_tensor", "conv-transpose3d-few-bits", precision=("8a4w", "16a4w"), match="could not build")
 @fault("per_channel", "conv-transpose3d-few-bits", precision="16a2w", match="could not build")
 @needs_per_channel
