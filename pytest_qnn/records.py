@@ -141,7 +141,7 @@ class Inspection:
             f"{f.standing}{', if the data triggers it' * f.may}: {f}: {f.symptom}\n  work-around: {f.workaround}"
             for f in self.faults
         ]
-        lines += [f"stays on the CPU: {op.place}: {op.reason}" for op in self.cpu_ops]
+        lines += [f"stays on the CPU: {op.place}\n  {op.reason}" for op in self.cpu_ops]
         lines += [f"{type(error).__name__}: {error.message}" for error in self.errors]
         return "\n".join(lines) or "no known fault, and every op reaches HTP; nothing was compiled or run"
 

@@ -63,8 +63,7 @@ def cpu_culprits(error: NotDelegated, scene: Scene, trace: Trace | None) -> dict
             parts.setdefault(found, {})[op] = error.ops[op]
 
     def reason(op: Node) -> str:
-        own = queries.op_name(op.target)
-        return "; ".join(text if part == own else f"as {part}: {text}" for part, text in parts[op].items())
+        return "; ".join(f"{part}: {text}" for part, text in parts[op].items())
 
     return {op: culprit_at(op, scene.captured.model, reason(op)) for op in sorted(parts)}
 
@@ -79,6 +78,12 @@ def _explain(error: QnnError, scene: Scene, trace: Trace | None, tools: Tools | 
         error.message = _not_delegated(error, list(on_cpu.values())) + _allow_cpu(error, scene, trace, [*on_cpu], tools)
     else:
         op, reason = _suspect(error, scene, trace, fitting, tools)
+        if op and (maker := _faulty_constant(op, scene, fitting)):
+            before, op = error.culprit, maker
+            error.culprit = culprit_at(op, scene.captured.model, "it makes a constant for the op that comes out wrong")
+            error.message = (
+                error.message.replace(culprit_lines(before), culprit_lines(error.culprit)) if before else error.message
+            )
         if op and not error.culprit:
             error.culprit = culprit_at(op, scene.captured.model, reason)
             error.message += culprit_lines(error.culprit) if tools or not isinstance(error, OutputMismatch) else ""
@@ -123,6 +128,12 @@ def _suspect(
     return op, "the graph up to the op before does not fail in this way, and with this op it does"
 
 
+def _faulty_constant(op: Node, scene: Scene, fitting: list[Match]) -> Node | None:
+    """A constant's own result is never read, so its error shows in the op that uses it."""
+    constants = {node for each in op.all_input_nodes if each not in scene.varying for node in queries.ancestors(each)}
+    return next((match.site.node for match in fitting if match.site.node in constants and not match.entry.may), None)
+
+
 def _by_name(edge_op: str, graph: GraphModule) -> Node | None:
     name = edge_op.split(".")[-2].strip("_").removesuffix("_copy")
     return next((node for node in graph.graph.nodes if queries.is_op(node) and name in str(node.target)), None)
@@ -136,7 +147,7 @@ def _largest_in(layer: str, scene: Scene) -> Node | None:
 
 
 def _not_delegated(error: NotDelegated, culprits: list[Culprit]) -> str:
-    listed = [f"\n  {each.place}: {each.reason}" for each in culprits[:_OPS_LISTED]]
+    listed = [f"\n  {each.place}\n    {each.reason}" for each in culprits[:_OPS_LISTED]]
     more = f"\n  and {len(culprits) - _OPS_LISTED} more; qnn_pipeline.inspect lists all" * (len(culprits) > _OPS_LISTED)
     return f"{plural(len(culprits), 'op')} did not reach HTP:{''.join(listed)}{more}" + (
         f"\n{error.advice}" if error.advice else ""

@@ -218,11 +218,11 @@ ENTRIES = [
     Entry(
         "hadamard-8-bits",
         "linear",
-        "a Hadamard weight is replaced by a transform that HTP has only at 16 bits, and the program cannot be written",
+        "a Hadamard weight is replaced by a transform that HTP has only at 16 bits",
         "use `precision='16a8w'`, or hide the matrix: `F.linear(x, weight.flip(0)).flip(-1)`",
         when=_is_hadamard,
         precisions=EIGHT_BITS,
-        errors=(LoweringError,),
+        errors=(NotDelegated, LoweringError),
     ),
     Entry(
         "instance-norm-running-statistics",

@@ -70,7 +70,7 @@ def test_einsum(case):
 
 
 @cases(main=randn(4, 16))
-@fault("main", "hadamard-8-bits", match="Missing out variants")
+@fault("main", "hadamard-8-bits")
 def test_hadamard(case):
     case.verify(Hadamard)
 
