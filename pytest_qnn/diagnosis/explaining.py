@@ -122,7 +122,7 @@ def _suspect(
     if sure := [match for match in fitting if not match.entry.may]:
         return sure[0].site.node, "it has a fault that ends in this error"
     if not (trace and tools and tools.attempt) or not isinstance(error, LoweringError | ExecutionError):
-        return None, ""
+        return (fitting[0].site.node, "it may have a fault that ends in this error") if fitting else (None, "")
     attempt, runs = tools.attempt, isinstance(error, ExecutionError)
     op = suspects.by_bisection(trace, error, lambda part: attempt(part, runs))
     return op, "the graph up to the op before does not fail in this way, and with this op it does"
