@@ -60,7 +60,7 @@ def plan(trace: Trace, apart: Collection[Node] = (), unread: Collection[Node] = 
             return True
         if tap.origin in returned or tap.origin not in from_values or _handed_on(trace, tap.origin):
             return False
-        if trace.is_one_op or queries.is_reshape(tap.origin) or trace.values[tap.node].dim() > _HIGHEST_RANK:
+        if trace.is_one_op or queries.is_reshape(tap.origin) or not _can_be_returned(trace.values[tap.node]):
             return False
         return tap.op in apart or not (queries.is_transpose(tap.op) or _fuses_with_the_next(tap))
 
@@ -123,6 +123,10 @@ def _fuses_with_the_next(tap: Tap) -> bool:
                 return is_product(tap.op) or queries.op_name(tap.op.target).startswith(("aten.add.", "aten.add_."))
             return is_curve(node) and is_product(tap.op) and not queries.is_dequantize(tap.node)
     return False
+
+
+def _can_be_returned(result: torch.Tensor) -> bool:
+    return result.dim() <= _HIGHEST_RANK and not result.is_complex()
 
 
 def _computed_from_values(module: GraphModule) -> set[Node]:

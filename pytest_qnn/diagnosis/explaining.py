@@ -110,7 +110,14 @@ def _suspect(
         return error.suspect if own else suspects.users_op(error.suspect, graph, trace), ""
     nodes = {node.name: node for node in (trace.graph if trace else graph).graph.nodes}
     if error.suspect in nodes and (op := suspects.users_op(nodes[error.suspect], graph, trace)):
-        return op, "the exception came while this op was being lowered"
+        fed = [
+            match.site.node for match in fitting if op not in scene.varying and op in match.site.node.all_input_nodes
+        ]
+        return (
+            (fed[0], "the exception came while its constant was being lowered")
+            if fed
+            else (op, "the exception came while this op was being lowered")
+        )
     if any(not match.entry.ops for match in fitting):  # an option is at fault
         return None, ""
     ops = [op for op in sorted(queries.input_dependent(graph)) if queries.is_op(op)]

@@ -88,7 +88,7 @@ ENTRIES = [
     Entry(
         "pad-before-global-pool",
         "adaptive_avg_pool2d",
-        "straight after a pad with zeros, the average is wrong, 9 to 18 dB, and at fp16 the emulator crashes",
+        "straight after a pad with zeros, the average is wrong, 9 to 18 dB, and at fp16 it is garbage or a crash",
         "pool before the pad, and scale: `F.adaptive_avg_pool2d(x, 1) * (h * w) / (padded_h * padded_w)`",
         when=lambda s: (
             s.shape_out[-2:] == (1, 1)

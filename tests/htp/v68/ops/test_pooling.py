@@ -2,7 +2,6 @@
 
 import torch.nn.functional as F
 
-from pytest_qnn import ExecutionError
 from tests.htp.cases import (
     IMAGE,
     QUANTIZED,
@@ -27,10 +26,12 @@ def test_adaptive_avg_pool1d(case):
     main=given(IMAGE, (2, 4)),
     overlapping_windows=given(IMAGE, 3),
     to_one=given(randn(1, 16, 7, 7), 1),
-    after_pad=given(uniform(0, 2, 1, 8, 8, 8)).of(lambda x: F.adaptive_avg_pool2d(F.pad(x, (1, 1, 1, 1)), 1)),
+    # At fp16 it reads wild memory, and ends differently from run to run.
+    after_pad=given(uniform(0, 2, 1, 8, 8, 8))
+    .of(lambda x: F.adaptive_avg_pool2d(F.pad(x, (1, 1, 1, 1)), 1))
+    .at(*QUANTIZED),
 )
-@fault("after_pad", "pad-before-global-pool", precision=QUANTIZED)
-@fault("after_pad", "pad-before-global-pool", precision="fp16", raises=ExecutionError)
+@fault("after_pad", "pad-before-global-pool")
 @refusal("overlapping_windows", "Height or Width is not suitable")
 def test_adaptive_avg_pool2d(case):
     case.verify(F.adaptive_avg_pool2d)
