@@ -71,11 +71,8 @@ PAIRS = {
         lambda: nn.BatchNorm2d(WIDTH, track_running_stats=False),
         lambda: Op(scale_and_shift, varied(nn.BatchNorm2d(WIDTH))),
     ),
-    "bicubic": ops(
-        "upsample_bicubic2d",
-        "16a8w",
-        lambda x: F.interpolate(x - 1, scale_factor=2, mode="bicubic"),
-        lambda x: F.interpolate(x - 1, scale_factor=2, mode="bilinear"),
+    "batch_norm_eps": ops(
+        "batch_norm", "fp16", lambda x, n: n(x), scale_and_shift, lambda: varied(nn.BatchNorm2d(WIDTH, eps=0.5))
     ),
     "bilinear": ops(
         "upsample_bilinear2d",
@@ -87,7 +84,8 @@ PAIRS = {
         "avg_pool2d", "fp16", lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), lambda x: F.avg_pool2d(x, 3, 2, 1)
     ),
     "crop": ops("pad", "8a8w", lambda x: F.pad(x, (-1, -1, -1, -1)), lambda x: x[..., 1:-1, 1:-1]),
-    "cumsum": ops("cumsum", "8a8w", lambda x: (x - 1).cumsum(1), lambda x: (x - 1).cumsum(-1)),
+    # Beside a convolution, the channels are the last dim.
+    "cumsum": ops("cumsum", "8a8w", lambda x: (x - 1).cumsum(-1), lambda x: (x - 1).cumsum(1)),
     "group_norm": ops(
         "group_norm",
         "fp16",

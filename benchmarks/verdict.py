@@ -19,16 +19,20 @@ from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.util.tables import table
 
 
+def named(error: QnnError) -> list[str] | None:
+    return error.culprit and [error.culprit.op.split(".")[1], error.culprit.module.partition(".")[0]]
+
+
 def judged(export_and_verify: Any, *case: Any, **options: Any) -> dict[str, Any]:
     try:
         result, culprit, message = export_and_verify(*case, **options), None, ""
     except OutputMismatch as error:
         result, message = error.result, error.message
-        culprit = error.culprit and [error.culprit.op.split(".")[1], error.culprit.module.partition(".")[0]]
+        culprit = named(error)
     except UnsupportedPrecision:
         raise
     except QnnError as error:
-        return {"message": error.message, "culprit": None, "ops": [], "precision": error.precision}
+        return {"message": error.message, "culprit": named(error), "ops": [], "precision": error.precision}
     message = message or next((note for note in result.notes if "only the outputs" in note), "")
     ops = [[layer.sqnr_db, layer.op, bool(layer.error)] for layer in result.layers if layer.sqnr_db is not None]
     return {"message": message, "culprit": culprit, "ops": ops, "precision": result.precision}

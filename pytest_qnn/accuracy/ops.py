@@ -25,6 +25,7 @@ Reader = Callable[[Sequence[Node], Sequence[int]], list[Tensors]]
 _SUMS = re.compile(r"aten\.(add|(adaptive_)?avg_pool[123]d|batch_norm|cumsum|einsum|mean|r?sub|sum)_?\.")
 # Six fp16 roundings are 50 dB below a value.
 _ROUNDINGS_IN_A_SUM = 6
+_MOST_TERMS = 16  # the error of a longer running sum is no longer small
 
 
 class Unreadable(Exception):
@@ -155,11 +156,19 @@ def _rule(group: Group) -> Rounding:
     return op_rule(
         _activation_bits(group.nodes),
         min(map(queries.quantized_bits, weights), default=None),
-        parts=sum(not (is_clamp(op) or queries.is_transpose(op)) for op in ops),
+        parts=sum(map(_roundings, ops)),
         blockwise=any("dequantize_affine" in queries.op_name(node.target) for node in weights),
         fused_curve=is_curve(group.op) and any(map(is_product, group.ops)),
         softmax=queries.op_name(group.op.target).startswith("aten.softmax"),
     )
+
+
+def _roundings(op: Node) -> int:
+    """HTP rounds each term of a quantized running sum to the result's step."""
+    if queries.op_name(op.target).startswith("aten.cumsum.") and any(map(queries.is_quantize, op.users)):
+        sizes = [value.shape[queries.arguments(op)["dim"]] for value in queries.values(op) if value.dim()]
+        return min([_MOST_TERMS, *(size for size in sizes if isinstance(size, int))])
+    return int(not (is_clamp(op) or queries.is_transpose(op)))
 
 
 def _activation_bits(nodes: Sequence[Node]) -> int | None:

@@ -1,10 +1,24 @@
 """Faults of elementwise ops, casts, constants and reductions."""
 
-from pytest_qnn.errors import LoweringError, NotDelegated, QuantizeError
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
+
+if TYPE_CHECKING:
+    from pytest_qnn.faults.site import Site
 
 _CASTS = "to _to_copy type_as"
 _NO_RULE = "the quantizer has no rule for it; between two quantized ops it goes unnoticed"
+
+
+def _along_memory(site: Site) -> bool:
+    if site.before[0].channels_last and len(site.shape()) == 4:
+        return bool(site["dim"] % 4 == 1)
+    return site.is_last(site["dim"])
+
 
 ENTRIES = [
     Entry(
@@ -55,9 +69,9 @@ ENTRIES = [
     Entry(
         "cumsum-inner-dim",
         "cumsum",
-        "with negative values, along any dim but the last, two thirds of the sums are wrong: -3 dB",
-        "write `x.transpose(dim, -1).cumsum(-1).transpose(dim, -1)`",
-        when=lambda s: s.kinds == ("float", "float") and not s.is_last(s["dim"]) and s.value().min() < 0,
+        "with negative values, the sums are wrong (-3 dB) unless the dim is the last, or after a convolution dim 1",
+        "sum the rows of a matrix: `y = x.transpose(dim, -1)`, and `y.flatten(0, -2).cumsum(-1).view_as(y)`",
+        when=lambda s: s.kinds == ("float", "float") and not _along_memory(s) and s.value().min() < 0,
         precisions=EIGHT_BITS,
         cause="QNN",
         may=True,
@@ -104,6 +118,7 @@ ENTRIES = [
         "if the result's first dim is 2, only half of the values is written, and the rest are zeros or garbage",
         "write `x.amax(dim)` and `x.argmax(dim)`, or `amin` and `argmin`",
         when=lambda s: s["dim"] is not None and s.shape_out[:1] == (2,) and s.uses_result(0),
+        errors=(OutputMismatch, ExecutionError),
         cause="builders/op_max_dim.py takes a tensor of length 2 for a pair",
     ),
     Entry(

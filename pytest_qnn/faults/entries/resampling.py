@@ -56,7 +56,7 @@ ENTRIES = [
     Entry(
         "bicubic-16-bits",
         "upsample_bicubic2d",
-        "at 16 bits, with negative values and without align_corners, every value comes out halved",
+        "at 16 bits and without align_corners, every value can come out halved; inside networks it has been right",
         "use `mode='bilinear'`, or multiply by the two interpolation matrices with `F.linear`",
         when=lambda s: not s["align_corners"] and s.value().min() < 0,
         precisions=SIXTEEN_BITS,

@@ -33,7 +33,11 @@ def nonzero(site: Site) -> Replacement:
 
 @rewrites("cumsum-inner-dim")
 def along_the_last_dim(site: Site) -> Replacement:
-    return lambda input, dim, **_: input.transpose(dim, -1).cumsum(-1).transpose(dim, -1)
+    def cumsum(input: Tensor, dim: int, **_: Any) -> Tensor:
+        turned = input.transpose(dim, -1)
+        return turned.flatten(0, -2).cumsum(-1).view(turned.shape).transpose(dim, -1)
+
+    return cumsum
 
 
 @rewrites("floor-divide-mixed-integers")
