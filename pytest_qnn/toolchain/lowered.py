@@ -31,7 +31,7 @@ def describe_edge(manager: Any) -> dict[str, Any]:
         "delegated_ops": tuple(sorted({queries.op_name(node.target) for node in delegated})),
         "achieved_precision": str(_widths(delegated)),
         "widths": {name: _widths(_delegated(some)) for name, some in methods.items()},
-        "cpu_nodes": tuple(dict.fromkeys(map(_cpu_node, on_cpu))),
+        "cpu_nodes": tuple(dict.fromkeys(map(cpu_node, on_cpu))),
     }
 
 
@@ -46,7 +46,7 @@ def describe_pte(pte: bytes, soc: Soc, precision: str) -> Program:
     return Program(pte, soc, precision, sum(method.partitions for method in methods), tuple(sorted(cpu_ops)))
 
 
-def _cpu_node(node: Node) -> CpuNode:
+def cpu_node(node: Node) -> CpuNode:
     """A node that a pass made may have no layer or source of its own, and then belongs with its neighbours."""
     near = (node, *node.users, *node.all_input_nodes)
     layers = [list(each.meta["nn_module_stack"].values())[-1][0] for each in near if each.meta.get("nn_module_stack")]

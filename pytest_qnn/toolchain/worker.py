@@ -48,7 +48,7 @@ def serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
     allowed = request.allow_cpu
 
     def look(left: list[Node], partitions: int) -> None:
-        nodes = tuple(dict.fromkeys(lowered._cpu_node(node) for node in left if queries.is_op(node)))
+        nodes = tuple(dict.fromkeys(lowered.cpu_node(node) for node in left if queries.is_op(node)))
         if request.survey or (allowed and not all(is_allowed(node, allowed) for node in nodes)):
             cpu_ops = tuple(sorted({node.op for node in nodes}))
             raise _Stopped({"pte": b"", "partitions": partitions, "cpu_ops": cpu_ops, "cpu_nodes": nodes})
@@ -65,4 +65,4 @@ def serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
     except Exception as error:
         traceback.print_exc()
         text, node = root_cause(error)
-        return Raised(text, lowered._cpu_node(node).source if node else "")
+        return Raised(text, lowered.cpu_node(node).source if node else "")
