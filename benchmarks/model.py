@@ -35,9 +35,12 @@ def plugin(*, inspect: bool = False, **settings: Any) -> None:
 
     (model, example, calibration), pipeline, peaks = resnet50(), Pipeline("SM8750", no_cache=True, **settings), [0.0]
 
+    watching = [0.0]  # reading the memory of large processes costs CPU time, which is not the plugin's
+
     def watch() -> None:
-        while not time.sleep(0.5):
+        while not time.sleep(1):
             peaks.append(harness.gigabytes(os.getpid()))
+            watching[0] = time.thread_time()
 
     threading.Thread(target=watch, daemon=True).start()
     started, before = time.monotonic(), sum(os.times()[:4])
@@ -45,7 +48,7 @@ def plugin(*, inspect: bool = False, **settings: Any) -> None:
     seconds = time.monotonic() - started
     pipeline.close()
     time.sleep(1)  # a child's CPU time counts once it has been reaped
-    print(seconds, sum(os.times()[:4]) - before, max(peaks))
+    print(seconds, sum(os.times()[:4]) - before - watching[0], max(peaks))
 
 
 def diagnosis() -> None:

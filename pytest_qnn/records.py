@@ -24,6 +24,13 @@ class CpuNode(NamedTuple):
     source: str  # the name of its node there
 
 
+class HtpNode(NamedTuple):
+    name: str  # as a profile names it
+    op: str
+    layer: str
+    user: str  # the name of the only node that takes its result, if there is just one
+
+
 @dataclass(frozen=True)
 class Program:
     """A lowered program: the `.pte`, and what went where."""
@@ -38,9 +45,10 @@ class Program:
     achieved_precision: str = "unknown"
     log: str = field(default="", repr=False)
     cached: bool = False
-    # Private: what each method computes in, and each node that stayed on the CPU.
+    # Private: what each method computes in, and each node on the CPU and on HTP.
     widths: dict[str, Widths] = field(default_factory=dict, repr=False, hash=False)
     cpu_nodes: tuple[CpuNode, ...] = field(default=(), repr=False)
+    htp_nodes: tuple[HtpNode, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

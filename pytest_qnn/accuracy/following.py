@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
 from pytest_qnn.accuracy import ties
 from pytest_qnn.accuracy.difference import Difference, pool
@@ -116,21 +116,18 @@ def _slack(
 ) -> list[dict[Node, torch.Tensor]]:
     """For each call, how far rounding moves each value behind the decision. Empty if the values are wrong."""
     slack: list[dict[Node, torch.Tensor]] = [{} for _ in floats]
+    varying = queries.input_dependent(cast(GraphModule, tap.origin.graph.owning_module))
     for origin, node in zip(_op(tap.origin).args[:2], _op(tap.node).args[:2], strict=False):
         if not (isinstance(origin, Node) and isinstance(node, Node) and floats[0][origin].is_floating_point()):
             continue
         lost = Difference(pool(each[node] for each in values), pool(each[origin] for each in floats))
-        if _varies(origin) and not expectation.tolerances.soundness_rule().passes(lost):
+        if origin in varying and not expectation.tolerances.soundness_rule().passes(lost):
             return []
         backend = _backend_error(node, values, lost, expectation, report)
         for call, (exact, rounded) in enumerate(zip(floats, values, strict=True)):
             moved = (rounded[node] - exact[origin]).abs().nan_to_num(0, 0, 0).clamp(max=_TYPICAL * lost.rms_error)
             slack[call][origin] = moved + ties.rounding_of(node, exact[origin]) + backend
     return slack
-
-
-def _varies(node: Node) -> bool:
-    return any(each.op == "placeholder" for each in queries.ancestors(node))
 
 
 def _backend_error(

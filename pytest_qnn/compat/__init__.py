@@ -6,11 +6,27 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import importlib.metadata
 import re
 
 CHECKED = {"executorch": "1.6.0", "torch": "2.15.0", "torchao": "0.18.0"}
+
+
+class Speedup(enum.StrEnum):
+    BATCH_NORM = "BatchNorm folding"
+    CODE = "deferred code"
+    CPU_VENDOR = "CPU vendor"
+    EARLY_STOP = "early stop"
+    EXPORT = "non-strict export"
+    OPTIONS = "decoded options"
+    REGISTRY = "op registry"
+    SHARED_PASSES = "passes shared by SoCs"
+
+
+def is_on(speedup: Speedup) -> bool:
+    return is_checked()
 
 
 def is_checked() -> bool:

@@ -1,7 +1,7 @@
 """Patches to torch, torchao and ExecuTorch that save time.
 
-None of it changes what is compiled; `benchmarks/equivalence.py` compares it with the stock path. It applies
-only to the releases in CHECKED. Lasting patches are made in the forked child that lowers one module and dies, so
+None of it changes what is compiled; the equivalence check compares it with the stock path. Each applies only if
+`is_on` says so. Lasting patches are made in the forked child that lowers one module and dies, so
 they never touch the user's process, and what they remember cannot outlive a custom op registered later.
 """
 
@@ -13,13 +13,14 @@ import functools
 import gc
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
-from pytest_qnn.compat import is_checked
+from pytest_qnn.compat import Speedup, is_on
 from pytest_qnn.compat.quiet import quiet
 
 _MATCHED_BY_SOURCE = tuple(
@@ -30,11 +31,21 @@ _FP16_MAX = 65504
 _decoded_options: dict[bytes, Any] = {}
 
 
+def _if_on(speedup: Speedup) -> Callable[[Callable[..., Iterator[None]]], Callable[..., AbstractContextManager[None]]]:
+    """As `contextlib.contextmanager`, for a context that does nothing where the speed-up is off."""
+
+    def decorate(patch: Callable[..., Iterator[None]]) -> Callable[..., AbstractContextManager[None]]:
+        patching = contextlib.contextmanager(patch)
+        return lambda *args, **kwargs: patching(*args, **kwargs) if is_on(speedup) else contextlib.nullcontext()
+
+    return decorate
+
+
 def read_cpu_vendor() -> None:
     """ExecuTorch asks py-cpuinfo, which takes over a second."""
     from executorch.backends.qualcomm.utils import qnn_sdk_setup
 
-    if is_checked():
+    if is_on(Speedup.CPU_VENDOR):
         qnn_sdk_setup._vendor_is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
@@ -49,27 +60,30 @@ def lowers_like_strict_export(module: Any) -> bool:
         name = str(node.target)
         if name.startswith(_MATCHED_BY_SOURCE) or (huge and name.startswith(_ARITHMETIC)):
             return False
-    return is_checked()
+    return is_on(Speedup.EXPORT)
 
 
 def decode_ahead(specs: Any) -> None:
     """Each decoding starts flatc. What is decoded here, the children that are forked later inherit."""
     from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 
-    if (data := specs[0].value) not in _decoded_options:
+    if is_on(Speedup.OPTIONS) and (data := specs[0].value) not in _decoded_options:
         _decoded_options[data] = flatbuffer_to_option(data)
 
 
 @functools.cache
 def warm_up() -> None:
     """Do the first lowering's imports and table building here, or every child would do them again."""
-    from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
-    from executorch.backends.qualcomm.utils.utils import qnn_edge_config
-    from executorch.exir import to_edge
+    # Nothing that it makes is used, so on a release where it fails, only time is lost.
+    with quiet(), torch.random.fork_rng(devices=[]), contextlib.suppress(Exception), quick_decompositions():
+        from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+        from executorch.backends.qualcomm.utils.utils import qnn_edge_config
+        from executorch.exir import to_edge
 
-    with quiet(), torch.random.fork_rng(devices=[]):
         model = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.ReLU())
-        program = torch.export.export(model, (torch.ones(1, 1, 2, 2),), strict=True)
+        inputs = (torch.ones(1, 1, 2, 2),)
+        graph = torch.export.export(model, inputs).module(check_guards=False)
+        program = torch.export.export(graph, inputs, strict=True)
         passes = get_qnn_pass_manager_cls()()
         program = passes.transform_for_export_pipeline(program)
         edge = to_edge(program, compile_config=qnn_edge_config())
@@ -80,12 +94,11 @@ def warm_up() -> None:
 
 
 def patch_child() -> None:
-    """Scan the op registry and decode the compiler options once, not dozens of times."""
+    """Decode the compiler options once, not dozens of times."""
     from executorch.backends.qualcomm.serialization import qc_schema_serialize
-    from torch._export import utils
 
-    utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
-
+    if not is_on(Speedup.OPTIONS):
+        return
     decode = qc_schema_serialize._convert_to_object
 
     def decode_once(data: bytes, *schema: Any) -> Any:
@@ -94,6 +107,13 @@ def patch_child() -> None:
         return copy.deepcopy(_decoded_options[data])
 
     qc_schema_serialize._convert_to_object = decode_once
+
+
+@_if_on(Speedup.REGISTRY)
+def quick_decompositions() -> Iterator[None]:
+    """Each `run_decompositions` scans the op registry, and registers a kernel for each of some thousand ops."""
+    from torch._export import utils
+    from torch.export import exported_program
 
     stock_py_impl = torch._ops.OperatorBase.py_impl
 
@@ -109,13 +129,25 @@ def patch_child() -> None:
 
         return register
 
-    torch._ops.OperatorBase.py_impl = py_impl  # type: ignore[assignment]
+    is_preservable = functools.cache(utils._is_preservable_cia_op)
+    with (
+        mock.patch.object(torch._ops.OperatorBase, "py_impl", py_impl),
+        mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops)),
+        mock.patch.object(utils, "_is_preservable_cia_op", is_preservable),
+        mock.patch.object(exported_program, "_is_preservable_cia_op", is_preservable),
+    ):
+        yield
 
 
 @contextlib.contextmanager
 def quick_quantization(graph: Any) -> Iterator[None]:
     """For as long as our own quantizer works on this graph, in the user's process."""
-    from torch._export import utils
+    with deferred_code(untraced=graph), quick_decompositions(), _quick_batch_norm():
+        yield
+
+
+@_if_on(Speedup.BATCH_NORM)
+def _quick_batch_norm() -> Iterator[None]:
     from torchao.quantization.pt2e import qat_utils
 
     fold = qat_utils._fold_conv_bn_qat_helper
@@ -131,15 +163,11 @@ def quick_quantization(graph: Any) -> Iterator[None]:
         with mock.patch.multiple(qat_utils, _get_aten_graph_module_for_pattern=idle, replace_pattern_with_filters=idle):
             return fold(module, *args, **kwargs)
 
-    with (
-        deferred_code(untraced=graph),
-        mock.patch.object(qat_utils, "_fold_conv_bn_qat_helper", fold_only_what_can_match),
-        mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops)),
-    ):
+    with mock.patch.object(qat_utils, "_fold_conv_bn_qat_helper", fold_only_what_can_match):
         yield
 
 
-@contextlib.contextmanager
+@_if_on(Speedup.CODE)
 def deferred_code(untraced: Any = None) -> Iterator[None]:
     """Passes regenerate a graph's Python code some 440 times per lowering, and hardly any of it is run."""
     from torch.fx import GraphModule
@@ -187,6 +215,8 @@ class SharedEdge:
         from executorch.backends.qualcomm.utils import utils
         from executorch.exir.program import _program
 
+        if not is_on(Speedup.SHARED_PASSES):
+            return self._stock_lowering(specs)
         if self._edge is None or self._weights != _weight_versions(self._edge):
             return self._lower_and_note(specs)
         for node, noted in self._annotations.items():  # BatchNorm's builder, for one, rewrites a scale in place

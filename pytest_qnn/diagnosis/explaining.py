@@ -38,7 +38,7 @@ class Tools:
     """The means to try things out. Each raises a QnnError if its trial fails, and TimeoutError at the cap."""
 
     verify: Callable[..., object]  # as export_and_verify, for another module
-    retry: Callable[..., object]  # the test's own call, with these arguments changed
+    retry: Callable[..., object] | None  # the test's own call with these arguments changed, if it can be made again
     attempt: Callable[[GraphModule, bool], object] | None  # lowers another graph, and runs it if asked to
 
 
@@ -165,10 +165,10 @@ def _allow_cpu(error: NotDelegated, scene: Scene, trace: Trace | None, ops: list
     """The CPU may have no kernel for an op, and the backend keeps some ops whole that it then cannot place."""
     if not (tools and trace) or error.advice:
         return ""
-    names, whole = set(error.ops), len(trace.ops) <= _OPS_TRIED_WHOLE
+    names, whole = set(error.ops), tools.retry if len(trace.ops) <= _OPS_TRIED_WHOLE else None
     try:
         if whole:
-            tools.retry(allow_cpu=names)
+            whole(allow_cpu=names)
         for op in [] if whole else {str(op.target): op for op in ops}.values():
             reproducer.run_alone(trace, op, scene.config, lambda *a, **k: tools.verify(*a, **k, allow_cpu=names))
     except (QnnError, TimeoutError) as failure:

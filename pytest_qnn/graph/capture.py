@@ -36,6 +36,20 @@ class Captured:
     graph: GraphModule
     eager: Sequence[Sequence[Any]]
 
+    @classmethod
+    def unrun(
+        cls,
+        model: Any,
+        signature: Signature,
+        calls: Sequence[Tensors] = (),
+        dims: tuple[Any, ...] | None = None,
+        *,
+        graph: GraphModule | None = None,
+    ) -> Captured:
+        """For looking at the graph, where nothing is compared with the module's own outputs."""
+        graph = graph or capture(model, signature, dims)[0]
+        return cls(model, signature, dims, calls or [signature.example], graph, ())
+
     @property
     def notes(self) -> list[str]:
         """Where the graph is something other than the module as given."""

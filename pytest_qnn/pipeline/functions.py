@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from pytest_qnn.faults.rewriting import rewrite
 from pytest_qnn.faults.site import Scene
-from pytest_qnn.graph.capture import Captured, capture
+from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.pipeline import arguments as types
 from pytest_qnn.pipeline.api import Pipeline
@@ -68,7 +68,7 @@ def apply_workarounds(
     signature = Signature(inputs, kwargs)
     dims = signature.dynamic_dims(module, dynamic_shapes)
     calls = signature.calls(more_inputs, same_shapes=dims is None)
-    captured = Captured(module, signature, dims, calls, capture(module, signature, dims)[0], ())
+    captured = Captured.unrun(module, signature, calls, dims)
     config = QuantConfig(find_soc(soc), find_precision(precision), per_channel, observer=observer)
     rewritten = rewrite(Scene(captured, config.for_several_batches() if calls[1:] else config))
     for note in rewritten.notes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from pytest_qnn.diagnosis import Subject, diagnose
 from pytest_qnn.diagnosis.explaining import Tools, explain
 from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, QnnError
 from pytest_qnn.faults.site import Scene
-from pytest_qnn.graph.capture import Captured, capture
+from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.stages import Stages
@@ -37,9 +37,8 @@ class Inquiry:
     stages: Stages
     scene: Scene
     started: float
-    verify: Callable[..., object] | None = None
-    retry: Callable[..., object] | None = None
-    _deadline: list[float] = dataclasses.field(default_factory=list)
+    verify: Callable[..., object]
+    retry: Callable[..., object] | None
 
     @contextlib.contextmanager
     def explaining(self, trace: Trace | None = None, variants: Variants | None = None) -> Iterator[None]:
@@ -64,32 +63,31 @@ class Inquiry:
     ) -> None:
         read = variants.read if self.stages.settings.outputs_only else None
         with self.stages.progress("looking for the culprit"):
-            diagnose(mismatch, Subject(quantized, verdict, outputs, variants.run, read), self.deadline())
+            diagnose(mismatch, Subject(quantized, verdict, outputs, variants.run, read), self.deadline)
 
+    @functools.cached_property
     def deadline(self) -> float:
-        """The first call starts the clock. After a cache hit, the test's time says nothing of what a lowering costs."""
-        if not self._deadline:
-            now = time.monotonic()
-            at_least = self.stages.settings.timeout if self.stages.session.last_was_cached else _AT_LEAST_SECONDS
-            self._deadline.append(now + max(at_least, _TIMES_THE_TEST * (now - self.started)))
-        return self._deadline[0]
+        """The first use starts the clock. After a cache hit, the test's time says nothing of what a lowering costs."""
+        now = time.monotonic()
+        at_least = self.stages.settings.timeout if self.stages.session.last_was_cached else _AT_LEAST_SECONDS
+        return now + max(at_least, _TIMES_THE_TEST * (now - self.started))
 
     def _tools(self, variants: Variants | None) -> Tools | None:
-        if not (self.verify and self.retry) or self.scene.options.get("saver"):  # a trial would overwrite its record
+        if self.scene.options.get("saver"):  # a trial would overwrite its record
             return None
 
         def capped(trial: Callable[..., object]) -> Callable[..., object]:
             def call(*args: Any, **options: Any) -> object:
-                if (seconds := self.deadline() - time.monotonic()) <= 0:
+                if (seconds := self.deadline - time.monotonic()) <= 0:
                     raise TimeoutError("it ran out of time")
                 return trial(*args, **options, timeout=min(seconds, self.stages.settings.timeout))
 
             return call
 
         def attempt(graph: GraphModule, runs: bool) -> object:
-            return variants and (variants.run if runs else variants.lower)(graph, self.deadline())
+            return variants and (variants.run if runs else variants.lower)(graph, self.deadline)
 
-        return Tools(capped(self.verify), capped(self.retry), attempt if variants else None)
+        return Tools(capped(self.verify), self.retry and capped(self.retry), attempt if variants else None)
 
 
 @contextlib.contextmanager
@@ -101,10 +99,7 @@ def explaining_a_lowering(stages: Stages, source: LoweringInput) -> Iterator[Non
     except (LoweringError, NotDelegated) as error:
         if isinstance(source.module, torch.nn.Module):
             with contextlib.suppress(QnnError):
-                signature = Signature(source.inputs)
-                graph = (
-                    source.module if isinstance(source.module, GraphModule) else capture(source.module, signature)[0]
-                )
-                captured = Captured(source.module, signature, None, [signature.example], graph, ())
+                graph = source.module if isinstance(source.module, GraphModule) else None
+                captured = Captured.unrun(source.module, Signature(source.inputs), graph=graph)
                 explain(error, Scene(captured, QuantConfig(stages.soc, stages.precision), source.options), None, None)
         raise

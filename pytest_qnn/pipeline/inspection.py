@@ -11,6 +11,8 @@ from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.faults.rewriting import rewrite
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph.allowed import Allowed
+from pytest_qnn.graph.repeats import without_repeats
+from pytest_qnn.graph.source import culprit_at
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.records import Inspection
 from pytest_qnn.toolchain import widths
@@ -22,7 +24,10 @@ from pytest_qnn.toolchain.quantize import quantize
 def inspect(stages: Stages, scene: Scene) -> Inspection:
     found = Inspection(tuple(match.fault for match in find_matches(scene)))
     # A fault that stops the lowering would hide all that comes after it.
-    scene, trace, errors = rewrite(scene, only=[LoweringError]).scene, None, list[QnnError]()
+    whole, trace, errors = rewrite(scene, only=[LoweringError]).scene, None, list[QnnError]()
+    # A user's quantizer may treat equal layers differently.
+    graph, stand_ins = (whole.captured.graph, {}) if scene.config.custom else without_repeats(whole.captured.graph)
+    scene = dataclasses.replace(whole, captured=dataclasses.replace(whole.captured, graph=graph))
     try:
         with stages.progress("quantizing"):
             quantized = quantize(scene.captured, scene.config)
@@ -35,7 +40,10 @@ def inspect(stages: Stages, scene: Scene) -> Inspection:
             source, compiler = LoweringInput.of(quantized, {}), CompilerConfig(stages.soc, stages.precision)
             check_delegated(stages.session.survey(source, compiler, stages.settings), Allowed())
     except NotDelegated as error:
-        found = dataclasses.replace(found, cpu_ops=tuple(cpu_culprits(error, scene, trace).values()))
+        reasons = {op.name: culprit.reason for op, culprit in cpu_culprits(error, scene, trace).items()}
+        ops = [(op, reasons.get(stand_ins.get(op.name, op.name))) for op in whole.captured.graph.graph.nodes]
+        cpu_ops = tuple(culprit_at(op, whole.captured.model, reason) for op, reason in ops if reason)
+        found = dataclasses.replace(found, cpu_ops=cpu_ops)
         errors += [] if found.cpu_ops else [error]
     except (QuantizeError, LoweringError) as error:
         errors.append(error)

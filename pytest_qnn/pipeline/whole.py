@@ -60,7 +60,9 @@ def verify_task(task: Task, stages: Stages, trials: Context, verify_another: Cal
         Scene(captured, task.config, {**task.compiler.options, **task.lowering_options}),
     )
     scene, made, unmade = stages.avoid_faults(scene) if task.workarounds else Rewritten(scene)
-    inquiry = Inquiry(stages, scene, started, verify_another, functools.partial(_retry, task, trials, verify_another))
+    used_up = isinstance(task.config.calibration, Iterator)  # so the test cannot be made again
+    retry = None if used_up else functools.partial(_retry, task, trials, verify_another)
+    inquiry = Inquiry(stages, scene, started, verify_another, retry)
     with inquiry.explaining():
         quantized = stages.quantize(scene.captured, task.config, Allowed(task.allow_cpu.names | task.allow_float.names))
         expectation = expect(captured.eager, quantized.graph, task.calls, stages.precision, task.checks)
@@ -87,14 +89,6 @@ def verify_task(task: Task, stages: Stages, trials: Context, verify_another: Cal
 def _retry(
     task: Task, trials: Context, verify_another: Callable[..., object], *, allow_cpu: Iterable[str], timeout: float
 ) -> Result:
-    # A generator of batches is used up by now.
-    config = (
-        dataclasses.replace(task.config, calibration=None)
-        if isinstance(task.config.calibration, Iterator)
-        else task.config
-    )
-    task = dataclasses.replace(
-        task, config=config, allow_cpu=Allowed.of(task.allow_cpu.names, allow_cpu), max_latency_ms=None
-    )
+    task = dataclasses.replace(task, allow_cpu=Allowed.of(task.allow_cpu.names, allow_cpu))
     with trials.stages(task.config.precision.name, {"timeout": timeout}) as stages:
         return verify_task(task, stages, trials, verify_another)

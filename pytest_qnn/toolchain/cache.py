@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_qnn.precision import Widths
-from pytest_qnn.records import CpuNode, Program
+from pytest_qnn.records import CpuNode, HtpNode, Program
 from pytest_qnn.socs import find_soc
 from pytest_qnn.util.files import write_atomically
 
@@ -43,6 +43,7 @@ class ProgramCache:
             facts.update(pte=pte, soc=find_soc(facts["soc"]), cached=True)
             facts["widths"] = {name: Widths(tuple(a), tuple(w), f) for name, (a, w, f) in facts["widths"].items()}
             facts["cpu_nodes"] = tuple(CpuNode(*node) for node in facts["cpu_nodes"])
+            facts["htp_nodes"] = tuple(HtpNode(*node) for node in facts["htp_nodes"])
             program = Program(**facts)
         except (OSError, ValueError, TypeError, KeyError):
             return None

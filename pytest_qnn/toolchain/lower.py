@@ -44,6 +44,8 @@ class CompilerConfig:
         return for_qnn([QcomChipset[soc.name] for soc in socs], htp, **rest)
 
     def check(self) -> None:
+        if not self.options:
+            return
         known = {name for function in _spec_functions() for name in inspect.signature(function).parameters}
         _check_names("compiler option", self.options, (known - {"soc_model", "backend_options"}) | {"more_socs"})
 
@@ -74,6 +76,8 @@ class LoweringInput:
         return _stock_lowering()(self.module, self.inputs, specs, **self.all_options)
 
     def check(self) -> None:
+        if not self.options:
+            return
         known = set(inspect.signature(_stock_lowering()).parameters) - {"module", "inputs", "compiler_specs"}
         _check_names("lowering option", self.options, known)
 
@@ -86,15 +90,16 @@ def _plain_specs(soc: Soc, precision: Precision) -> Any:
 def compile_program(recipe: Recipe, compiler: CompilerConfig) -> dict[str, Any]:
     """The `.pte`, and the facts about it that a Program carries. Call it only in a child process."""
     if not (compiler.options.get("online_prepare") or compiler.options.get("more_socs")):
-        return _finish(recipe(compiler.specs()))
+        return _finish(recipe(compiler.specs()), compiler)
     # These pass through a forward.dlc in the working directory, which parallel workers would overwrite.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         manager = recipe(compiler.specs())
-    return _finish(manager)
+    return _finish(manager, compiler)
 
 
-def _finish(manager: Any) -> dict[str, Any]:
+def _finish(manager: Any, compiler: CompilerConfig) -> dict[str, Any]:
     from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig
+    from executorch.exir.passes import MemoryPlanningPass
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
     if not isinstance(manager, EdgeProgramManager):
@@ -105,6 +110,8 @@ def _finish(manager: Any) -> dict[str, Any]:
     stateful = any(manager.exported_program(name).graph_signature.buffers_to_mutate for name in manager.methods)
     # By default the .pte leaves out the initial value of a mutable buffer.
     config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])] if stateful else [])
+    if compiler.options.get("shared_buffer"):  # or the runtime would copy the shared tensors into memory of its own
+        config.memory_planning_pass = MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False)
     return facts | {"pte": bytes(manager.to_executorch(config).buffer)}
 
 

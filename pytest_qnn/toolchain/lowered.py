@@ -11,7 +11,7 @@ from pytest_qnn.compat.internals import encoding_bits, exported_from, is_bypasse
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph import queries
 from pytest_qnn.precision import Widths
-from pytest_qnn.records import CpuNode, Program
+from pytest_qnn.records import CpuNode, HtpNode, Program
 from pytest_qnn.socs import Soc
 from pytest_qnn.toolchain.pte import read_methods
 
@@ -32,6 +32,7 @@ def describe_edge(manager: Any) -> dict[str, Any]:
         "achieved_precision": str(_widths(delegated)),
         "widths": {name: _widths(_delegated(some)) for name, some in methods.items()},
         "cpu_nodes": tuple(dict.fromkeys(map(cpu_node, on_cpu))),
+        "htp_nodes": tuple(map(_htp_node, delegated)),
     }
 
 
@@ -52,6 +53,11 @@ def cpu_node(node: Node) -> CpuNode:
     layers = [list(each.meta["nn_module_stack"].values())[-1][0] for each in near if each.meta.get("nn_module_stack")]
     sources = [exported_from(each) for each in near if each.meta.get("stack_trace")]
     return CpuNode(queries.op_name(node.target), next(iter(layers), ""), next(filter(None, sources), ""))
+
+
+def _htp_node(node: Node) -> HtpNode:
+    users = [user.name for user in node.users if user.op != "output"]
+    return HtpNode(node.name, *cpu_node(node)[:2], users[0] if len(users) == 1 else "")
 
 
 def _is_delegate(module: Any) -> bool:

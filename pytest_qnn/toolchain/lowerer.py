@@ -92,9 +92,14 @@ class Lowerer:
             gc.set_threshold(200_000)
             speedups.patch_child()
 
-        if self._speedups:
-            speedups.warm_up()
-        return Child(lower, speed_up if self._speedups else None)
+        def lower_quickly(request: object) -> object:
+            with speedups.quick_decompositions():
+                return lower(request)
+
+        if not self._speedups:
+            return Child(lower)
+        speedups.warm_up()
+        return Child(lower_quickly, speed_up)
 
 
 def _error(text: str, log: str) -> QnnError:

@@ -26,10 +26,8 @@ def progress(doing: str, write: Callable[[str], None] = _to_stderr) -> Iterator[
             write(f"qnn: still {doing} ({time.monotonic() - started:.0f} s)")
             pause = _EVERY_SECONDS
 
-    thread = threading.Thread(target=report, daemon=True)
-    thread.start()
+    threading.Thread(target=report, daemon=True).start()
     try:
         yield
     finally:
         done.set()
-        thread.join()

@@ -166,7 +166,7 @@ def test_ops_on_state_alone_are_read_and_one_that_only_feeds_state_is_not_shown_
         return hidden * state
 
     calls, graph = [signature.example], capture(step, signature)[0]
-    outputs, trace = run_graph(graph, calls), Trace.of(Captured(step, signature, None, calls, graph, ()), graph)
+    outputs, trace = run_graph(graph, calls), Trace.of(Captured.unrun(step, signature, calls, graph=graph), graph)
     inside = Inside(trace, lambda nodes, _: run_graph(with_outputs(graph, nodes), calls))  # the CPU stands in
     verdict = judge(Expectation(outputs, None, [], Tolerances(None, None, 6)), outputs, inside)
     checked = {layer.op.split(".")[1]: layer.checked for layer in verdict.layers}

@@ -16,6 +16,10 @@ from pytest_qnn import (
     apply_workarounds,
 )
 from pytest_qnn.faults.rewrites import REWRITES
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.capture import capture
+from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.graph.repeats import without_repeats
 from pytest_qnn.targets.emulator import Emulator
 from tests.helpers import on_sm8750_emulator
 
@@ -140,3 +144,20 @@ def test_inspect_lists_every_obstacle_at_once(qnn_pipeline):
     assert [op.op for op in found.cpu_ops] == ["aten.softmax.int", "aten.erfinv.default"]
     assert all("test_errors.py:" in each.location for each in (*found.faults, *found.cpu_ops))
     assert "stays on the CPU: aten.softmax.int" in str(found)
+
+
+def test_inspect_surveys_a_repeated_layer_once_and_lists_it_each_time(qnn_pipeline):
+    class Block(nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.linear, self.function = nn.Linear(4, 4), function
+
+        def forward(self, x):
+            return x + self.function(self.linear(x))
+
+    model = nn.Sequential(*map(Block, [torch.erf, torch.erf, torch.erf, torch.sigmoid, torch.erf]))
+    graph, stand_ins = without_repeats(capture(model, Signature(torch.ones(2, 4)))[0])
+    assert {queries.module_path(node)[0] for node in graph.graph.nodes if queries.is_op(node)} == {"0", "3", "4"}
+    assert stand_ins["erf_2"] == "erf"
+    found = qnn_pipeline.inspect(model, torch.randn(2, 4), precision="fp16")
+    assert [(op.op, op.module) for op in found.cpu_ops] == [("aten.erf.default", layer) for layer in "0124"]

@@ -20,7 +20,7 @@ from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.faults.rewrites import REWRITES
 from pytest_qnn.faults.rewriting import rewrite
 from pytest_qnn.faults.site import Scene
-from pytest_qnn.graph.capture import Captured, capture, run_graph
+from pytest_qnn.graph.capture import Captured, run_graph
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.socs import FLAGSHIPS
@@ -64,7 +64,7 @@ def in_a_network(module, *, starts_with_it):
 
 
 def scene_of(module, signature, soc="v79", precision="8a8w", per_channel=True, calls=(), dims=None, **options):
-    captured = Captured(module, signature, dims, [signature.example, *calls], capture(module, signature, dims)[0], ())
+    captured = Captured.unrun(module, signature, [signature.example, *calls], dims)
     return Scene(captured, QuantConfig(FLAGSHIPS[soc], PRECISIONS[precision], per_channel), options)
 
 

@@ -13,7 +13,7 @@ from pytest_qnn import InputError, LoweringError, NotDelegated, OutputMismatch, 
 from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.faults.site import Scene
-from pytest_qnn.graph.capture import Captured, capture
+from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.socs import find_soc, htp_versions
@@ -218,8 +218,7 @@ def build(case, op):
 
 
 def matches(call, case, precision, soc):
-    module, signature = call[0], Signature(*call[1:])
-    captured = Captured(module, signature, None, [signature.example], capture(module, signature)[0], ())
+    captured = Captured.unrun(call[0], Signature(*call[1:]))
     config = QuantConfig(find_soc(soc), PRECISIONS[precision], case.options.get("per_channel", True))
     return [match.entry for match in find_matches(Scene(captured, config))]
 
