@@ -17,6 +17,7 @@ from pytest_qnn.accuracy.trace import Cause, Tap, Trace, evaluate
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import ORIGIN, run_graph
 from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.tensors import Tensors
 
 _INT32_END = 2**31 - 256
 _LOST_DB = 3
@@ -144,9 +145,14 @@ def _responds(trace: Trace, position: int) -> bool:
     call = trace.calls[-1]
     x = call[position]
     probes = [x.flatten().flip(0).roll(1).view_as(x), *([x / 2] if x.is_floating_point() else [])]
-    calls = [call, *((*call[:position], probe, *call[position + 1 :]) for probe in probes)]
+    calls = [(*call[:position], probe, *call[position + 1 :]) for probe in probes]
+
+    def answers(graph: GraphModule, known: dict[Node, Any]) -> list[Tensors]:
+        first = run_graph(graph, [call])[0] if trace.calls[1:] else tuple(known[graph.graph.output_node()])
+        return [first, *(run_graph(graph, [each])[0] for each in calls)]
+
     with contextlib.suppress(RuntimeError, IndexError):  # a probe may leave the module's domain
-        exact, rounded = ([run_graph(g, [each])[0] for each in calls] for g in (trace.captured.graph, trace.graph))
+        exact, rounded = answers(trace.captured.graph, trace.floats), answers(trace.graph, trace.values)
         moves = [
             [_rms(pool(each[index] - outputs[0][index] for each in outputs[1:])) / step for outputs in (exact, rounded)]
             for index, node in enumerate(queries.outputs(trace.graph))

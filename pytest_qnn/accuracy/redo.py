@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from pytest_qnn.accuracy.taps import twins
+from pytest_qnn.accuracy.ties import decision_of
 from pytest_qnn.accuracy.trace import Trace, evaluate
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.tensors import Tensors
@@ -27,18 +28,23 @@ class Redo:
     def __init__(self, trace: Trace, calls: Sequence[Tensors], readings: Readings) -> None:
         self._trace, self._calls, self.readings = trace, calls, readings
         self._read_as = {twin: node for node in readings[0] for twin in twins(node)}
+        unread = [node for node in trace.graph.graph.nodes if queries.is_dequantize(node) and node not in self._read_as]
+        self._rounded = set(filter(queries.is_op, map(queries.producer, unread)))  # between the results that were read
         self.raised: set[Node] = set()  # on garbage, such as wild indices
 
     @functools.cached_property
     def plain(self) -> Values:
-        return self._pass(lambda node, value, seen: value)
+        """Beside the results that were read, it holds the outputs and the operands of each decision."""
+        graph = self._trace.graph.graph
+        operands = [x for node in graph.nodes if (made := decision_of(node)) for x in made.op.all_input_nodes]
+        return self._pass(lambda node, value, seen: value, also=[*operands, graph.output_node()])
 
     @functools.cached_property
     def fused(self) -> Values:
         """As a fused op computes: no rounding between the results that were read, and fp16 inputs and weights."""
 
         def change(node: Node, value: Any, seen: Mapping[Node, Any]) -> Any:
-            if queries.is_dequantize(node) and queries.is_op(source := queries.producer(node)):
+            if queries.is_dequantize(node) and (source := queries.producer(node)) in seen:
                 return seen[source].clone()
             if _is_given_float(node, value):
                 return value.half().to(value.dtype)
@@ -57,7 +63,7 @@ class Redo:
         def change(node: Node, value: Any, seen: Mapping[Node, Any]) -> Any:
             return shake(value) if _is_given_float(node, value) else value
 
-        return [self._pass(change, lambda x: shake(x) if x.is_floating_point() else x) for _ in range(_SHAKES)]
+        return [self._pass(change, lambda x: shake(x) if x.is_floating_point() else x.clone()) for _ in range(_SHAKES)]
 
     def seen(self, node: Node, position: int) -> Any:
         """The node's value as the next op got it on the target."""
@@ -67,13 +73,14 @@ class Redo:
         self,
         change: Callable[[Node, Any, Mapping[Node, Any]], Any],
         alter: Callable[[torch.Tensor], torch.Tensor] = torch.clone,
+        also: Sequence[Node] = (),
     ) -> Values:
         seen: dict[Node, Any] = {}
 
         def replace(position: int, node: Node, value: Any) -> Any:
             read = self._read_as.get(node)
-            value = change(node, value, seen) if read is None else alter(self.readings[position][read].clone())
-            if queries.is_op(node):
+            value = change(node, value, seen) if read is None else alter(self.readings[position][read])
+            if node in self._rounded:
                 seen[node] = value
             return value
 
@@ -81,7 +88,7 @@ class Redo:
             self.raised.add(node)
             return self._trace.values[node]
 
-        return evaluate(self._trace.graph, self._calls, replace, rescue=rescue)
+        return evaluate(self._trace.graph, self._calls, replace, {*self.readings[0], *also}, rescue)
 
 
 def _is_given_float(node: Node, value: Any) -> bool:

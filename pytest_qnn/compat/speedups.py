@@ -63,6 +63,24 @@ def lowers_like_strict_export(module: Any) -> bool:
     return is_on(Speedup.EXPORT)
 
 
+@_if_on(Speedup.EXPORT)
+def quick_export(captured: Any) -> Iterator[None]:
+    """Lowering exports a captured graph again, and strictly, which takes up to a third of its time."""
+    export, nodes = torch.export.export, list(captured.graph.nodes)
+    flat = not any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in nodes)
+    # The quantizer gives each linear a source, on which no pass matches.
+    sourced = any(
+        node.meta.get("source_fn_stack") and node.target is not torch.ops.aten.linear.default for node in nodes
+    )
+    alike = flat and not sourced and lowers_like_strict_export(captured)
+
+    def export_quickly(module: Any, *args: Any, **options: Any) -> Any:
+        return export(module, *args, **options | ({"strict": False} if alike and module is captured else {}))
+
+    with mock.patch.object(torch.export, "export", export_quickly):
+        yield
+
+
 def decode_ahead(specs: Any) -> None:
     """Each decoding starts flatc. What is decoded here, the children that are forked later inherit."""
     from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option

@@ -143,6 +143,11 @@ def recapture(captured: Captured, changed: GraphModule, *, functional: bool = Fa
     return dataclasses.replace(captured, graph=module)
 
 
+def is_captured(module: object) -> bool:
+    """Whether it is a graph that `capture` made, perhaps quantized since."""
+    return isinstance(module, GraphModule) and any(ORIGIN in node.meta for node in module.graph.nodes)
+
+
 def run_eagerly(
     model: Any, signature: Signature, calls: Sequence[Tensors], shared: Sequence[torch.Tensor] = ()
 ) -> list[list[Any]]:

@@ -24,7 +24,8 @@ class Session:
         load_toolchain(not settings.no_speedups)
         self.target = open_target(settings, devices)
         self.last_was_cached = False
-        self.lowerer = Lowerer(speed_up=not settings.no_speedups)
+        socs = (devices or {}).values()
+        self.lowerer = Lowerer(speed_up=not settings.no_speedups, several_socs=len({*settings.soc, *socs}) > 1)
         self.cache = ProgramCache(settings.cache_dir or user_cache_dir() / "programs", settings.cache_size * 2**20)
 
     def lower(

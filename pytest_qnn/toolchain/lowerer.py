@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from pytest_qnn import compat
 from pytest_qnn.compat import speedups
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import LoweringError, QnnError
+from pytest_qnn.graph.capture import is_captured
 from pytest_qnn.records import CpuNode, Program
 from pytest_qnn.toolchain import lowered, nativelog
 from pytest_qnn.toolchain.delegation import not_delegated
@@ -49,7 +51,8 @@ class Lowering:
 class Lowerer:
     """Keeps the latest test's children alive, so that the next SoC finds its edge programs ready."""
 
-    def __init__(self, *, speed_up: bool) -> None:
+    def __init__(self, *, speed_up: bool, several_socs: bool) -> None:
+        self._several_socs = several_socs
         self._speedups = speed_up and compat.is_checked()
         self._kept: dict[str, Child] = {}
 
@@ -59,7 +62,7 @@ class Lowerer:
         if isinstance(source, LoweringInput) and self._speedups and graph_key:
             child = self._child_for(source, compiler, graph_key)
             child.send(request)
-            return Lowering(child, compiler, kept=True)
+            return Lowering(child, compiler, kept=self._several_socs)
         # A user's recipe may print or pickle graphs, so their code is not deferred.
         child = self._fork(lambda _: serve(source.lower if isinstance(source, LoweringInput) else source, request))
         child.send(None)
@@ -74,9 +77,10 @@ class Lowerer:
             self._kept.pop(next(iter(self._kept))).close()
         if not (child and child.alive):
             edge = speedups.SharedEdge(source.lower, source.partitioner_options)
+            plain = is_captured(source.module) and not source.options
 
             def lower(request: Request) -> dict[str, Any] | Raised:
-                with speedups.deferred_code():
+                with speedups.deferred_code(), speedups.quick_export(source.module) if plain else nullcontext():
                     return serve(edge.lower, request)
 
             child = self._fork(lower)
