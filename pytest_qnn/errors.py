@@ -124,6 +124,8 @@ class DeviceError(QnnError):
     """A device or the link to it is at fault; it says nothing about the module."""
 
     stage = "device"
+    # Private: for a failure of the runner, what it is if the device then runs a known-good program.
+    unless_healthy: type[QnnError] | None = None
 
 
 def summarize(error: BaseException, lines: int = 8) -> str:

@@ -211,6 +211,7 @@ class Record:
     host_cpu: str | None = None  # of an emulator run, whose numbers it computed
     cached: bool | None = None
     artifacts: str | None = None
+    emulator_differences: tuple[str, ...] | None = None  # None: the device's run was not compared with the emulator's
 
 
 def _place(op: str, module: str, location: str) -> str:

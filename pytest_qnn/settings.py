@@ -141,7 +141,8 @@ class Settings:
     device_dir: str = _setting("/data/local/tmp/pytest-qnn", _device_dir, "DIR", "working folder on the devices")
     adb_server: str | None = _setting(None, _address, "HOST:PORT", "adb server to use (default: adb's own)")
     adb_timeout: float = _setting(20.0, _number(float, 0.001, 1e6), "SECONDS", "how long a device may stay silent")
-    shared_buffer: bool = _flag("pass inputs and outputs in shared buffers (devices only)")
+    against_emulator: bool = _flag("also run each test on the emulator, and report where the device differs from it")
+    shared_buffer: bool = _flag("compile for and pass inputs and outputs in shared buffers (devices only)")
     performance_mode: str | None = _setting(
         None, _one_of("performance mode", PERFORMANCE_MODES), "MODE", "HTP power mode (default: the program's, burst)"
     )
@@ -153,7 +154,12 @@ class Settings:
     warmup: int | None = _setting(
         None, _number(int, 0, 10_000), "N", "untimed runs before them (default: 10 on a device, 5 on the emulator)"
     )
-    profile_level: int = _setting(2, _number(int, 1, 2), "N", "2 counts cycles per op; 1 times only the whole graph")
+    profile_level: int | None = _setting(
+        None,
+        _number(int, 1, 2),
+        "N",
+        "1 only times the graph; 2 counts cycles per op while it times (default: time at 1, then count in a short run)",
+    )
     profile_json: Path | None = _setting(
         None, _path, "FILE", "where profiles are written (default: profile.json in the artifacts folder)"
     )
@@ -177,6 +183,16 @@ class Settings:
     @property
     def profiling(self) -> bool:
         return self.profile or self.baseline is not None or self.save_baseline is not None
+
+    @property
+    def warnings(self) -> list[str]:
+        android = self.device and self.device_target == "aarch64-android"
+        if not android or f"{self.device_dir}/".startswith("/data/local/tmp/"):
+            return []
+        return [
+            f"--qnn-device-dir is {self.device_dir}. Outside /data/local/tmp, Android may not let the runner load "
+            "libcdsprpc.so, which it needs to reach HTP."
+        ]
 
     def to_plain(self, root: Path) -> dict[str, Any]:
         """Builtin values that `resolve` reads back; paths under `root` follow it to another machine."""
@@ -264,7 +280,9 @@ def _parse(name: str, value: Any) -> Any:
 def _check_conflicts(settings: Settings) -> None:
     if settings.compile_only and (settings.device or settings.profiling):
         raise InputError("--qnn-compile-only runs nothing, so it cannot go with a device or with profiling. Drop one.")
-    if settings.shared_buffer and not settings.device:
+    if settings.against_emulator and not settings.device:
+        raise InputError("--qnn-against-emulator compares a device with the emulator. Add --qnn-device.")
+    if settings.shared_buffer and not (settings.device or settings.compile_only):
         raise InputError("--qnn-shared-buffer needs --qnn-device: the emulator has no shared buffers.")
     if len(settings.device_soc) > 1:
         raise InputError("--qnn-device-soc takes one SoC.")

@@ -65,6 +65,7 @@ SOCS = {
     )
 }
 FLAGSHIPS = {f"v{SOCS[name].htp}": SOCS[name] for name in ("SM8350", "SM8450", "SM8550", "SM8650", "SM8750", "SM8850")}
+OTHER_NAMES = {"QCS6490": SOCS["QCM6490"]}  # the same chip, sold without a modem
 HTP_VERSIONS = tuple(soc.htp for soc in FLAGSHIPS.values())
 DEFAULT_SOC = SOCS["SM8750"]
 
@@ -80,7 +81,7 @@ _COMPARISONS = {
 
 def find_soc(name: str) -> Soc:
     """The SoC with this name, or the flagship of this HTP version."""
-    known = SOCS | FLAGSHIPS
+    known = SOCS | FLAGSHIPS | OTHER_NAMES
     return known[choose("SoC", name, known, "`pytest-qnn socs` lists them")]
 
 

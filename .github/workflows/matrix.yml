@@ -25,20 +25,20 @@ jobs:
     env:
       HTP: ${{ matrix.htp }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: sudo apt-get update && sudo apt-get install -y graphviz
       - run: make .venv/installed
       # Entries are keyed by content, so any earlier cache is safe to start from.
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: ~/.cache/pytest-qnn/programs
           key: qnn-${{ matrix.htp }}-${{ github.run_id }}
           restore-keys: qnn-${{ matrix.htp }}-
       - run: .venv/bin/pytest tests/htp -n auto --soc "$HTP" --require-tools --qnn-report="reports/$HTP"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: results-${{ matrix.htp }}
@@ -50,10 +50,13 @@ jobs:
     runs-on: [self-hosted, linux, x64]
     timeout-minutes: 240
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
       - run: make .venv/installed
-      - run: .venv/bin/pytest tests/htp -n auto --device all --profile --qnn-report=reports/phones
-      - uses: actions/upload-artifact@v4
+      - run: .venv/bin/pytest tests/htp -n auto --device all --profile --qnn-against-emulator --qnn-report=reports/phones
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: results-phones
@@ -64,11 +67,11 @@ jobs:
     if: ${{ !cancelled() }}
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: results-*
           path: reports
@@ -79,7 +82,7 @@ jobs:
           shopt -s nullglob
           python -m pytest_qnn report reports/{v68,v69,v73,v75,v79,v81} reports/phones* --output qnn-report
           cat qnn-report/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: qnn-report
           path: qnn-report

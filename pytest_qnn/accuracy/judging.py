@@ -45,6 +45,7 @@ class Inside:
     unread: str = ""
     allow_inexact: Allowed = dataclasses.field(default_factory=Allowed)
     thorough: bool = True  # whether a wrong fused pair is worth another lowering, to tell which op it is
+    read_emulated: Reader | None = None  # as `read`, on the emulator whatever the target
 
 
 @dataclass(frozen=True)

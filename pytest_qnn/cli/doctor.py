@@ -34,6 +34,8 @@ def main(options: argparse.Namespace) -> int:
 
     from pytest_qnn.targets.preflight import check_devices
 
+    for warning in settings.warnings:
+        print(f"warn  {warning}")
     devices: dict[str, str] = {}
 
     def preflight() -> str:
@@ -72,7 +74,7 @@ def _toolchain() -> str:
     source = sdk.find_sdk().root or "the onnxruntime-qnn wheel"
     loading.load_toolchain(True)
     slower = "" if compat.is_checked() else "; the speed-ups were not checked on these versions, and are off"
-    return f"{sdk.describe_versions(sdk.versions())}; QNN from {source}{slower}"
+    return "; ".join([sdk.describe_versions(sdk.versions()), f"QNN from {source}", *sdk.toolchain_remarks()]) + slower
 
 
 def _one_op(soc: str, settings: dict[str, Any]) -> str:

@@ -18,6 +18,7 @@ from pytest_qnn.util.names import plural
 from pytest_qnn.util.progress import progress
 
 if TYPE_CHECKING:
+    from pytest_qnn.graph.tensors import Tensors
     from pytest_qnn.targets.base import Job, Target
 
 
@@ -44,7 +45,7 @@ def main(options: argparse.Namespace) -> int:
         from pytest_qnn.cli.input_list import read_input_list
         from pytest_qnn.graph.tensors import describe
         from pytest_qnn.pipeline.artifacts import read_case, stored_mismatch
-        from pytest_qnn.targets.base import Job
+        from pytest_qnn.targets.base import UNSHARED, Job
         from pytest_qnn.targets.select import open_target
 
     name, expectation = read_case(options.model) if replay else (None, None)
@@ -59,6 +60,8 @@ def main(options: argparse.Namespace) -> int:
     calls = read_input_list(options.input_list or options.model / "input_list.txt", method, names)
     shapes = [[tensor.shape for tensor in call] for call in expectation.floats] if expectation else None
     job = Job(pte, method, calls, soc, shapes)
+    for warning in settings.warnings + [UNSHARED] * (settings.shared_buffer and not method.shared_buffer):
+        print(f"warning: {warning}")
 
     with contextlib.closing(open_target(settings)) as target:
         with progress(f"running {plural(len(calls), 'input')} on the {settings.target}"):
@@ -72,7 +75,7 @@ def main(options: argparse.Namespace) -> int:
         print(f"ran {plural(len(calls), 'input')} for {soc} on {where}")
         print(f"outputs: {', '.join(map(describe, execution.outputs[0]))} in {options.output / 'Result_*'}")
         if settings.profile:
-            _profile(target, job, settings, options.output)
+            _profile(target, job, settings, execution.outputs[0], options.output)
     if expectation is None:
         print("the outputs were not compared with anything")
     elif mismatch := judge(expectation, execution.outputs).mismatch or stored_mismatch(
@@ -92,7 +95,7 @@ def _remove_earlier_run(folder: Path) -> None:
             with contextlib.suppress(OSError):
                 path.parent.rmdir()
     if starts_with_mark(folder / "performance.json", "pytest-qnn performance"):
-        for name in ("performance.json", "etdump.etdp"):
+        for name in ("performance.json", "etdump.etdp", "cycles.etdp"):
             (folder / name).unlink(missing_ok=True)
 
 
@@ -107,18 +110,23 @@ def _soc(method: Method, settings: Settings) -> Soc:
     return soc
 
 
-def _profile(target: Target, job: Job, settings: Settings, folder: Path) -> None:
-    from pytest_qnn.pipeline.timing import measure
+def _profile(target: Target, job: Job, settings: Settings, outputs: Tensors, folder: Path) -> None:
+    from pytest_qnn.pipeline.timing import COUNTING_WARMUP, Timer
     from pytest_qnn.profiling import export, latency
     from pytest_qnn.profiling.dump import ETDump
     from pytest_qnn.records import plain
     from pytest_qnn.toolchain.sdk import versions
 
     with progress("profiling the first input"):
-        profile, dump = measure(target, job, settings)
-    write_atomically(folder / "etdump.etdp", dump)
+        timer = Timer(target, job, settings, outputs)
+        profile, dump = timer.time()
+        counted = timer.count_cycles(profile)
+    dumps, tables = {"etdump.etdp": dump}, export.to_plain(ETDump(dump), profile.warmup)
+    if counted:
+        profile, dumps["cycles.etdp"] = counted
+        tables["ops"] = export.to_plain(ETDump(counted.etdump), min(profile.warmup, COUNTING_WARMUP))["ops"]
+    for name, data in dumps.items():
+        write_atomically(folder / name, data)
     content = {"soc": job.soc.name, "toolchain": versions(), **plain(profile)}
-    write_document(
-        folder / "performance.json", "performance", 1, content | export.to_plain(ETDump(dump), profile.warmup)
-    )
-    print(latency.describe(profile), f"profile: {folder / 'performance.json'}, {folder / 'etdump.etdp'}", sep="\n")
+    write_document(folder / "performance.json", "performance", 1, content | tables)
+    print(latency.describe(profile), f"profile: {folder / 'performance.json'}, with {' and '.join(dumps)}", sep="\n")

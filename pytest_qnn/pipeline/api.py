@@ -34,7 +34,7 @@ from pytest_qnn.precision import PrecisionName
 from pytest_qnn.records import Inspection, Program, Result
 from pytest_qnn.targets.base import Execution
 from pytest_qnn.toolchain import lowered, quantize, widths
-from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
+from pytest_qnn.toolchain.lower import LoweringInput
 from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.util.files import read_bytes
 
@@ -126,7 +126,7 @@ class Pipeline:
                 dims,
                 calls,
                 config.for_several_batches() if calibration is not None or len(calls) > 1 else config,
-                CompilerConfig(stages.soc, stages.precision, compiler_options or {}),
+                stages.compiler(compiler_options),
                 lowering_options or {},
                 as_checks(check),
                 Allowed.of(allow_cpu),
@@ -245,7 +245,7 @@ class Pipeline:
         __tracebackhide__ = True
         with self._context.stages(precision) as stages:
             source = LoweringInput(module, inputs_to_lower(module, inputs), lowering_options or {})
-            compiler = CompilerConfig(stages.soc, stages.precision, compiler_options or {})
+            compiler = stages.compiler(compiler_options)
             with explaining_a_lowering(stages, source):
                 program = stages.lower(source, compiler, Allowed.of(allow_cpu))
             widths.check_program(program, stages.precision)
@@ -269,7 +269,7 @@ class Pipeline:
         """
         __tracebackhide__ = True
         with self._context.stages(precision) as stages:
-            compiler = CompilerConfig(stages.soc, stages.precision, compiler_options or {})
+            compiler = stages.compiler(compiler_options)
             program = stages.lower(recipe, compiler, Allowed.of(allow_cpu))
             widths.check_program(program, stages.precision)
             return program
@@ -357,7 +357,7 @@ class Pipeline:
                 raise NothingRuns("--qnn-compile-only runs nothing, and this test needs a run")
             job = dataclasses.replace(stages.job(program, method, calls), debug_buffer_size=debug_buffer_size)
             execution = stages.run(job)
-            stages.profile(job, None)
+            stages.profile(job, None, None)
             return execution
 
 

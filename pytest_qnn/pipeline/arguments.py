@@ -69,6 +69,7 @@ class PipelineSettings(CallSettings, total=False):
     device_dir: str
     adb_server: str
     adb_timeout: float
+    against_emulator: bool
     cache_dir: FilePath
     cache_size: float
     no_speedups: bool

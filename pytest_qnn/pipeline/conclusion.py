@@ -13,9 +13,10 @@ from pytest_qnn.accuracy.verdict import Expectation
 from pytest_qnn.diagnosis.report import culprit_lines
 from pytest_qnn.errors import ExecutionError, OutputMismatch
 from pytest_qnn.graph.tensors import RawTensor, Tensors
+from pytest_qnn.pipeline.against_emulator import Judged, compare
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.records import Fault, Program, Result
-from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.targets.base import UNSHARED, Execution, Job
 
 Search = Callable[[OutputMismatch, Verdict, Sequence[Tensors]], None]
 
@@ -44,8 +45,21 @@ def run_and_judge(
     __tracebackhide__ = True
     if stages.settings.compile_only:
         return result
-    execution = stages.run(job)
+    if stages.settings.shared_buffer and not job.method.shared_buffer:
+        stages.attempt.noted([UNSHARED])
+        result = dataclasses.replace(result, notes=(*result.notes, UNSHARED))
+
+    def against_the_emulator(device: Judged | None) -> str:
+        found = compare(stages, job, expectation, inside, device) if stages.settings.against_emulator else []
+        return "".join(f"\nagainst the emulator: {line}" for line in found)
+
+    try:
+        execution = stages.run(job)
+    except ExecutionError as error:
+        error.message += against_the_emulator(None)
+        raise
     verdict = stages.judge(expectation, execution, inside)
+    differences = against_the_emulator(Judged(execution.outputs, verdict))
     # Python scalars and None are constants of the program, and keep their places among the tensors.
     whole = [_among(*pair) for pair in zip(execution.outputs, eager, strict=True)] if verdict.accuracy else []
     result = dataclasses.replace(
@@ -57,7 +71,7 @@ def run_and_judge(
         outputs=execution.outputs[0] if verdict.mismatch else whole[0],
     )
     if not (mismatch := verdict.mismatch):
-        return dataclasses.replace(result, profile=stages.profile(job, max_latency_ms))
+        return dataclasses.replace(result, profile=stages.profile(job, execution.outputs[0], max_latency_ms))
     mismatch.result = result
     if mismatch.culprit and not (verdict.failure and stages.settings.no_diagnosis):
         mismatch.message += culprit_lines(mismatch.culprit)
@@ -65,7 +79,7 @@ def run_and_judge(
         if search and not stages.settings.no_diagnosis:
             search(mismatch, verdict, execution.outputs)
         _tell_if_unrepeatable(mismatch, stages, job, execution)
-    mismatch.message += "".join(f"\nnote: {note}" for note in result.notes)
+    mismatch.message += differences + "".join(f"\nnote: {note}" for note in result.notes)
     raise mismatch
 
 
@@ -79,7 +93,7 @@ def _tell_if_unrepeatable(mismatch: OutputMismatch, stages: Stages, job: Job, fi
     if first.target != "emulator" or mismatch.blame != "backend":
         return
     try:
-        again = stages.session.target.run(dataclasses.replace(job, fresh_process=True), stages.settings).outputs
+        again = stages.target.run(dataclasses.replace(job, fresh_process=True), stages.settings).outputs
     except ExecutionError:
         again = []
     if _raw(again) != _raw(first.outputs):

@@ -39,7 +39,7 @@ class Context:
     def for_trials(self) -> Context:
         """For trying out advice: it records nothing, measures nothing, and looks for no culprit."""
         settings = dataclasses.replace(
-            self.settings, no_diagnosis=True, profile=False, baseline=None, save_baseline=None
+            self.settings, no_diagnosis=True, against_emulator=False, profile=False, baseline=None, save_baseline=None
         )
         return dataclasses.replace(self, settings=settings, recorder=Recorder())
 

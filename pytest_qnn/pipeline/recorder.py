@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -63,6 +64,12 @@ class Attempt:
         self._record.profile = profile
         if comparison:
             self._record.baseline, self._record.compared = comparison.text, comparison.slower is not None
+
+    def compared_with_emulator(self, differences: Sequence[str]) -> None:
+        self._record.emulator_differences = tuple(differences)
+
+    def unrecorded(self) -> Attempt:
+        return Attempt(copy.copy(self._record), Artifacts(self._artifacts.soc, self._artifacts.precision))
 
     def attach(self, files: Mapping[str, bytes]) -> None:
         self._artifacts.extra_files |= files

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
+from pytest_qnn.targets.emulator import Emulator
 from pytest_qnn.targets.select import open_target
 from pytest_qnn.toolchain.cache import ProgramCache
 from pytest_qnn.toolchain.keys import builders_are_stock, program_key, source_key, toolchain_fingerprint
@@ -22,7 +23,8 @@ from pytest_qnn.util.files import user_cache_dir
 class Session:
     def __init__(self, settings: Settings, devices: Mapping[str, str] | None = None) -> None:
         load_toolchain(not settings.no_speedups)
-        self.target = open_target(settings, devices)
+        self.emulator = Emulator()
+        self.target = open_target(settings, devices) if settings.device else self.emulator
         self.last_was_cached = False
         socs = (devices or {}).values()
         self.lowerer = Lowerer(speed_up=not settings.no_speedups, several_socs=len({*settings.soc, *socs}) > 1)
@@ -80,6 +82,7 @@ class Session:
     def close(self) -> None:
         self.lowerer.close()
         self.target.close()
+        self.emulator.close()
 
 
 def _has_a_free_core() -> bool:

@@ -23,13 +23,13 @@ from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.recorder import Attempt
 from pytest_qnn.pipeline.session import Session
-from pytest_qnn.pipeline.timing import hold_to_limits
+from pytest_qnn.pipeline.timing import Timer, hold_to_limits
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Entry
 from pytest_qnn.records import Profile, Program
 from pytest_qnn.settings import Settings
 from pytest_qnn.socs import Soc
-from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.targets.base import Execution, Job, Target
 from pytest_qnn.toolchain import widths
 from pytest_qnn.toolchain.delegation import check_delegated
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
@@ -87,7 +87,7 @@ class Stages:
 
     def run(self, job: Job) -> Execution:
         with self.progress(f"running on the {self.settings.target}"):
-            execution = self.session.target.run(job, self.settings)
+            execution = self.target.run(job, self.settings)
         self.attempt.executed(execution)
         return execution
 
@@ -108,7 +108,20 @@ class Stages:
         shapes = [[tensor.shape for tensor in call] for call in like] or None
         return Job(program.pte, read_method(program.pte, method), calls, self.soc, shapes)
 
-    def profile(self, job: Job, max_latency_ms: float | None) -> Profile | None:
+    def profile(self, job: Job, verified: Tensors | None, max_latency_ms: float | None) -> Profile | None:
         with self.progress("profiling"):
-            job = dataclasses.replace(job, debug_buffer_size=0)
-            return hold_to_limits(self.session.target, job, self.settings, self.baseline, max_latency_ms, self.attempt)
+            timer = Timer(self.target, job, self.settings, verified)
+            return hold_to_limits(timer, self.baseline, max_latency_ms, self.attempt)
+
+    def compiler(self, options: Mapping[str, Any] | None = None) -> CompilerConfig:
+        shared = {"shared_buffer": True} if self.settings.shared_buffer else {}
+        return CompilerConfig(self.soc, self.precision, {**shared, **(options or {})})
+
+    def on_the_emulator(self) -> Stages:
+        """The same stages, for a second opinion on a device's run. They record nothing."""
+        settings = dataclasses.replace(self.settings, device=(), shared_buffer=False)
+        return dataclasses.replace(self, settings=settings, attempt=self.attempt.unrecorded())
+
+    @property
+    def target(self) -> Target:
+        return self.session.target if self.settings.device else self.session.emulator

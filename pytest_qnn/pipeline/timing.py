@@ -3,63 +3,108 @@
 from __future__ import annotations
 
 import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.errors import DeviceError, ExecutionError, InputError, LatencyError
+from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.recorder import Attempt
 from pytest_qnn.profiling import baseline, latency
 from pytest_qnn.profiling.dump import ETDump, ETDumpError
 from pytest_qnn.records import Profile, plain
 from pytest_qnn.settings import Settings
-from pytest_qnn.targets.base import Job, Target
+from pytest_qnn.targets.base import Execution, Job, Target
 from pytest_qnn.toolchain.sdk import versions
 
 # A disturbance passes and a regression stays, so only a slowdown that repeats fails a test.
 _MEASUREMENTS = 3
+# Counting each op's cycles slows hardware down, so it has a short run of its own.
+_WHOLE_GRAPH, _EACH_OP = 1, 2
+COUNTING_WARMUP, _COUNTING_ITERATIONS = 2, 5
+_SAME_OUTPUT_DB = 50
 
 
-def measure(target: Target, job: Job, settings: Settings) -> tuple[Profile, bytes]:
-    """The profile of the job's first call, and the ETDump behind it.
+class Measurement(NamedTuple):
+    profile: Profile
+    etdump: bytes
 
-    This is a run of its own: repeating a call changes a program's state, so its outputs cannot be judged.
-    """
-    warmup, iterations = latency.run_counts(settings)
-    level = settings.profile_level
-    job = dataclasses.replace(job, calls=job.calls[:1], warmup=warmup, iterations=iterations, profile_level=level)
-    run = target.run(job, settings)
-    at_fault = DeviceError if run.device else ExecutionError
-    try:
-        profile = latency.profile_of(ETDump(run.etdump or b""), warmup, level, run.target, run.device, run.thermal)
-    except ETDumpError as error:
-        raise at_fault(f"the run left no usable ETDump: {error.message}", log=run.log) from None
-    if profile.iterations != iterations:
-        raise at_fault(f"the ETDump holds {profile.iterations} timed runs, not {iterations}.", log=run.log)
-    return profile, run.etdump or b""
+
+@dataclass(frozen=True)
+class Timer:
+    """Repeats a job's first call. `verified` holds the outputs that this call gave when it was judged, if it was."""
+
+    target: Target
+    job: Job
+    settings: Settings
+    verified: Tensors | None
+
+    def time(self, before: baseline.Entry | None = None) -> Measurement:
+        """At the level of the baseline's entry, so that the two can be compared."""
+        saved = before.get("level") if before else None
+        level = self.settings.profile_level or (_EACH_OP if saved == _EACH_OP else _WHOLE_GRAPH)
+        return self._measure(level, *latency.run_counts(self.settings))
+
+    def count_cycles(self, timed: Profile) -> Measurement | None:
+        """`timed` with each op's cycles; None if it has them, or a level was asked for."""
+        if timed.level == _EACH_OP or self.settings.profile_level:
+            return None
+        counts = min(timed.warmup, COUNTING_WARMUP), min(timed.iterations, _COUNTING_ITERATIONS)
+        counted, etdump = self._measure(_EACH_OP, *counts)
+        cycles = {"accelerator_cycles": counted.accelerator_cycles, "op_cycles": counted.op_cycles}
+        return Measurement(dataclasses.replace(timed, **cycles), etdump)  # type: ignore[arg-type]
+
+    def _measure(self, level: int, warmup: int, iterations: int) -> Measurement:
+        counts = {"warmup": warmup, "iterations": iterations, "profile_level": level, "debug_buffer_size": 0}
+        run = self.target.run(dataclasses.replace(self.job, calls=self.job.calls[:1], **counts), self.settings)  # type: ignore[arg-type]
+        at_fault = DeviceError if run.device else ExecutionError
+        try:
+            profile = latency.profile_of(ETDump(run.etdump or b""), warmup, level, run.target, run.device, run.thermal)
+        except ETDumpError as error:
+            raise at_fault(f"the run left no usable ETDump: {error.message}", log=run.log) from None
+        if profile.iterations != iterations:
+            raise at_fault(f"the ETDump holds {profile.iterations} timed runs, not {iterations}.", log=run.log)
+        self._check_outputs(run)
+        return Measurement(profile, run.etdump or b"")
+
+    def _check_outputs(self, run: Execution) -> None:
+        """Repeating a call changes a program's state, so there only the first repetition can be checked."""
+        if self.verified is None:
+            return
+        for which, outputs in zip(("first", "last"), run.outputs[: 1 if self.job.has_state else 2], strict=False):
+            for index, (got, want) in enumerate(zip(outputs, self.verified, strict=True)):
+                if (db := Difference(got, want).sqnr_db) < _SAME_OUTPUT_DB:
+                    raise ExecutionError(
+                        f"output {index} of the {which} profiled run differs from the verified one: their SQNR is "
+                        f"{db:.1f} dB. The program does not repeat its result, so its latency is not reported.",
+                        log=run.log,
+                    )
 
 
 def hold_to_limits(
-    target: Target,
-    job: Job,
-    settings: Settings,
-    before: baseline.Entry | None,
-    budget_ms: float | None,
-    attempt: Attempt,
+    timer: Timer, before: baseline.Entry | None, budget_ms: float | None, attempt: Attempt
 ) -> Profile | None:
     """The profile, if one is wanted. It raises if the program is over its budget or slower than its baseline."""
+    settings = timer.settings
     if budget_ms is not None and not (isinstance(budget_ms, int | float) and budget_ms > 0):
         raise InputError(f"max_latency_ms must be a positive number, not {budget_ms!r}.")
     budget_ms = budget_ms if settings.device else None  # the emulator's time says nothing about a budget
     if not (settings.profiling or budget_ms):
         return None
     for _ in range(_MEASUREMENTS):
-        profile = measure(target, job, settings)[0]
+        profile = timer.time(before).profile
         now = baseline.entry_of(plain(profile), versions())
         comparison = baseline.compare(now, before, settings.max_slowdown) if settings.baseline else None
-        attempt.profiled(profile, comparison)
         complaint = f"slower than its baseline: {comparison.text}" if comparison and comparison.slower else None
         if budget_ms and profile.p50_ms > budget_ms:
             complaint = f"over its budget: p50 is {profile.p50_ms:.3f} ms, and max_latency_ms is {budget_ms:g}"
         if complaint is None:
-            return profile
+            break
+    if counted := timer.count_cycles(profile):
+        profile = counted.profile
+    attempt.profiled(profile, comparison)
+    if complaint is None:
+        return profile
     raise LatencyError(
         f"the program is {complaint}, in the last of {_MEASUREMENTS} slow measurements.\n{latency.describe(profile)}\n"
         "If that is to be expected, save a new baseline or raise the budget."

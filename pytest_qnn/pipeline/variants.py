@@ -54,7 +54,8 @@ class Variants:
             return Inside(
                 trace, None, "outputs_only is set" if settings.outputs_only else "the saver is on", allow_inexact
             )
-        return Inside(trace, self.read, "", allow_inexact, thorough=not settings.no_diagnosis)
+        emulated = dataclasses.replace(self, stages=self.stages.on_the_emulator()).read
+        return Inside(trace, self.read, "", allow_inexact, not settings.no_diagnosis, emulated)
 
     @contextlib.contextmanager
     def lowering_taps(self, inside: Inside) -> Iterator[None]:
@@ -110,7 +111,7 @@ class Variants:
         if not program.partitions and not program.cpu_ops:
             raise NotDelegated("nothing was left to run")
         like = run_graph(graph, calls) if "dynamic_shapes" in self.source.options else ()
-        return session.target.run(self.stages.job(program, "forward", calls, like), self._until(deadline)).outputs
+        return self.stages.target.run(self.stages.job(program, "forward", calls, like), self._until(deadline)).outputs
 
     def _source(self, graph: GraphModule) -> LoweringInput:
         return dataclasses.replace(self.source, module=graph)

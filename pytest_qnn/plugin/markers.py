@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_qnn.errors import DeviceError, InputError, NothingRuns, QnnError, SetupError, UnsupportedPrecision
+from pytest_qnn.errors import DeviceError, InputError, NothingRuns, SetupError, UnsupportedPrecision
 from pytest_qnn.plugin.cases import parameter, soc_of
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.precision import find_precision
@@ -87,6 +87,8 @@ def mark_faults(item: pytest.Item, precision: str | None) -> None:
     if fresh := [fault for fault in marks if soc and fault not in known and applies(fault, soc, precision, target)]:
         known += fresh
         measured = [fault for fault in known if fault.get("target") in (None, target) or target == "compile-only"]
+        if item.config.stash[STATE].settings.against_emulator:  # a wrong run that the device lacks is a finding
+            measured = [fault for fault in measured if fault.get("target") or not _needs_a_run(fault)]
         raises = pytest.RaisesExc(
             Exception, check=lambda error: is_known(item, error, getattr(error, "precision", None))
         )
@@ -113,11 +115,11 @@ def applies(fault: Any, soc: Soc, precision: str | None, target: str) -> bool:
         return False
     if not _covers(fault, precision):
         return False
-    needs_a_run = all(
-        kind is not QnnError and getattr(kind, "stage", None) in _STAGES_AFTER_COMPILING
-        for kind in _many(fault["raises"])
-    )
-    return not (target == "compile-only" and needs_a_run)
+    return not (target == "compile-only" and _needs_a_run(fault))
+
+
+def _needs_a_run(fault: Any) -> bool:
+    return all(getattr(kind, "stage", None) in _STAGES_AFTER_COMPILING for kind in _many(fault["raises"]))
 
 
 def _apply(item: pytest.Item, settings: Settings) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_qnn.plugin.options import FOREIGN_FLAGS
 from pytest_qnn.plugin.state import PluginState
-from pytest_qnn.reports.outcomes import note_lines
+from pytest_qnn.reports.outcomes import emulator_lines, note_lines
 from pytest_qnn.util.names import plural
 
 
@@ -18,12 +18,13 @@ class Reporter:
         self._state = state
         self.tests: list[dict[str, Any]] = []
 
-    def pytest_report_header(self) -> str | None:
+    def pytest_report_header(self) -> list[str]:
         if not self._state.configured:
-            return None
-        from pytest_qnn.toolchain.sdk import versions
+            return []
+        from pytest_qnn.toolchain.sdk import toolchain_remarks, versions
 
-        return self._headline([versions()])
+        remarks = [*toolchain_remarks(), *(f"warning: {text}" for text in self._state.settings.warnings)]
+        return [self._headline([versions()]), *(f"qnn: {remark}" for remark in remarks)]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not self._state.is_worker and hasattr(report, "qnn"):
@@ -42,12 +43,16 @@ class Reporter:
         write(self._headline([test["toolchain"] for test in self.tests]))
         for reason in self._state.passed_over:
             write(f"not used: {reason}", yellow=True)
+        for warning in self._state.settings.warnings:
+            write(f"warning: {warning}", yellow=True)
         for soc in self._state.socs:
             counts = Counter(test["outcome"] for test in self.tests if test["records"][0]["soc"] == soc)
             if counts:
                 write(f"{soc}: " + ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))
         for line in note_lines(self.tests, whole=terminalreporter.verbosity > 0):
             write(line, yellow=True)
+        for line in emulator_lines(self.tests) if self._state.settings.against_emulator else []:
+            write(line)
         cached = [r["cached"] for test in self.tests for r in test["records"] if r["cached"] is not None]
         if cached and not self._state.settings.no_cache:
             write(f"cache: {plural(sum(cached), 'hit')} of {plural(len(cached), 'program')}")

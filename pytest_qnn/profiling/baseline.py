@@ -88,6 +88,9 @@ def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
     old_tools = tools if isinstance(tools := before.get("toolchain"), dict) else {}
     if changed := [f"{k} {old_tools.get(k)} -> {v}" for k, v in now["toolchain"].items() if old_tools.get(k) != v]:
         text += f"; the toolchain changed: {', '.join(changed)}"
+    if now["level"] == 2:
+        text += "; both were timed at profile level 2, which slows a device"
+        text += ". To time at level 1, save the baseline again in a run without --qnn-baseline"
     if before.get("device") != now["device"]:
         text += f"; the baseline is from device {before.get('device')}"
     return Comparison(max(new - now["iqr_ms"], now["min_ms"]) > old * (1 + share) + before["iqr_ms"], text)

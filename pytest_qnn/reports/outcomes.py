@@ -39,6 +39,17 @@ def note_lines(tests: list[dict[str, Any]], *, whole: bool) -> list[str]:
     return list(map(printable, lines))
 
 
+def emulator_lines(tests: list[dict[str, Any]]) -> list[str]:
+    """For --qnn-against-emulator."""
+    compared = [record for test in tests for record in test["records"] if record["emulator_differences"] is not None]
+    differing = [record for record in compared if record["emulator_differences"]]
+    lines = [f"against the emulator: {len(differing)} of {plural(len(compared), 'module')} differ on the device"]
+    for record in differing:
+        name = f"{record['name'].rpartition('/')[2]} on {record['soc']}"
+        lines += [printable(f"  {name}: {text}") for text in record["emulator_differences"]]
+    return lines
+
+
 def discard_artifacts(records: list[Record]) -> None:
     """For a test that expected its errors, and has no use for their folders."""
     for record in records:
@@ -67,5 +78,6 @@ def section(record: Record) -> str:
 
     lines = [f"accuracy: {record.accuracy}"] if record.accuracy else []
     lines += [f"note: {note}" for note in record.notes] + [f"rewritten: {each}" for each in record.workarounds]
+    lines += [f"against the emulator: {text}" for text in record.emulator_differences or ()]
     lines += [latency.describe(record.profile)] if record.profile else []
     return "\n".join(lines + ([f"baseline: {record.baseline}"] if record.baseline else []))

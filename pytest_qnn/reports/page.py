@@ -11,7 +11,16 @@ from pytest_qnn.reports.results import OUTCOMES, Results
 from pytest_qnn.socs import SOCS
 
 _SHOWN = ("name", "op", "ops", "soc", "precision", "target", "device", "outcome", "stage", "message", "rerun")
-_SHOWN_IF_KNOWN = ("accuracy", "profile", "partitions", "check", "ops_checked", "notes", "workarounds")
+_SHOWN_IF_KNOWN = (
+    "accuracy",
+    "profile",
+    "partitions",
+    "check",
+    "ops_checked",
+    "notes",
+    "workarounds",
+    "emulator_differences",
+)
 
 
 def render(results: Results, changes: list[Change] | None = None) -> str:

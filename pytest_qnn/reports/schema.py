@@ -48,6 +48,7 @@ class _Row(BaseModel):
     partitions: float | None
     notes: list[str] = []
     workarounds: list[str] = []
+    emulator_differences: list[str] | None = None
     ops_checked: bool | None = None
 
 

@@ -12,10 +12,16 @@ from pytest_qnn.settings import Settings, TargetName
 from pytest_qnn.socs import Soc
 from pytest_qnn.toolchain.pte import Method
 
+# The largest that the runner takes. Only the part that is written takes memory.
+_SCRATCH_BYTES = 2**31 - 1
 _CODES = ("uint8", "int8", "uint16", "int16")
 _QUANTIZED = (
     " Its inputs are quantized: pass (x / scale + zero_point).round() in that type, with the input's scale and zero "
     "point, or lower it with float inputs."
+)
+UNSHARED = (
+    "the program was not compiled for shared buffers, so its inputs and outputs are still copied. "
+    "Lower it with --qnn-shared-buffer too"
 )
 
 
@@ -54,10 +60,27 @@ class Job:
     def traced(self) -> bool:
         return bool(self.profile_level or self.debug_buffer_size)
 
+    @property
+    def buffer_size(self) -> int:
+        """A program that dumps its tensors aborts without a buffer, even if nobody wants them."""
+        return self.debug_buffer_size or _SCRATCH_BYTES * self.method.dumps
+
+    @property
+    def repetitions(self) -> int:
+        return self.warmup + self.iterations
+
+    @property
+    def has_state(self) -> bool:
+        """Whether it writes to a buffer, outside the delegate or in it."""
+        return "aten.copy_.default" in self.method.operators or b"mutbuf_" in self.pte
+
 
 @dataclass(frozen=True)
 class Execution:
-    """What a target gave: a flat tuple of outputs for each call, and where it ran."""
+    """What a target gave: a flat tuple of outputs for each call, and where it ran.
+
+    A call that is repeated gives two: those of its first repetition, and those of its last.
+    """
 
     outputs: list[Tensors]
     log: str

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from shlex import quote
 
+from pytest_qnn.compat import package_version
 from pytest_qnn.errors import DeviceError
 from pytest_qnn.settings import DEVICE_TARGETS, Settings
 from pytest_qnn.targets.adb import Link
@@ -34,12 +35,12 @@ class Bundle:
 
     def problems(self) -> list[str]:
         found = []
-        how = "Build it with ExecuTorch's backends/qualcomm/scripts/build.sh, and pass --qnn-build-dir=<its folder>."
-        if not self._built:
-            found.append(f"no build of {RUNNER} was given. {how}")
+        missing = [path for path in self._built if not path.is_file()]
+        if missing or not self._built:
+            what = f"{missing[0]} is missing" if missing else f"no build of {RUNNER} was given with --qnn-build-dir"
+            found.append(f"{what}. Build it with these commands:\n" + "\n".join(self._build_commands()))
         if not self._libraries:
             found.append("the onnxruntime-qnn wheel has no device libraries. Set QNN_SDK_ROOT to a full QNN SDK.")
-        found += [f"{path} is missing. {how}" for path in self._built if not path.is_file()]
         for path in self._libraries:
             if not path.is_file():
                 found.append(f"{path} is missing. Use an SDK with this HTP version, and check --qnn-device-target.")
@@ -75,6 +76,23 @@ class Bundle:
         folders = [self._remote(path).rpartition("/")[0] for path in (*self._built, *self._libraries)]
         # The DSP's loader reads a path with ':' in it as one name, so it gets the skel's folder alone.
         return f"LD_LIBRARY_PATH={quote(':'.join(folders))} ADSP_LIBRARY_PATH={quote(folders[-1])}"
+
+    def _build_commands(self) -> list[str]:
+        """build.sh downloads the Android NDK by itself. A source build's version ends in its commit."""
+        target = self._settings.device_target
+        release, _, local = package_version("executorch").partition("+")
+        revision = local if re.fullmatch("[0-9a-f]{7,}", local) else f"v{release}"
+        root = quote(str(self._sdk.root)) if self._sdk.root else f"/path/to/qairt/{self._sdk.version}"
+        board = target != "aarch64-android"
+        toolchain = "export TOOLCHAIN_ROOT_HOST=/path/to/sysroots/HOST TOOLCHAIN_ROOT_TARGET=/path/to/sysroots/TARGET"
+        return [
+            "git clone https://github.com/pytorch/executorch && cd executorch",
+            f"git checkout {revision} && git submodule update --init --recursive",
+            f"export QNN_SDK_ROOT={root}",
+            *[toolchain] * board,
+            "backends/qualcomm/scripts/build.sh --skip_x86_64 --release" + " --enable_linux_embedded" * board,
+            f'export PYTEST_QNN_BUILD_DIR="$PWD/{DEVICE_TARGETS[target]}"',
+        ]
 
     def _remote(self, path: Path) -> str:
         return f"{self._settings.device_dir}/qnn-lib/{_content_hash(path, path.stat().st_mtime_ns)}/{path.name}"

@@ -23,8 +23,9 @@ from pytest_qnn.toolchain.sdk import find_sdk
 _KILLED = (124, 137)
 _CRASHED = (132, 135, 136, 139)  # not SIGABRT, with which the runner also gives up on its files
 _THERMAL_STATES = ("none", "light", "moderate", "severe", "critical", "emergency", "shutdown")
-# A byte each second tells a slow command from a frozen device.
-_HEARTBEAT = """while sleep 1 >/dev/null 2>&1; do printf '\\001'; done & trap "kill $!" EXIT"""
+# A byte each second tells a slow command from a frozen device. Android's shell would put off a milder signal than
+# KILL until the sleep is over.
+_HEARTBEAT = """while sleep 1 >/dev/null 2>&1; do printf '\\001'; done & trap "kill -9 $!" EXIT"""
 _READ_THERMAL = (
     "dumpsys thermalservice 2>/dev/null | grep 'Thermal Status'; "
     "for zone in $(grep -l '^nsp' /sys/class/thermal/thermal_zone*/type 2>/dev/null); "
@@ -79,9 +80,10 @@ class Device:
         command = shlex.join([self._bundle.runner, *invocation.arguments(settings)])
         script = [
             f"cd {shlex.quote(folder)} || exit 125",
-            "tar -xof in.tar && rm in.tar && mkdir out || exit 125",
+            "tar -xof in.tar && rm in.tar && mkdir out all || exit 125",
             f"timeout -s KILL {seconds} env {self._bundle.environment} {command} 2>&1 || exit",
             *([_READ_THERMAL] if thermal else []),
+            *invocation.afterwards,
             "tar -cf out.tar out || exit 125",
         ]
         reachable = True
@@ -109,7 +111,11 @@ class Device:
             what = "the files could not be packed or unpacked" if status == 125 else f"the runner exited with {status}"
         begun = re.search(r"Start inference|warming up", log)
         inferring = "Execution of method" in log or (begun and status in (*_KILLED, *_CRASHED))
-        return self._failure(ExecutionError if inferring else DeviceError, what, log)
+        failure = self._failure(ExecutionError if inferring else DeviceError, what, log)
+        if isinstance(failure, DeviceError) and status != 125:
+            cause = signatures.diagnose(log)
+            failure.unless_healthy = ExecutionError if cause is None or cause.can_be_the_programs else DeviceError
+        return failure
 
     def _failure(self, kind: type[QnnError], what: str, log: str) -> QnnError:
         status, logcat = self._link.shell("logcat -d -t 200", "reading logcat")
@@ -119,7 +125,7 @@ class Device:
         kind = DeviceError if cause else kind
         cause = cause or signatures.diagnose(logcat)
         sections = {
-            "diagnosis: ": cause,
+            "diagnosis: ": cause and cause.meaning,
             "runner log tail:": nativelog.tail(log),
             "logcat tail:": nativelog.tail(logcat, 6),
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from pytest_qnn.toolchain.loading import load_toolchain
 # A fork costs more than most runs, so one child serves many; it retires before leaks can add up.
 _BYTES_PER_CHILD = 64 << 20
 _RUNS_PER_CHILD = 200
+# The Python runtime fills all of a debug buffer with zeros, so one that nobody reads is first tried small.
+_SMALL_BUFFER_BYTES = 32 << 20
 
 
 class Emulator:
@@ -33,11 +36,18 @@ class Emulator:
         if settings.shared_buffer:
             raise SetupError("the emulator has no shared buffers. Mark the test qnn_requires(device=True).")
         load_toolchain(not settings.no_speedups)
+        if job.traced and job.buffer_size != job.debug_buffer_size:
+            with contextlib.suppress(ExecutionError):
+                return self._run(job, settings, _SMALL_BUFFER_BYTES)
+        return self._run(job, settings, job.buffer_size if job.traced else 0)
+
+    def _run(self, job: Job, settings: Settings, buffer_size: int) -> Execution:
         options = {"qnn_runtime_profile_level": job.profile_level} if job.profile_level else {}
         if settings.performance_mode:
             options["qnn_runtime_htp_performance_mode"] = PERFORMANCE_MODES.index(settings.performance_mode)
         request = {item.name: getattr(job, item.name) for item in dataclasses.fields(job)}
         request |= {"calls": [list(map(RawTensor.of, call)) for call in job.calls], "options": options}
+        request |= {"buffer_size": buffer_size}
         try:
             if options or job.fresh_process or settings.no_speedups:  # a runtime option cannot be unset again
                 with contextlib.closing(Child(_execute)) as child:
@@ -89,19 +99,20 @@ def _execute(request: dict[str, Any]) -> tuple[list[list[RawTensor]], bytes | No
     runtime = Runtime.get()
     if request["options"]:
         runtime.backend_registry.set_option("QnnBackend", request["options"])
-    buffer_size = request["debug_buffer_size"]
+    buffer_size, repetitions = request["buffer_size"], request["warmup"] + request["iterations"]
     traced = bool(request["profile_level"] or buffer_size)
     program = runtime.load_program(request["pte"], enable_etdump=traced, debug_buffer_size=buffer_size)
     method = program.load_method(request["method"].name)
     outputs = []
     for call in request["calls"]:
-        inputs = [raw.tensor() for raw in call]
-        for _ in range(request["warmup"] + request["iterations"]):
-            result = method.execute(inputs)
-        outputs.append([RawTensor.of(tensor) for tensor in result])
+        for repetition in range(repetitions):
+            result = method.execute([raw.tensor() for raw in call])
+            if repetition in (0, repetitions - 1):
+                outputs.append([RawTensor.of(tensor) for tensor in result])
     if not traced:
         return outputs, None, None
     with tempfile.TemporaryDirectory() as folder:
         etdump, buffer = Path(folder, "etdump"), Path(folder, "buffer")
-        program.write_etdump_result_to_file(str(etdump), str(buffer))
-        return outputs, etdump.read_bytes(), buffer.read_bytes() if buffer_size else None
+        wanted = request["debug_buffer_size"]
+        program.write_etdump_result_to_file(str(etdump), str(buffer) if wanted else os.devnull)
+        return outputs, etdump.read_bytes(), buffer.read_bytes() if wanted else None

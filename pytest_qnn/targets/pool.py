@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pytest_qnn.errors import DeviceError
+from pytest_qnn.errors import DeviceError, ExecutionError, QnnError
 from pytest_qnn.settings import Settings
 from pytest_qnn.socs import Soc, find_soc
 from pytest_qnn.targets.adb import Link, LinkLost, Server
 from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.targets.canary import known_good
 from pytest_qnn.targets.device import Device
 from pytest_qnn.util.locks import locked
 
@@ -48,6 +50,9 @@ class Pool:
                         self._lost[device.serial] = error.message
                     reconnected.add(device.serial)
                 except DeviceError as error:
+                    if error.unless_healthy and _runs(device, known_good(job.soc, not settings.no_speedups), settings):
+                        self._faults[device.serial] = 0
+                        raise _on_a_healthy_device(error, device, job, settings) from None
                     self._faults[device.serial] += 1
                     if self._faults[device.serial] >= _FAULTS_BEFORE_RETIRING:
                         self._lost[device.serial] = f"it failed again and again: {error.message.splitlines()[0]}"
@@ -92,3 +97,22 @@ class Pool:
         path = _LOCKS / f"pytest-qnn-{name}.lock"
         path.mkdir(exist_ok=True)
         return path
+
+
+def _runs(device: Device, job: Job, settings: Settings) -> bool:
+    try:
+        device._run(job, dataclasses.replace(settings, shared_buffer=job.method.shared_buffer))
+    except QnnError:
+        return False
+    return True
+
+
+def _on_a_healthy_device(error: DeviceError, device: Device, job: Job, settings: Settings) -> QnnError:
+    healthy = "The device then ran a known-good program"
+    if error.unless_healthy is DeviceError:
+        return DeviceError(f"{error.message}\n{healthy}, so it stays in use.", log=error.log)
+    if _runs(device, job, settings):
+        return DeviceError(f"{error.message}\n{healthy}, and this one too. Run the test again.", log=error.log)
+    return ExecutionError(
+        f"{error.message}\n{healthy} and failed on this one again, so the program is at fault.", log=error.log
+    )

@@ -7,7 +7,7 @@ from shlex import quote
 
 from pytest_qnn.errors import DeviceError, SetupError
 from pytest_qnn.settings import Settings
-from pytest_qnn.socs import SOCS, Soc
+from pytest_qnn.socs import OTHER_NAMES, SOCS, Soc
 from pytest_qnn.targets.adb import Link, Server
 from pytest_qnn.targets.bundle import Bundle
 from pytest_qnn.toolchain.sdk import find_sdk
@@ -18,10 +18,14 @@ from pytest_qnn.util.tables import printable
 _SOC_IDS = {
     **dict.fromkeys(("457", "482", "552"), "SM8450"),
     **dict.fromkeys(("530", "531", "540"), "SM8475"),
+    **dict.fromkeys(("497", "498"), "QCM6490"),
+    **dict.fromkeys(("557", "696"), "SM8650"),
+    **dict.fromkeys(("618", "639"), "SM8750"),
+    "415": "SM8350",
     "519": "SM8550",
-    "557": "SM8650",
     "614": "SM8635",
-    "618": "SM8750",
+    "643": "SM7675",
+    "685": "SM8845",
     "660": "SM8850",
     "667": "QCS9100",
 }
@@ -58,7 +62,7 @@ def check_devices(settings: Settings) -> tuple[dict[str, str], list[str]]:
     versions: list[int | None] = [*sorted({soc.htp for soc in (*found.values(), *settings.soc)})]
     problems += dict.fromkeys(text for htp in versions or [None] for text in Bundle(settings, sdk, htp).problems())
     if problems:
-        listed = "".join(f"\n  - {problem}" for problem in problems)
+        listed = "".join("\n  - " + problem.replace("\n", "\n      ") for problem in problems)
         raise SetupError(f"cannot run on a device; {plural(len(problems), 'thing')} to fix:{listed}")
     return {serial: soc.name for serial, soc in found.items()}, passed_over
 
@@ -66,7 +70,7 @@ def check_devices(settings: Settings) -> tuple[dict[str, str], list[str]]:
 def identify(reported: str) -> Soc | None:
     """The SoC behind a name that a device reports. "SM8650P" and "SM8650-AB" are variants of SM8650."""
     name = _SOC_IDS.get(reported.strip(), reported.strip().upper())
-    return SOCS.get(name) or SOCS.get(re.sub(r"^(SM[0-9]{4})P?(-[A-Z0-9-]+)?$", r"\1", name))
+    return (SOCS | OTHER_NAMES).get(name) or SOCS.get(re.sub(r"^(SM[0-9]{4})P?(-[A-Z0-9-]+)?$", r"\1", name))
 
 
 def _check_device(link: Link, states: dict[str, str], settings: Settings) -> Soc:

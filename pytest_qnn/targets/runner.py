@@ -19,11 +19,17 @@ ETDUMP, DEBUG_BUFFER = "out/etdump.etdp", "out/debug_output.bin"
 
 
 class Invocation:
-    """One start of the runner. Its shape files hold for every call, so calls of other shapes need another."""
+    """One start of the runner. Its shape files hold for every call, so calls of other shapes need another.
+
+    The runner loads a line's inputs once, and the program may reuse their memory. So its own `--iteration` and
+    `--warm_up` would run on garbage, and each repetition gets a line of the input list instead.
+    """
 
     def __init__(self, job: Job, calls: Sequence[int]) -> None:
         self._job, self._calls = job, calls
         self._specs = [spec for spec in job.method.outputs if spec]
+        ends = sorted({0, job.repetitions - 1})
+        self._kept = [position * job.repetitions + end for position in range(len(calls)) for end in ends]
         inputs = job.calls[calls[0]]
         self._resized = any(spec and x.shape != spec.shape for x, spec in zip(inputs, job.method.inputs, strict=True))
         known = job.output_shapes[calls[0]] if job.output_shapes else None
@@ -47,7 +53,7 @@ class Invocation:
         for line, call in enumerate(self._calls):
             named = {f"input_{line}_{i}.raw": RawTensor.of(x).data for i, x in enumerate(self._job.calls[call])}
             files |= named
-            lines.append(" ".join(named) + "\n")  # a blank line or a trailing space aborts the runner
+            lines += [" ".join(named) + "\n"] * self._job.repetitions  # a blank line or a trailing space aborts it
         files["input_list.txt"] = "".join(lines).encode()
         if self._resized:
             files["input_shape.txt"] = _shape_file([x.shape for x in self._job.calls[self._calls[0]]])
@@ -65,11 +71,9 @@ class Invocation:
         flags: dict[str, object] = {
             "model_path": "model.pte",
             "input_list_path": "input_list.txt",
-            "output_folder_path": "out",
+            "output_folder_path": "all" if job.repetitions > 1 else "out",
             "etdump_path": ETDUMP,
             "method_index": job.method.position,
-            "warm_up": job.warmup,
-            "iteration": job.iterations,
         }
         # The next two override the program's own value merely by being there.
         if job.profile_level:
@@ -78,20 +82,25 @@ class Invocation:
             flags["htp_performance_mode"] = PERFORMANCE_MODES.index(settings.performance_mode)
         if self._resized:
             flags |= {"input_shape_path": "input_shape.txt", "output_shape_path": "output_shape.txt"}
-        if job.debug_buffer_size:
-            flags |= {"debug_output_path": DEBUG_BUFFER, "debug_buffer_size": job.debug_buffer_size}
-        switches = {"dump_intermediate_outputs": job.debug_buffer_size, "shared_buffer": settings.shared_buffer}
+        if job.buffer_size:
+            path = DEBUG_BUFFER if job.debug_buffer_size else "/dev/null"
+            flags |= {"debug_output_path": path, "debug_buffer_size": job.buffer_size}
+        switches = {"dump_intermediate_outputs": job.buffer_size, "shared_buffer": settings.shared_buffer}
         return [f"--{name}={value}" for name, value in flags.items()] + [
             f"--{name}" for name in switches if switches[name]
         ]
 
     @property
+    def afterwards(self) -> list[str]:
+        """Shell commands that pick the outputs to fetch from those of all repetitions."""
+        kept = " ".join(f"all/output_{line}_*" for line in self._kept)
+        return [f"mv {kept} out 2>/dev/null"] if self._job.repetitions > 1 else []
+
+    @property
     def result_size(self) -> int:
         """A generous guess, for the transfer's deadline."""
-        runs = len(self._calls) * (self._job.warmup + self._job.iterations)
-        return (
-            len(self._calls) * sum(spec.nbytes for spec in self._specs) + self._job.debug_buffer_size + runs * 100_000
-        )
+        dumps = self._job.debug_buffer_size + len(self._calls) * self._job.repetitions * 100_000
+        return len(self._kept) * sum(spec.nbytes for spec in self._specs) + dumps
 
     def read(self, archive: bytes) -> tuple[list[Tensors], dict[str, bytes]]:
         """Each call's outputs, and all files. The runner exits with 0 even when it wrote nothing."""
@@ -106,7 +115,7 @@ class Invocation:
             raise DeviceError("the runner wrote no ETDump. Build it with the event tracer, as build.sh does")
         outputs = [
             tuple(_tensor(files, f"out/output_{line}_{index}.raw", spec) for index, spec in enumerate(self._specs))
-            for line in range(len(self._calls))
+            for line in self._kept
         ]
         return outputs, files
 

@@ -52,6 +52,8 @@ class Method(NamedTuple):
     partitions: int
     socs: tuple[Soc, ...]
     fp16: bool
+    dumps: bool  # it was lowered with dump_intermediate_outputs
+    shared_buffer: bool
 
 
 def read_methods(pte: bytes) -> dict[str, Method]:
@@ -91,6 +93,8 @@ def _method(position: int, plan: Table) -> Method:
         partitions=len(delegates),
         socs=tuple(dict.fromkeys(soc for option in options for soc in _socs(option))),
         fp16=any(map(_is_fp16, options)),
+        dumps=any(option.number(5, "?") for option in options),
+        shared_buffer=any(option.number(7, "?") for option in options),
     )
 
 

@@ -9,6 +9,7 @@ import mmap
 import os
 import platform
 import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -31,6 +32,12 @@ class Sdk(NamedTuple):
     def version(self) -> str:
         return build_id(self.libraries / "libQnnHtp.so") or "unknown"
 
+    @property
+    def validates_strictly(self) -> bool:
+        """Whether the quantizer will find the SDK's table of what each op accepts, which the wheel lacks."""
+        packages = self.root / "lib/python" if self.root else None
+        return packages is not None and (packages / "qti").is_dir() and _has_validator(packages)
+
     def root_for_executorch(self) -> Path:
         """ExecuTorch wants an SDK's folder layout, so the wheel gets a folder with one link in it."""
         if self.root:
@@ -50,6 +57,13 @@ class Sdk(NamedTuple):
             if link.resolve() != self.libraries.resolve():  # a restored cache can hold a copy in its place
                 raise
         return root
+
+
+@functools.cache
+def _has_validator(packages: Path) -> bool:
+    """It is built for only some versions of Python, so finding the file would not do."""
+    script = "import sys; sys.path.insert(0, sys.argv[1]); from qti.aisw.converters.common import backend_opinfo"
+    return subprocess.run([sys.executable, "-c", script, packages], capture_output=True, check=False).returncode == 0
 
 
 def unsupported_host() -> str | None:
@@ -98,6 +112,15 @@ def versions() -> dict[str, str]:
     except SetupError:
         qnn = "missing"
     return {"qnn": qnn} | {name: package_version(name) for name in ("executorch", "torch", "torchao")}
+
+
+def toolchain_remarks() -> list[str]:
+    """What sets this toolchain apart from the usual one, beside its versions."""
+    try:
+        strict = find_sdk().validates_strictly
+    except SetupError:
+        return []
+    return ["the full SDK's validator is in use. It is stricter than the wheel's, so verdicts can differ"] * strict
 
 
 def describe_versions(toolchain: dict[str, str]) -> str:

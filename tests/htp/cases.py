@@ -199,8 +199,10 @@ class BoundCase:
             return
         try:
             with expecting(self.refusal):
-                self.golden(self.export_and_verify(*call, **options, **{"no_diagnosis": True} if self.refusal else {}))
-                assert [each.id for each in matches(call, self.case, self.precision, self.soc) if not each.may] == []
+                result = self.export_and_verify(*call, **options, **{"no_diagnosis": True} if self.refusal else {})
+                self.golden(result)
+                if result.target == "emulator" and not self.faults:  # a device may lack one; the strict mark tells
+                    assert not [each.id for each in matches(call, self.case, self.precision, self.soc) if not each.may]
         except QnnError as error:
             if isinstance(error, OutputMismatch):  # a wrong op still lowers to something worth watching
                 self.golden(error.result)

@@ -32,6 +32,11 @@ def pytest_generate_tests(metafunc):
             if here and not any(CATALOGUE[each].no_rewrite for each in here):  # its twin, with the op rewritten
                 twin = f"{name}-workarounds-{precision}"
                 parameters.append(pytest.param((name, case), precision, id=twin, marks=pytest.mark.qnn_extended))
+    if not parameters:  # pytest refuses an empty set of parameters in strict mode
+        reason = f"no variant of it is for {', '.join(asked)}"
+        parameters = [
+            pytest.param(("main", None), asked[0], id=f"none-{asked[0]}", marks=pytest.mark.skip(reason=reason))
+        ]
     # As a mark, since that is how the plugin sees that qnn_precision is taken care of.
     metafunc.definition.add_marker(pytest.mark.parametrize(("case", "qnn_precision"), parameters, indirect=True))
 

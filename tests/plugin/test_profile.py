@@ -62,7 +62,7 @@ def test_the_gate(project, run_pytest):
         return run_pytest("--qnn-baseline=base.json", "--qnn-iterations=1")
 
     against(1e6).assert_outcomes(passed=1)
-    nothing = run_pytest("--qnn-baseline=base.json", "--qnn-profile-level=1")
+    nothing = run_pytest("--qnn-baseline=base.json", "--qnn-profile-level=2")
     assert (nothing.ret, "nothing was compared" in nothing.stdout.str()) == (1, True)
     against(1e-6).stdout.fnmatch_lines(
         ["*LatencyError*slower than its baseline*toolchain changed: qnn 2.37.0 -> 2.51*"]

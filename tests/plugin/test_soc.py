@@ -111,3 +111,9 @@ def test_a_test_that_kills_its_worker_in_a_matrix_fails_once(project, run_pytest
         """
     )
     run_pytest("--soc=v75,v79", "-n2").assert_outcomes(passed=7, failed=1)
+
+
+@pytest.mark.parametrize("precision", ["8a8w", "16a2w"])
+def test_the_op_suite_is_collected_at_one_precision(run_pytest, pytestconfig, precision):
+    result = run_pytest(pytestconfig.rootpath / "tests/htp", "--collect-only", "-qq", f"--qnn-precision={precision}")
+    assert result.ret == 0

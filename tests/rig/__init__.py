@@ -1,6 +1,7 @@
 """A device rig: adbutils' real adb server on a private loopback port, with stand-in devices behind it."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ from pytest_qnn.toolchain.sdk import find_sdk
 from tests.rig.files import make_build, make_sdk
 
 ADB = Path(adbutils.__file__).parent / "binaries" / "adb"
+ANDROIDS_TOOLS = shutil.which("mksh") and shutil.which("toybox")
 
 
 def wait_for(condition, seconds=60):
@@ -38,6 +40,10 @@ class StandIn:
         for name, script in programs.items():
             (root / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
             (root / "bin" / name).chmod(0o755)
+        if ANDROIDS_TOOLS:
+            (root / "bin/sh").symlink_to(shutil.which("mksh"))
+            for name in subprocess.check_output(["toybox"], text=True).split():
+                (root / "bin" / name).symlink_to(shutil.which("toybox"))
         for name in faults:
             self.inject(name)
         self.start()
@@ -45,7 +51,7 @@ class StandIn:
 
     def start(self):
         environment = {
-            "PATH": f"{self.root}/bin:{os.defpath}",
+            "PATH": f"{self.root}/bin" if ANDROIDS_TOOLS else f"{self.root}/bin:{os.defpath}",
             "RIG_ROOT": str(self.root),
             "RIG_HTP": str(self.soc.htp),
             "RIG_EMULATOR": str(find_sdk().libraries.resolve()),

@@ -1,6 +1,7 @@
 // A stand-in for qnn_executor_runner. It keeps the stock runner's flags, files and exit codes, including the
 // ways in which that one exits with 0 after failing, and really executes the program on the HTP emulator.
-// A file named "runner-fault" in $RIG_ROOT makes it misbehave.
+// A file named "runner-fault" in $RIG_ROOT makes it misbehave: see the uses of `fault`. With "refuse TEXT" it fails to
+// load a program that holds the text, and with "swap OLD NEW" it computes with one constant in the place of another.
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -12,6 +13,7 @@
 #include <sstream>
 
 #include <executorch/devtools/etdump/etdump_flatcc.h>
+#include <executorch/extension/data_loader/buffer_data_loader.h>
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
 #include <executorch/runtime/backend/interface.h>
@@ -96,6 +98,7 @@ void load_libraries(const string& fault) {
     require(found(name, path), string("Cannot Open QNN library ") + name);
   require(found(arch + "Stub.so", path), "Failed in loading stub: dlopen failed: " + arch + "Stub.so not found");
   require(found(arch + "Skel.so", {variable("ADSP_LIBRARY_PATH")}) && fault != "skel", "Failed to load skel, error: 4000");
+  note("Successfully opened libcdsprpc.so");
   for (const char* name : {"/libQnnHtp.so", "/libQnnSystem.so"})
     require(dlopen((variable("RIG_EMULATOR") + name).c_str(), RTLD_NOW), "the rig cannot load the emulator");
 }
@@ -121,17 +124,25 @@ int main(int count, char** words) {
 
   require(access(flags["model_path"].c_str(), R_OK) == 0, "FileDataLoader::from() failed");
   auto* tracer = new etdump::ETDumpGen();
-  extension::Module module(flags["model_path"], extension::Module::LoadMode::File,
+  string pte = slurp(flags["model_path"]);
+  Strings told = cut(fault, ' ');
+  if (told[0] == "swap")
+    for (size_t at; (at = pte.find(told[1])) != string::npos;) pte.replace(at, told[1].size(), told[2]);
+  extension::Module module(std::make_unique<extension::BufferDataLoader>(pte.data(), pte.size()), nullptr, nullptr,
                            std::unique_ptr<runtime::EventTracer>(tracer));
   if (module.load() != runtime::Error::Ok) return std::cerr << "Failed to parse model file\n", 1;
   auto name = module.program()->get_method_name(std::stoi(flags["method_index"]));
   require(name.ok(), "Program has no methods");
-  require(module.load_method(*name) == runtime::Error::Ok, string("Loading of method ") + *name + " failed");
+  bool refused = told[0] == "refuse" && pte.find(told[1]) != string::npos;
+  require(!refused && module.load_method(*name) == runtime::Error::Ok, string("Loading of method ") + *name + " failed");
+  // Unlike Module, a Method does not copy its inputs in again before each execution. Nor does the stock runner.
+  runtime::Method* method = module.method(*name).get();
   note("Method loaded.");
-  require(flags["shared_buffer"] == "false", "Failed to allocate custom memory: libcdsprpc.so cannot be opened");
-  std::vector<uint8_t> debug(flags["dump_intermediate_outputs"] == "true" ? std::stoul(flags["debug_buffer_size"]) : 0);
-  if (!debug.empty()) {
-    (void)tracer->set_debug_buffer({debug.data(), debug.size()});
+  require(flags["shared_buffer"] == "false", "Failed to allocate custom memory. tensor index: 0");
+  size_t debug_size = flags["dump_intermediate_outputs"] == "true" ? std::stoi(flags["debug_buffer_size"]) : 0;
+  auto* debug = static_cast<uint8_t*>(malloc(debug_size));
+  if (debug_size) {
+    (void)tracer->set_debug_buffer({debug, debug_size});
     tracer->set_event_tracer_debug_level(runtime::EventTracerDebugLogLevel::kIntermediateOutputs);
   }
 
@@ -159,20 +170,21 @@ int main(int count, char** words) {
       contents[i].resize(info->nbytes());
       auto shape = reshaped ? input_shapes.at(i) : std::vector<int32_t>(info->sizes().begin(), info->sizes().end());
       inputs.push_back(extension::from_blob(contents[i].data(), shape, info->scalar_type()));
-      require(module.set_input(*name, inputs.back(), i) == runtime::Error::Ok, "Failed to set input tensor");
+      require(method->set_input(*inputs.back(), i) == runtime::Error::Ok, "Failed to set input tensor");
     }
-    for (int i = 0; i < std::stoi(flags["warm_up"]); i++) (void)module.execute(*name);
+    for (int i = 0; i < std::stoi(flags["warm_up"]); i++) (void)method->execute();
     note("Start inference (" + std::to_string(line) + ")");
     while (fault == "hang" && slurp(root + "/runner-fault") == "hang") usleep(50000);
     if (fault == "segfault") raise(SIGSEGV);
     bool succeeded = fault != "execute";
     auto started = std::chrono::steady_clock::now();
-    for (int i = 0; i < std::stoi(flags["iteration"]); i++) succeeded = module.execute(*name).ok() && fault != "execute";
+    for (int i = 0; i < std::stoi(flags["iteration"]); i++)
+      succeeded = method->execute() == runtime::Error::Ok && fault != "execute";
     milliseconds += std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - started).count();
     require(succeeded, string("Execution of method ") + *name + " failed with status 0x1");
-    auto outputs = module.get_outputs(*name).get();
-    for (size_t i = 0; i < outputs.size() && fault != "silent"; i++) {
-      const auto& tensor = outputs[i].toTensor();
+    for (size_t i = 0; i < method->outputs_size() && fault != "silent"; i++) {
+      const auto& tensor = method->get_output(i).toTensor();
+      if (fault == "drift" && line > 0) memset(tensor.mutable_data_ptr(), 0, tensor.nbytes());
       size_t size = reshaped ? tensor.element_size() : tensor.nbytes();
       if (reshaped) for (int32_t length : output_shapes.at(i)) size *= length;
       string file = "/output_" + std::to_string(line) + "_" + std::to_string(i) + ".raw";
@@ -183,5 +195,5 @@ int main(int count, char** words) {
     std::ofstream(flags["performance_output_path"]) << milliseconds / lines.size();
   auto dump = tracer->get_etdump_data();
   spill(flags["etdump_path"], dump.buf, dump.size);
-  if (!debug.empty()) spill(flags["debug_output_path"], debug.data(), debug.size());
+  if (debug_size) spill(flags["debug_output_path"], debug, debug_size);
 }

@@ -1,12 +1,13 @@
 """A device fault never ends in a pass, an xfail or a hang."""
 
+import contextlib
 import os
 import threading
 
 import pytest
 import torch
 
-from pytest_qnn import ExecutionError, export_and_verify
+from pytest_qnn import ExecutionError, Pipeline, export_and_verify
 from pytest_qnn.targets.signatures import diagnose
 from tests.rig import wait_for
 
@@ -113,10 +114,30 @@ def test_the_test_moves_to_another_device(rig):
     [
         ("Stub lib id mismatch: expected (a), detected (b)\nFailed to load skel, error: 1008", "SDK mismatch"),
         ('dlopen failed: library "libQnnHtpV79Stub.so" not found\nFailed to load skel', "the stub library"),
+        ("loadRemoteSymbols failed with err 4000\nFailed to load skel, error: 4000", "the stub library"),
+        ("Unsupported HTP Arch 79", "wrong arch"),
+        ("SSR detected on the DSP", "the DSP restarted"),
         ("Request feature arch with value 75 unsupported", "wrong arch"),
         ("Request feature vtcm size with value 8388608 unsupported", "more VTCM"),
     ],
-    ids=["sdk", "stub", "arch", "vtcm"],
+    ids=["sdk", "stub", "stub_symbols", "arch_in_capitals", "restart", "arch", "vtcm"],
 )
 def test_the_cause_wins_over_what_follows_from_it(log, meaning):
-    assert meaning in diagnose(log)
+    assert meaning in diagnose(log).meaning
+
+
+def test_a_healthy_log_has_no_diagnosis(rig):
+    with contextlib.closing(Pipeline("SM8750", device=rig.add().serial, profile=True, iterations=1)) as pipeline:
+        log = pipeline.run(pipeline.export_and_verify(torch.relu, X).program, X).log
+    assert "libcdsprpc.so" in log and "Start inference" in log
+    assert diagnose(log) is None
+
+
+def test_programs_that_fail_to_load_do_not_retire_a_healthy_device(rig):
+    device = rig.add()
+    device.inject("runner-fault", "refuse aten_tanh")
+    with contextlib.closing(Pipeline("SM8750", device=device.serial, no_diagnosis=True)) as pipeline:
+        for _ in range(3):
+            with pytest.raises(ExecutionError, match=r"(?s)Loading of method.*known-good.*the program is at fault"):
+                pipeline.export_and_verify(torch.tanh, X)
+        assert pipeline.export_and_verify(torch.relu, X).device == device.serial

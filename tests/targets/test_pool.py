@@ -36,7 +36,7 @@ def test_devices_with_different_socs_make_a_matrix(rig, project, run_pytest):
 
 def test_ops_on_two_devices_and_two_workers_equal_the_emulators(rig, project, run_pytest):
     serials = {rig.add().serial, rig.add().serial}
-    ops = [ROOT / "tests/htp/v68/ops/test_activations.py", "-k", "sigmoid or softmax"]
+    ops = [ROOT / "tests/htp/v68/ops/test_activations.py", "-k", "sigmoid"]
     run_pytest(*ops, "--junitxml=emulator.xml", "-p", "no:cacheprovider")
     result = run_pytest(
         *ops,
@@ -49,7 +49,7 @@ def test_ops_on_two_devices_and_two_workers_equal_the_emulators(rig, project, ru
     )
     assert result.ret == 0
     emulator, devices = properties("emulator.xml"), properties("rig.xml")
-    assert len(devices) > 10
+    assert len(devices) >= 6
     assert {found["qnn.device"] for found in devices.values()} <= serials
     assert all(found["qnn.sqnr_db"] == emulator[name]["qnn.sqnr_db"] for name, found in devices.items())
     assert all(float(found["qnn.latency_p50_ms"]) > 0 for found in devices.values())

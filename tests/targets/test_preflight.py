@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from pytest_qnn.cli import main
 from pytest_qnn.targets.preflight import identify
 
 
@@ -94,9 +95,43 @@ def test_adbs_own_variables_find_the_server(rig, project, run_pytest, monkeypatc
         ("SM8550-AB", "SM8550"),
         ("SSG2115P", "SSG2115P"),
         ("618", "SM8750"),
+        ("639", "SM8750"),
+        ("498", "QCM6490"),
+        ("QCS6490", "QCM6490"),
         ("SM8735", None),
         ("69", None),
     ],
 )
 def test_reported_names(reported, soc):
     assert identify(reported) == soc
+
+
+@pytest.mark.parametrize(
+    ("target", "flags", "folder"),
+    [
+        ("aarch64-android", "", "build-android"),
+        ("aarch64-oe-linux-gcc11.2", " --enable_linux_embedded", "build-oe-linux"),
+    ],
+)
+def test_doctor_gives_the_commands_that_build_the_runner(rig, monkeypatch, capsys, target, flags, folder):
+    monkeypatch.delenv("PYTEST_QNN_BUILD_DIR")
+    assert main(["doctor", "--device", rig.add().serial, "--device-target", target]) == 1
+    pytest.LineMatcher(capsys.readouterr().out.splitlines()).fnmatch_lines(
+        [
+            "* git checkout v1.6.0 *",
+            f"* export QNN_SDK_ROOT={rig.sdk}",
+            f"* backends/qualcomm/scripts/build.sh --skip_x86_64 --release{flags}",
+            f'* export PYTEST_QNN_BUILD_DIR="$PWD/{folder}"',
+        ]
+    )
+
+
+def test_the_header_tells_of_a_risky_folder_and_of_the_stricter_validator(rig, project, run_pytest):
+    project.makepyfile("def test_it(qnn_soc): pass")
+    device = rig.add()
+    run_pytest("--device", device.serial).stdout.no_re_match_line(".*(warning:|validator is)")
+    (rig.sdk / "lib/python/qti/aisw/converters/common").mkdir(parents=True)
+    (rig.sdk / "lib/python/qti/aisw/converters/common/backend_opinfo.py").touch()
+    run_pytest("--device", device.serial, f"--qnn-device-dir={device.root}/home").stdout.fnmatch_lines(
+        ["qnn: the full SDK's validator is in use*", "qnn: warning: *Outside /data/local/tmp*", "collected*"]
+    )

@@ -68,7 +68,7 @@ def test_runtime_flags_are_passed_only_when_asked_for(rig):
     on(device, performance_mode="power_saver")
     with pytest.raises(DeviceError, match="shared buffers are not available"):
         on(device, shared_buffer=True)
-    plain, saving, shared = device.lines("runner-commands")
+    plain, saving, shared, _known_good = device.lines("runner-commands")
     assert not any(flag in plain for flag in ("performance_mode", "profile_level", "shared_buffer"))
     assert "--htp_performance_mode=4" in saving
     assert shared.endswith("--shared_buffer")

@@ -1,0 +1,33 @@
+"""A program that every healthy device runs. It tells a fault of the device from a fault of a test's program."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from pytest_qnn.graph.capture import Captured
+from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.socs import Soc
+from pytest_qnn.targets.base import Job
+from pytest_qnn.toolchain.loading import load_toolchain
+from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
+from pytest_qnn.toolchain.lowerer import Lowerer
+from pytest_qnn.toolchain.pte import read_method
+from pytest_qnn.toolchain.quantize import QuantConfig, quantize
+from pytest_qnn.toolchain.worker import Request
+
+_SECONDS_TO_LOWER = 600
+
+
+@functools.cache
+def known_good(soc: Soc, speed_up: bool) -> Job:
+    load_toolchain(speed_up)
+    captured, precision = Captured.unrun(torch.sigmoid, Signature(torch.linspace(-4, 4, 64))), PRECISIONS["8a8w"]
+    source = LoweringInput.of(quantize(captured, QuantConfig(soc, precision, speed_up=speed_up)), {})
+    lowering = Lowerer(speed_up=speed_up, several_socs=False).start(
+        source, Request(CompilerConfig(soc, precision)), None
+    )
+    pte = lowering.finish(_SECONDS_TO_LOWER).pte
+    return Job(pte, read_method(pte, "forward"), captured.calls, soc)
