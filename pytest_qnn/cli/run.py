@@ -111,7 +111,7 @@ def _soc(method: Method, settings: Settings) -> Soc:
 
 
 def _profile(target: Target, job: Job, settings: Settings, outputs: Tensors, folder: Path) -> None:
-    from pytest_qnn.pipeline.timing import COUNTING_WARMUP, Timer
+    from pytest_qnn.pipeline.timing import COUNTING_WARMUP, Timer, Uncounted
     from pytest_qnn.profiling import export, latency
     from pytest_qnn.profiling.dump import ETDump
     from pytest_qnn.records import plain
@@ -120,7 +120,11 @@ def _profile(target: Target, job: Job, settings: Settings, outputs: Tensors, fol
     with progress("profiling the first input"):
         timer = Timer(target, job, settings, outputs)
         profile, dump = timer.time()
-        counted = timer.count_cycles(profile)
+        try:
+            counted = timer.count_cycles(profile)
+        except Uncounted as error:
+            counted = None
+            print(f"warning: {error}")
     dumps, tables = {"etdump.etdp": dump}, export.to_plain(ETDump(dump), profile.warmup)
     if counted:
         profile, dumps["cycles.etdp"] = counted

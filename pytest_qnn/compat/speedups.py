@@ -72,10 +72,14 @@ def quick_export(captured: Any) -> Iterator[None]:
     sourced = any(
         node.meta.get("source_fn_stack") and node.target is not torch.ops.aten.linear.default for node in nodes
     )
-    alike = flat and not sourced and lowers_like_strict_export(captured)
+    # Traced in this way, a buffer that the graph writes to comes to require a gradient, and a later pass raises.
+    stateful = any(node.target is torch.ops.aten.copy_.default for node in nodes)
+    alike = flat and not sourced and not stateful and lowers_like_strict_export(captured)
 
     def export_quickly(module: Any, *args: Any, **options: Any) -> Any:
-        return export(module, *args, **options | ({"strict": False} if alike and module is captured else {}))
+        if alike and module is captured:
+            options["strict"] = False
+        return export(module, *args, **options)
 
     with mock.patch.object(torch.export, "export", export_quickly):
         yield

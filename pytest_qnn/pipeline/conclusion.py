@@ -71,7 +71,8 @@ def run_and_judge(
         outputs=execution.outputs[0] if verdict.mismatch else whole[0],
     )
     if not (mismatch := verdict.mismatch):
-        return dataclasses.replace(result, profile=stages.profile(job, execution.outputs[0], max_latency_ms))
+        profile, notes = stages.profile(job, execution.outputs[0], max_latency_ms)
+        return dataclasses.replace(result, profile=profile, notes=result.notes + notes)
     mismatch.result = result
     if mismatch.culprit and not (verdict.failure and stages.settings.no_diagnosis):
         mismatch.message += culprit_lines(mismatch.culprit)

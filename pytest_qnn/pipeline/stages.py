@@ -108,7 +108,9 @@ class Stages:
         shapes = [[tensor.shape for tensor in call] for call in like] or None
         return Job(program.pte, read_method(program.pte, method), calls, self.soc, shapes)
 
-    def profile(self, job: Job, verified: Tensors | None, max_latency_ms: float | None) -> Profile | None:
+    def profile(
+        self, job: Job, verified: Tensors | None, max_latency_ms: float | None
+    ) -> tuple[Profile | None, tuple[str, ...]]:
         with self.progress("profiling"):
             timer = Timer(self.target, job, self.settings, verified)
             return hold_to_limits(timer, self.baseline, max_latency_ms, self.attempt)

@@ -15,6 +15,7 @@ from pytest_qnn.profiling.dump import ETDump, ETDumpError
 from pytest_qnn.records import Profile, plain
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.base import Execution, Job, Target
+from pytest_qnn.toolchain import nativelog
 from pytest_qnn.toolchain.sdk import versions
 
 # A disturbance passes and a regression stays, so only a slowdown that repeats fails a test.
@@ -28,6 +29,10 @@ _SAME_OUTPUT_DB = 50
 class Measurement(NamedTuple):
     profile: Profile
     etdump: bytes
+
+
+class Uncounted(Exception):
+    """The run that counts cycles failed. QNN cannot count them for every program that it can time."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,11 @@ class Timer:
         if timed.level == _EACH_OP or self.settings.profile_level:
             return None
         counts = min(timed.warmup, COUNTING_WARMUP), min(timed.iterations, _COUNTING_ITERATIONS)
-        counted, etdump = self._measure(_EACH_OP, *counts)
+        try:
+            counted, etdump = self._measure(_EACH_OP, *counts)
+        except ExecutionError as error:
+            problem = nativelog.first_error(error.log) or error.message.partition("\n")[0]
+            raise Uncounted(f"the program was timed, but its ops' cycles could not be counted: {problem}") from error
         cycles = {"accelerator_cycles": counted.accelerator_cycles, "op_cycles": counted.op_cycles}
         return Measurement(dataclasses.replace(timed, **cycles), etdump)  # type: ignore[arg-type]
 
@@ -83,14 +92,14 @@ class Timer:
 
 def hold_to_limits(
     timer: Timer, before: baseline.Entry | None, budget_ms: float | None, attempt: Attempt
-) -> Profile | None:
-    """The profile, if one is wanted. It raises if the program is over its budget or slower than its baseline."""
+) -> tuple[Profile | None, tuple[str, ...]]:
+    """The profile, if one is wanted, and any notes. It raises if the program is over its budget or its baseline."""
     settings = timer.settings
     if budget_ms is not None and not (isinstance(budget_ms, int | float) and budget_ms > 0):
         raise InputError(f"max_latency_ms must be a positive number, not {budget_ms!r}.")
     budget_ms = budget_ms if settings.device else None  # the emulator's time says nothing about a budget
     if not (settings.profiling or budget_ms):
-        return None
+        return None, ()
     for _ in range(_MEASUREMENTS):
         profile = timer.time(before).profile
         now = baseline.entry_of(plain(profile), versions())
@@ -100,11 +109,14 @@ def hold_to_limits(
             complaint = f"over its budget: p50 is {profile.p50_ms:.3f} ms, and max_latency_ms is {budget_ms:g}"
         if complaint is None:
             break
-    if counted := timer.count_cycles(profile):
-        profile = counted.profile
+    notes: tuple[str, ...] = ()
+    try:
+        profile = counted.profile if (counted := timer.count_cycles(profile)) else profile
+    except Uncounted as error:
+        attempt.noted(notes := (str(error),))
     attempt.profiled(profile, comparison)
     if complaint is None:
-        return profile
+        return profile, notes
     raise LatencyError(
         f"the program is {complaint}, in the last of {_MEASUREMENTS} slow measurements.\n{latency.describe(profile)}\n"
         "If that is to be expected, save a new baseline or raise the budget."

@@ -43,6 +43,11 @@ def explain(log: str) -> str:
     return (f"\ncause: {meaning}" if meaning else "") + (f"\nlog tail:{last}" if last else "")
 
 
+def first_error(log: str) -> str | None:
+    errors = (_NATIVE_ERROR.search(line) for line in log.splitlines() if not _NOISE.search(line))
+    return next((error[1].strip() for error in errors if error), None)
+
+
 def advice(text: str) -> str | None:
     return next((meaning for signature, meaning in _ADVICE.items() if signature in text), None)
 

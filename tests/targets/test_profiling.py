@@ -27,7 +27,14 @@ def levels(device):
 def test_every_timed_run_gets_the_real_inputs(rig):
     """The linear's result takes the memory of the indices."""
     model, ids = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8)), torch.arange(16).view(2, 8)
-    assert profiled(rig.add(), model, ids).profile.iterations == 6
+    on_cpu = {"allow_cpu": "aten.embedding", "lowering_options": {"skip_node_op_set": {"aten.embedding.default"}}}
+    assert profiled(rig.add(), model, ids, precision="fp16", **on_cpu).profile.iterations == 6
+
+
+def test_a_program_whose_cycles_qnn_cannot_count_is_still_timed(toolchain):
+    result = profiled(None, nn.LayerNorm(16), torch.randn(2, 5, 16), precision="fp16")
+    assert (result.profile.iterations, result.profile.op_cycles) == (6, {})
+    assert "could not be counted: Incorrect number of op stats" in result.notes[0]
 
 
 def test_timed_runs_that_give_other_outputs_fail_unless_the_program_has_state(rig):
