@@ -198,6 +198,7 @@ class Record:
     device: str | None = None
     stage: Stage | None = None  # where it failed
     ops: tuple[str, ...] = ()
+    single_op: str | None = None  # empty if it has several ops, and None if it was not captured
     partitions: int | None = None
     cpu_ops: tuple[str, ...] = ()
     check: str | None = None
@@ -208,6 +209,10 @@ class Record:
     profile: Profile | None = None
     baseline: str | None = None  # how the profile compared
     compared: bool | None = None  # False if the baseline has no like entry
+    baseline_p50_ms: float | None = None
+    culprit: Culprit | None = None
+    faults: tuple[Fault, ...] = ()
+    layers: tuple[Layer, ...] = ()  # of a mismatch: those around the culprit
     host_cpu: str | None = None  # of an emulator run, whose numbers it computed
     cached: bool | None = None
     artifacts: str | None = None

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.precision import PRECISIONS, find_precision
@@ -73,6 +73,8 @@ def _number(kind: type, least: float, most: float = math.inf) -> Callable[[Any],
 
 
 def _path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise InputError(f"{value!r} is not a path. Give one, as a string.")
     if not str(value).strip():
         raise InputError("it is empty. Give a path, or leave it out.")
     return Path(os.path.expanduser(value))
@@ -237,19 +239,31 @@ def argparse_keywords(name: str) -> dict[str, Any]:
 
 
 def from_environment() -> dict[str, str]:
-    values = {name: os.environ.get(f"PYTEST_QNN_{name.upper()}") for name in FIELDS}
+    values = {name: os.environ.get(variable_of(name)) for name in FIELDS}
     return {name: value for name, value in values.items() if value}
 
 
-def resolve(*layers: tuple[Mapping[str, Any], Path]) -> Settings:
-    """Merge raw values, the first layer winning. Each layer comes with the folder that its paths start from."""
+class Layer(NamedTuple):
+    """Raw values from one source, with the folder that its paths start from."""
+
+    values: Mapping[str, Any]
+    folder: Path
+    spell: Callable[[str], str] = flag_of  # a setting's name in that source
+
+
+def variable_of(name: str) -> str:
+    return f"PYTEST_QNN_{name.upper()}"
+
+
+def resolve(*layers: Layer | tuple[Mapping[str, Any], Path]) -> Settings:
+    """Merge raw values, the first layer winning."""
     values: dict[str, Any] = {}
-    for raw, folder in layers:
+    for raw, folder, spell in (Layer(*layer) for layer in layers):
         for name, value in raw.items():
             field = FIELDS[choose("setting", name, FIELDS)]
             if value is None or field.name in values:
                 continue
-            parsed = _parse(field.name, value)
+            parsed = _parse(field.name, value, spell)
             values[field.name] = folder / parsed if isinstance(parsed, Path) else parsed
     for name, field in FIELDS.items():
         if isinstance(field.default, Path):
@@ -261,7 +275,7 @@ def resolve(*layers: tuple[Mapping[str, Any], Path]) -> Settings:
 
 def resolve_arguments(arguments: Mapping[str, Any]) -> Settings:
     """Settings outside pytest: arguments, then the environment."""
-    return resolve((arguments, Path.cwd()), (from_environment(), Path.cwd()))
+    return resolve((arguments, Path.cwd()), Layer(from_environment(), Path.cwd(), variable_of))
 
 
 def override(settings: Settings, changes: Mapping[str, Any]) -> Settings:
@@ -270,11 +284,11 @@ def override(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     return dataclasses.replace(settings, **{names[name]: _parse(names[name], changes[name]) for name in changes})
 
 
-def _parse(name: str, value: Any) -> Any:
+def _parse(name: str, value: Any, spell: Callable[[str], str] = flag_of) -> Any:
     try:
         return FIELDS[name].metadata["parse"](value)
     except InputError as error:
-        raise InputError(f"{flag_of(name)}: {error}") from None
+        raise InputError(f"{spell(name)}: {error}") from None
 
 
 def _check_conflicts(settings: Settings) -> None:

@@ -57,6 +57,7 @@ def project(clean_environment, pytester, monkeypatch):
     """A user's project."""
     monkeypatch.setenv("XDG_CACHE_HOME", _REAL_CACHE_HOME)  # pytester moves HOME
     monkeypatch.setenv("COLUMNS", "160")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:randomly -p no:rerunfailures")  # one shuffles, the other opens a socket
     for name in ("CI", "BUILD_NUMBER"):  # with either, pytest prints each failure a second time, in its summary
         monkeypatch.delenv(name, raising=False)
     return pytester

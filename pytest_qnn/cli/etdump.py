@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_qnn.errors import InputError
 from pytest_qnn.profiling import export
 from pytest_qnn.profiling.dump import ETDump
-from pytest_qnn.util.files import write_atomically
+from pytest_qnn.util.files import refuse_foreign, write_atomically
 
 _FORMATS = {"table": export.to_text, "json": export.to_json, "csv": export.to_csv, "trace": export.to_trace}
 
@@ -31,5 +31,6 @@ def main(options: argparse.Namespace) -> int:
     elif options.output.resolve() == options.file.resolve():
         raise InputError("the output would overwrite the dump. Choose another name.")
     else:
+        refuse_foreign(options.output, *export.MARKS)
         write_atomically(options.output, text)
     return 0

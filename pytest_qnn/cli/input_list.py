@@ -68,9 +68,9 @@ def _load(path: Path, spec: TensorSpec | None) -> torch.Tensor:
         raise InputError("the program has an input that is not a tensor, which no runner can pass.")
     if path.suffix.lower() in (".pt", ".pth"):
         tensor = load_tensor(path)
-    elif len(data := read_bytes(path, "input")) == spec.nbytes:
-        tensor = RawTensor(data, spec.dtype, spec.shape).tensor()
+    elif (size := path.stat().st_size) == spec.nbytes:
+        tensor = RawTensor(read_bytes(path, "input", size), spec.dtype, spec.shape).tensor()
     else:
-        raise InputError(f"{path} has {len(data)} bytes, and a raw {spec} has {spec.nbytes}. Check its type and shape.")
+        raise InputError(f"{path} has {size} bytes, and a raw {spec} has {spec.nbytes}. Check its type and shape.")
     check_tensor(str(path), tensor)
     return tensor

@@ -41,7 +41,7 @@ def main(options: argparse.Namespace) -> int:
         refuse_foreign(output / "results.csv", "name,op,soc,precision,")
     if not 0 <= options.max_sqnr_drop < math.inf:
         raise InputError("--max-sqnr-drop must be a number of at least 0.")
-    results, changes = read_results(options.folders), None
+    results, changes, earlier = read_results(options.folders), None, []
     for source in results.incomplete:
         print(f"warning: {source} is from a run that did not reach its end")
     if options.compare:
@@ -56,7 +56,7 @@ def main(options: argparse.Namespace) -> int:
         print(", ".join(f"{counts[kind]} {kind}" for kind in KINDS if counts[kind] or kind != UNTIMED))
     if output:
         write_results(output, results.rows, complete=not results.incomplete)
-        write_atomically(output / "index.html", page.render(results, changes))
+        write_atomically(output / "index.html", page.render(results, changes, earlier))
         write_atomically(output / "summary.md", summary.markdown(results, changes))
         write_atomically(output / "results.csv", summary.csv(results.rows))
         print(f"{len(results.rows)} results in {output / 'index.html'}, with summary.md, results.csv and {FILE}")

@@ -12,8 +12,8 @@ from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
 from pytest_qnn.errors import InputError
 from pytest_qnn.settings import Settings, resolve_arguments
 from pytest_qnn.socs import Soc
-from pytest_qnn.toolchain.pte import Method, read_method, read_methods
-from pytest_qnn.util.files import read_bytes, starts_with_mark, write_atomically, write_document
+from pytest_qnn.toolchain.pte import Method, read_method, read_methods, read_pte
+from pytest_qnn.util.files import refuse_foreign, starts_with_mark, write_atomically, write_document
 from pytest_qnn.util.names import plural
 from pytest_qnn.util.progress import progress
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     replay = options.model.is_dir()
-    pte = read_bytes(options.model / "model.pte" if replay else options.model, "program")
+    pte = read_pte(options.model / "model.pte" if replay else options.model)
     methods = read_methods(pte)
     if not (replay or options.input_list):
         raise InputError("pass --input-list FILE, with one line of .pt or raw files per inference.")
@@ -56,6 +56,10 @@ def main(options: argparse.Namespace) -> int:
     given = given_settings(options)
     soc = _soc(method, resolve_arguments(given))
     settings = resolve_arguments(given | {"soc": soc})
+    if settings.profile:
+        refuse_foreign(options.output / "performance.json", "pytest-qnn performance")
+        for dump in ("etdump.etdp", "cycles.etdp"):
+            refuse_foreign(options.output / dump, "ED00")
     names = methods["input_order"].strings if "input_order" in methods else ()
     calls = read_input_list(options.input_list or options.model / "input_list.txt", method, names)
     shapes = [[tensor.shape for tensor in call] for call in expectation.floats] if expectation else None

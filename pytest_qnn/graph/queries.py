@@ -87,6 +87,13 @@ def op_names(module: GraphModule) -> tuple[str, ...]:
     return tuple(sorted({op_name(node.target) for node in module.graph.nodes if is_op(node)}))
 
 
+def single_op(module: GraphModule) -> str:
+    """The name of the graph's only op, apart from reshapes. It is empty if there are several."""
+    ops = list(filter(is_op, input_dependent(module)))
+    computing = [op for op in ops if not is_reshape(op)] or ops
+    return op_name(computing[0].target) if len(computing) == 1 else ""
+
+
 def attribute(module: GraphModule, node: Node) -> Any:
     return operator.attrgetter(str(node.target))(module)
 

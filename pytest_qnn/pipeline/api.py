@@ -35,8 +35,7 @@ from pytest_qnn.records import Inspection, Program, Result
 from pytest_qnn.targets.base import Execution
 from pytest_qnn.toolchain import lowered, quantize, widths
 from pytest_qnn.toolchain.lower import LoweringInput
-from pytest_qnn.toolchain.pte import read_method
-from pytest_qnn.util.files import read_bytes
+from pytest_qnn.toolchain.pte import read_method, read_pte
 
 
 class Pipeline:
@@ -367,7 +366,7 @@ def _config(stages: Stages, *options: Any, **more: Any) -> quantize.QuantConfig:
 
 
 def _pte_of(program: object) -> bytes:
-    pte = read_bytes(Path(program), "program") if isinstance(program, str | os.PathLike) else program
+    pte = read_pte(Path(program)) if isinstance(program, str | os.PathLike) else program
     if not isinstance(pte := getattr(pte, "buffer", pte), bytes):
         raise InputError(f"cannot run a {type(program).__name__}. Pass a Program, or call to_executorch() first.")
     return pte

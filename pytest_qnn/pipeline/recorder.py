@@ -9,20 +9,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from pytest_qnn.accuracy.judging import Verdict
 from pytest_qnn.accuracy.verdict import Expectation
-from pytest_qnn.errors import QnnError, UnsupportedPrecision
+from pytest_qnn.errors import OutputMismatch, QnnError, UnsupportedPrecision
+from pytest_qnn.graph import queries
 from pytest_qnn.graph.source import culprit_at
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.artifacts import Artifacts
+from pytest_qnn.pipeline.disk import blaming_a_full_disk
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Comparison
-from pytest_qnn.records import Fault, Profile, Program, Record
+from pytest_qnn.records import Fault, Layer, Profile, Program, Record
 from pytest_qnn.settings import TargetName
 from pytest_qnn.socs import Soc
 from pytest_qnn.targets.base import Execution
+
+_LAYERS_KEPT = 24
 
 
 class Attempt:
@@ -34,8 +38,8 @@ class Attempt:
     def called(self, calls: Sequence[Tensors], method: str = "forward") -> None:
         self._artifacts.calls, self._artifacts.method = calls, method
 
-    def captured(self, ops: tuple[str, ...]) -> None:
-        self._record.ops = ops
+    def captured(self, graph: GraphModule) -> None:
+        self._record.ops, self._record.single_op = queries.op_names(graph), queries.single_op(graph)
 
     def rewrote(self, faults: Sequence[Fault]) -> None:
         self._record.workarounds = tuple(map(str, faults))
@@ -64,6 +68,7 @@ class Attempt:
         self._record.profile = profile
         if comparison:
             self._record.baseline, self._record.compared = comparison.text, comparison.slower is not None
+            self._record.baseline_p50_ms = comparison.p50_ms
 
     def compared_with_emulator(self, differences: Sequence[str]) -> None:
         self._record.emulator_differences = tuple(differences)
@@ -108,12 +113,15 @@ class Recorder:
             raise UnsupportedPrecision(reason)
         self.on_start(precision.name)
         try:
-            with torch.inference_mode(False):  # export and lowering cannot work with inference tensors
+            # Export and lowering cannot work with inference tensors.
+            with blaming_a_full_disk(), torch.inference_mode(False):
                 yield Attempt(record, artifacts)
         except QnnError as error:
             if isinstance(error.suspect, Node) and not error.culprit:  # there was no float graph to look it up in
                 error.culprit = culprit_at(error.suspect, None, "")
             record.stage, error.suspect = error.stage, None
+            record.culprit, record.faults = error.culprit, error.faults
+            record.layers = _around_the_culprit(error)
             machine = f" {record.device}" if record.device else f" on {record.host_cpu}" if record.host_cpu else ""
             error.where = f"{soc}, {precision.name}, {target}{machine}"
             error.precision, error.rerun = precision.name, self.rerun
@@ -135,3 +143,14 @@ class Recorder:
             error.message += f"\nIts files could not be kept in {folder}: {problem}. Set --qnn-artifacts-dir."
         else:
             error.artifacts, record.artifacts = folder, str(folder)
+
+
+def _around_the_culprit(error: QnnError) -> tuple[Layer, ...]:
+    """For the report's chart. Without a culprit, a sample of all."""
+    layers = error.result.layers if isinstance(error, OutputMismatch) and error.result else ()
+    places = [(layer.op, layer.module, layer.location) for layer in layers]
+    if not (culprit := error.culprit) or (place := (culprit.op, culprit.module, culprit.location)) not in places:
+        return layers[:: len(layers) // _LAYERS_KEPT + 1]
+    wrong = [index for index, layer in enumerate(layers) if layer.error and places[index] == place]
+    start = max(0, (wrong or [places.index(place)])[0] - _LAYERS_KEPT // 2)
+    return layers[start : start + _LAYERS_KEPT]

@@ -15,19 +15,26 @@ from pytest_qnn.toolchain.cache import ProgramCache
 from pytest_qnn.toolchain.keys import builders_are_stock, program_key, source_key, toolchain_fingerprint
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
-from pytest_qnn.toolchain.lowerer import Lowerer
+from pytest_qnn.toolchain.lowerer import Lowerer, Untimed
 from pytest_qnn.toolchain.worker import Request
 from pytest_qnn.util.files import user_cache_dir
 
 
 class Session:
-    def __init__(self, settings: Settings, devices: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, settings: Settings, devices: Mapping[str, str] | None = None, untimed: Untimed = contextlib.nullcontext
+    ) -> None:
+        """Work that is done once for all tests is done inside `untimed`."""
         load_toolchain(not settings.no_speedups)
         self.emulator = Emulator()
         self.target = open_target(settings, devices) if settings.device else self.emulator
         self.last_was_cached = False
+        if not settings.no_cache:
+            toolchain_fingerprint()
         socs = (devices or {}).values()
-        self.lowerer = Lowerer(speed_up=not settings.no_speedups, several_socs=len({*settings.soc, *socs}) > 1)
+        self.lowerer = Lowerer(
+            speed_up=not settings.no_speedups, several_socs=len({*settings.soc, *socs}) > 1, untimed=untimed
+        )
         self.cache = ProgramCache(settings.cache_dir or user_cache_dir() / "programs", settings.cache_size * 2**20)
 
     def lower(

@@ -16,7 +16,6 @@ from pytest_qnn.accuracy.verdict import Expectation
 from pytest_qnn.errors import QnnError
 from pytest_qnn.faults.rewriting import Rewritten, rewrite
 from pytest_qnn.faults.site import Scene
-from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured, capture, run_eagerly
 from pytest_qnn.graph.inputs import Signature
@@ -64,7 +63,7 @@ class Stages:
         with self.progress("exporting"):
             graph, shared = capture(model, signature, dims, training=training, speed_up=not self.settings.no_speedups)
             captured = Captured(model, signature, dims, calls, graph, run_eagerly(model, signature, calls, shared))
-        self.attempt.captured(queries.op_names(graph))
+        self.attempt.captured(graph)
         return captured
 
     def avoid_faults(self, scene: Scene) -> Rewritten:

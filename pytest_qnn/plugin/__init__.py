@@ -6,6 +6,7 @@ import pytest
 
 from pytest_qnn.plugin import fixtures, markers, outcomes, scheduling, seeds
 from pytest_qnn.plugin.golden import Goldens
+from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.options import pytest_addoption, pytest_load_initial_conftests
 from pytest_qnn.plugin.profiles import Profiles
 from pytest_qnn.plugin.reporting import Reporter
@@ -31,16 +32,19 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(state.close)
     markers.register(config)
     plugins: dict[str, object] = {"fixtures": fixtures, "markers": markers, "outcomes": outcomes, "seeds": seeds}
+    ledger = Ledger(state)
     plugins |= {
+        "clock": state.clock,
+        "ledger": ledger,
         "scheduling": scheduling,
         "state": state,
-        "goldens": Goldens(state),
-        "profiles": Profiles(state),
-        "reporter": Reporter(state),
+        "goldens": Goldens(state, ledger),
+        "profiles": Profiles(state, ledger),
+        "reporter": Reporter(state, ledger),
     }
     if state.settings.report and not (state.is_worker or any(config.getoption(name, None) for name in _RUN_NOTHING)):
         from pytest_qnn.plugin.results import ResultsWriter
 
-        plugins["results"] = ResultsWriter(state.settings.report, state.settings.target)
+        plugins["results"] = ResultsWriter(state.settings.report, ledger)
     for name, plugin in plugins.items():
         config.pluginmanager.register(plugin, f"qnn-{name}")

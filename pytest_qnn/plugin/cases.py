@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_qnn.plugin.state import STATE
-from pytest_qnn.settings import FIELDS, flag_of
+from pytest_qnn.settings import FIELDS, flag_of, from_environment
 from pytest_qnn.socs import SOCS, Soc, find_soc
 
 _NAMES = "|".join(SOCS)
@@ -21,13 +21,20 @@ def parameter(item: pytest.Item, name: str) -> Any:
 
 
 def soc_of(item: pytest.Item) -> Soc | None:
-    """None for a test that uses none of the plugin's fixtures."""
-    name = parameter(item, "qnn_soc")
-    return None if name is None else find_soc(name)
+    """None for a test that uses none of the plugin's fixtures. A unittest method has no parameters."""
+    if (name := parameter(item, "qnn_soc")) is not None:
+        return find_soc(name)
+    return item.config.stash[STATE].socs[0] if "qnn_soc" in getattr(item, "fixturenames", ()) else None
+
+
+def case_of(item: pytest.Item) -> str:
+    """The test's id without its SoC and without pytest-repeat's count. It keys goldens, baselines and results."""
+    case, step = without_soc(item.nodeid), parameter(item, "__pytest_repeat_step_number")
+    return case if step is None else re.sub(rf"\[{step + 1}-[0-9]+\]$|-{step + 1}-[0-9]+(?=\]$)", "", case)
 
 
 def without_soc(nodeid: str) -> str:
-    """The id that a case has on every SoC. It keys seeds, goldens and baselines."""
+    """The id that a case has on every SoC."""
     bare = re.sub(r"(?<=\])@[^\]]*$", "", nodeid)  # xdist's loadgroup suffix
     return re.sub(rf"\[(?:{_NAMES})\]$|-(?:{_NAMES})(?=\]$)", "", bare)
 
@@ -43,8 +50,16 @@ def rerun_command(item: pytest.Item, *extra: str) -> str:
         words.append(f"--qnn-precision={precision}")
     words += [f"--qnn-device={serial}" for serial, soc in state.devices.items() if soc == soc_of(item)]
     of_the_run = ("soc", "precision", "device", "report", "save_baseline", "profile_json", "update_golden")
+    from_the_environment = from_environment()
     for name in FIELDS:
-        typed = item.config.getoption(f"qnn_{name}")
-        if typed is not None and name not in of_the_run:
-            words.append(flag_of(name) if typed is True else f"{flag_of(name)}={typed}")
+        given, value = item.config.getoption(f"qnn_{name}"), getattr(settings, name)
+        # The next shell may lack this one's variables, and another seed would be another test.
+        if given is None and (name in from_the_environment or (name == "seed" and value)):
+            given = ",".join(value) if isinstance(value, tuple) else value
+        if given is not None and given is not False and name not in of_the_run:
+            words.append(flag_of(name) if given is True else f"{flag_of(name)}={given}")
+    if (seed := item.config.getoption("randomly_seed", None)) is not None:
+        words.append(f"--randomly-seed={seed}")
+    if parameter(item, "__pytest_repeat_step_number") is not None and not item.get_closest_marker("repeat"):
+        words.append(f"--count={item.config.getoption('count')}")
     return shlex.join([*words, *extra])

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
 from pytest_qnn.plugin import markers
-from pytest_qnn.plugin.cases import parameter, rerun_command, without_soc
+from pytest_qnn.plugin.cases import case_of, rerun_command, soc_of
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.precision import DEFAULT_PRECISION, PrecisionName, find_precision
 from pytest_qnn.socs import Soc, find_soc
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pytest_qnn.targets.pool import Pool
 
 RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
+_SCOPES = ("function", "class", "module", "package", "session")
 
 
 @pytest.hookimpl(trylast=True)
@@ -37,21 +38,38 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         by_the_test.update(re.split(r"\s*,\s*", names.strip()) if isinstance(names, str) else names)
     for name, values in (("qnn_precision", state.settings.precision), ("qnn_soc", [soc.name for soc in state.socs])):
         if name in metafunc.fixturenames and name not in by_the_test:
-            metafunc.parametrize(name, values, indirect=True)
+            metafunc.parametrize(name, values, indirect=True, scope=_scope_needed(metafunc, name))
 
 
-@pytest.fixture
+def _scope_needed(metafunc: pytest.Metafunc, name: str) -> Any:
+    """That of the widest fixture that uses it. A wider one would make pytest order the tests by SoC."""
+    definitions = [each for some in metafunc._arg2fixturedefs.values() for each in some]
+    return max(["function", *(each.scope for each in definitions if name in each.argnames)], key=_SCOPES.index)
+
+
+def _only(request: pytest.FixtureRequest, kind: str, values: tuple[str, ...]) -> str:
+    """For a test that pytest does not parametrize: a unittest method, or one that asks for a fixture as it runs."""
+    if hasattr(request, "param"):
+        return str(request.param)
+    if len(values) > 1:
+        pytest.fail(
+            f"this test cannot be run once for each {kind} ({', '.join(values)}). Name the QNN fixture among a test "
+            f"function's arguments. For a unittest.TestCase, pass one --qnn-{kind.lower()} to each run.",
+            pytrace=False,
+        )
+    return values[0]
+
+
+@pytest.fixture(scope="session")
 def qnn_soc(request: pytest.FixtureRequest) -> Soc:
     """The SoC under test: its name, with `.htp`, `.vtcm_mb` and `.fp16`."""
-    if not hasattr(request, "param"):
-        pytest.fail("name the QNN fixture among the test's arguments, so that it can be parametrized by SoC", False)
-    return find_soc(request.param)
+    return find_soc(_only(request, "SoC", request.config.stash[STATE].socs))
 
 
 @pytest.fixture
 def qnn_precision(request: pytest.FixtureRequest, qnn_soc: Soc) -> PrecisionName:
     """Runs the test once per `--qnn-precision`, and becomes its default precision."""
-    return find_precision(request.param).name
+    return find_precision(_only(request, "precision", request.config.stash[STATE].settings.precision)).name
 
 
 @pytest.fixture
@@ -69,6 +87,8 @@ def qnn_device(request: pytest.FixtureRequest, qnn_soc: Soc) -> Iterator[Device 
 def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
     """The stages of `export_and_verify`, one at a time."""
     item, state = request.node, request.config.stash[STATE]
+    if soc_of(item) is None:
+        pytest.fail("name the QNN fixture among the test's arguments, so that it can be parametrized by SoC", False)
     session = state.session
     from pytest_qnn.pipeline.api import Pipeline
     from pytest_qnn.pipeline.context import Context
@@ -80,7 +100,7 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
         re.sub(r"[^A-Za-z0-9_.-]+", "-", item.name).strip("-")[:120] + f"-{zlib.crc32(ascii(item.nodeid).encode()):08x}"
     )
     item.stash[RECORDER] = recorder = Recorder(
-        name=without_soc(item.nodeid),
+        name=case_of(item),
         folder=state.settings.artifacts_dir / folder,
         rerun=rerun_command(item),
         on_start=lambda precision: markers.mark_faults(item, precision),
@@ -91,7 +111,9 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
         markers.settings_for(item),
         session,
         recorder,
-        precision=parameter(item, "qnn_precision") or DEFAULT_PRECISION,
+        precision=request.getfixturevalue("qnn_precision")
+        if "qnn_precision" in item.fixturenames
+        else DEFAULT_PRECISION,
         baseline=state.baseline,
         progress=lambda doing: progress(f"{doing}: {item.name}", state.say),
     )

@@ -8,11 +8,13 @@ from typing import Any, Protocol
 import pytest
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.plugin.cases import rerun_command, soc_of, without_soc
+from pytest_qnn.plugin.cases import case_of, rerun_command, soc_of
+from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.records import Program, Result
 from pytest_qnn.reports.golden_store import GoldenStore, key_of, lines_of
 from pytest_qnn.reports.goldens import Lines
+from pytest_qnn.reports.outcomes import Settled
 from pytest_qnn.socs import Soc
 
 _SEEN = pytest.StashKey[dict[str, Lines]]()
@@ -25,18 +27,20 @@ class CheckGolden(Protocol):
 
 
 class Goldens:
-    def __init__(self, state: PluginState) -> None:
+    def __init__(self, state: PluginState, ledger: Ledger) -> None:
         self._state = state
+        ledger.on_settled.append(self._add)
         self._store = GoldenStore(state.settings.golden_dir, state.config.rootpath)
         self._notes: list[str] = []
 
     @pytest.fixture
     def qnn_golden(self, request: pytest.FixtureRequest, qnn_soc: Soc) -> CheckGolden:
         """Compare what a Result or Program lowered to, or any lines of text in any order, with the golden."""
+        request.node.stash[_SEEN] = {}
 
         def check(value: Result | Program | Iterable[str], name: str | None = None) -> None:
             __tracebackhide__ = True
-            module, case = _split(request.node.nodeid)
+            module, case = _split(case_of(request.node))
             key, lines = key_of(case, name), lines_of(value)
             if request.node.stash.setdefault(_SEEN, {}).setdefault(key, lines) != lines or not lines:
                 raise InputError("qnn_golden was given nothing, or a second value. Give each value its own name=.")
@@ -49,7 +53,7 @@ class Goldens:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if "qnn_golden" in getattr(item, "fixturenames", ()):
-            self._store.collect(*_split(item.nodeid))
+            self._store.collect(*_split(case_of(item)))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -58,18 +62,23 @@ class Goldens:
             report.qnn_golden = {"htp": soc.htp, "seen": {k: list(v) for k, v in item.stash.get(_SEEN, {}).items()}}
         return report
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (told := getattr(report, "qnn_golden", None)) and not self._state.is_worker:
+    def _add(self, test: Settled) -> None:
+        """An entry that a test did not use is stale only if all of that test passed."""
+        if told := test.main["golden"]:
             from pytest_qnn.toolchain.sdk import describe_versions
 
-            toolchain = describe_versions(getattr(report, "qnn")["toolchain"])  # noqa: B009
-            passed = report.passed and not self._state.settings.compile_only
-            self._store.add(*_split(report.nodeid), told["htp"], told["seen"], toolchain, passed)
+            passed = all(part["outcome"] in ("passed", "refused", "compiled") for part in test.parts)
+            toolchain, passed = (
+                describe_versions(test.main["toolchain"]),
+                passed and not self._state.settings.compile_only,
+            )
+            self._store.add(*_split(test.main["test"]), told["htp"], told["seen"], toolchain, passed)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         self._store.collected.update(getattr(node, "workeroutput", {}).get("qnn_golden", {}))
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         config = session.config
         if self._state.is_worker:
@@ -92,6 +101,6 @@ class Goldens:
             terminalreporter.write_line(note, yellow=True)
 
 
-def _split(nodeid: str) -> tuple[str, str]:
-    module, _, case = without_soc(nodeid).partition("::")
+def _split(test: str) -> tuple[str, str]:
+    module, _, case = test.partition("::")
     return module, case

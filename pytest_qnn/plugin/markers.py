@@ -79,6 +79,10 @@ def settings_for(item: pytest.Item) -> Settings:
     return settings
 
 
+def has_known_faults(item: pytest.Item) -> bool:
+    return bool(item.stash.get(_FAULTS, None))
+
+
 def mark_faults(item: pytest.Item, precision: str | None) -> None:
     """Turn the known faults that apply into one xfail, as pytest heeds only one. A precision may come up late."""
     known = item.stash.setdefault(_FAULTS, [])

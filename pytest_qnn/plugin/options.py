@@ -10,7 +10,18 @@ from typing import Any
 import pytest
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.settings import FIELDS, REPEATABLE, Settings, argparse_keywords, flag_of, from_environment, resolve
+from pytest_qnn.plugin import sdk_hook
+from pytest_qnn.settings import (
+    FIELDS,
+    REPEATABLE,
+    Layer,
+    Settings,
+    argparse_keywords,
+    flag_of,
+    from_environment,
+    resolve,
+    variable_of,
+)
 
 SHORT = ("soc", "device", "profile")
 # Short flags that were typed, but belong to another plugin or a conftest.
@@ -43,6 +54,7 @@ def pytest_load_initial_conftests(
 
     Two owners of one flag crash pytest even when nobody types it, and many torch projects have a --device.
     """
+    sdk_hook.install(early_config)
     # A flag that is still unknown has its value taken for a path, and then the conftests of `testpaths` are not loaded.
     paths = early_config.known_args_namespace.file_or_dir
     for flag, value in itertools.pairwise(args):
@@ -68,12 +80,16 @@ def read_settings(config: pytest.Config) -> tuple[Settings, bool]:
     flags = {name: config.getoption(f"qnn_{name}") for name in FIELDS}
     ini = {name: _ini(config, name) for name in FIELDS}
     here = Path(config.invocation_params.dir)
-    layers = ((flags, here), (from_environment(), here), (ini, config.rootpath))
-    return resolve(*layers), any(value is not None for raw, _ in layers for value in raw.values())
+    layers = (
+        Layer(flags, here),
+        Layer(from_environment(), here, variable_of),
+        Layer(ini, config.rootpath, "the ini key qnn_{}".format),
+    )
+    return resolve(*layers), any(value is not None for layer in layers for value in layer.values.values())
 
 
 def _ini(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(f"qnn_{name}")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError, Warning) as error:  # a warning, under `-W error`
         raise InputError(f"the ini key qnn_{name} cannot be read: {error}") from None

@@ -8,15 +8,36 @@ from typing import Any
 
 import pytest
 
-from pytest_qnn.errors import QnnError
-from pytest_qnn.plugin.cases import parameter, rerun_command, soc_of, without_soc
+from pytest_qnn.errors import NothingRuns, QnnError, UnsupportedPrecision
+from pytest_qnn.plugin.cases import case_of, parameter, rerun_command, soc_of
 from pytest_qnn.plugin.fixtures import RECORDER
-from pytest_qnn.plugin.markers import UNSUPPORTED
+from pytest_qnn.plugin.markers import UNSUPPORTED, has_known_faults
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.records import Outcome, Record, plain
 from pytest_qnn.reports.outcomes import discard_artifacts, junit_properties, outcome_of_pass, section
 
 _MESSAGE_LIMIT = 4000
+_IN_THE_CALL = pytest.StashKey[bool]()  # a report that is made meanwhile is a subtest's
+_SUBTESTS = pytest.StashKey[list[Outcome]]()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """A test that is run again starts afresh."""
+    item.stash[_SUBTESTS] = []
+    item.user_properties[:] = [each for each in item.user_properties if not str(each[0]).startswith("qnn.")]
+    if RECORDER in item.stash:
+        del item.stash[RECORDER]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    item.stash[_IN_THE_CALL] = True
+    try:
+        return (yield)
+    finally:
+        item.stash[_IN_THE_CALL] = False
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # outermost: xfail and skip have had their say by then
@@ -27,31 +48,40 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         return report
     from pytest_qnn.toolchain.sdk import versions
 
-    target = item.config.stash[STATE].settings.target
+    error = call.excinfo.value if call.excinfo else None
+    subtest = item.stash.get(_IN_THE_CALL, False)
+    subtests = item.stash.setdefault(_SUBTESTS, []) if report.when == "call" else []
+    _correct(item, report, error, spare_strict=subtest or "xfailed" in subtests)
     recorder = item.stash.get(RECORDER, None)
     records = recorder.unreported() if recorder else []
-    outcome = _outcome(item, report, records)
-    if outcome == "passed" and recorder and recorder.lowered and not recorder.records:
+    outcome = _outcome(item, report, error, records)
+    if outcome == "passed" and not subtest and recorder and recorder.lowered and not recorder.records:
         outcome, records = "compiled", [recorder.lowered]
-    error = call.excinfo.value if call.excinfo else None
     if outcome != "failed":
         discard_artifacts(records)
     elif isinstance(error, QnnError) and call.excinfo and not item.config.getoption("fulltrace", False):
         report.longrepr = _short_traceback(item, call.excinfo)
-    shown = records or [Record(soc.name, parameter(item, "qnn_precision") or "", target)]
+    if subtest:
+        subtests.append(outcome)
+    shown = records or [
+        Record(soc.name, parameter(item, "qnn_precision") or "", item.config.stash[STATE].settings.target)
+    ]
     report.qnn = plain(
         {
-            "test": without_soc(item.nodeid),
+            "test": case_of(item),
             "outcome": outcome,
             "message": _message(report, error)[:_MESSAGE_LIMIT],
             "rerun": rerun_command(item),
             "host": platform.node(),
             "toolchain": versions(),
             "records": shown,
+            "subtest": subtest,
+            "after_a_failed_subtest": not subtest and "failed" in subtests,
         }
     )
-    for record in shown:
-        properties = junit_properties(record, sum(name.startswith("qnn.soc") for name, _ in item.user_properties))
+    earlier = sum(str(name).startswith("qnn.soc") for name, _ in item.user_properties)
+    for number, record in enumerate(records if earlier or subtest else shown, earlier):
+        properties = junit_properties(record, number)
         item.user_properties += properties
         report.user_properties += properties
         if record.profile or (record.accuracy and not record.stage):
@@ -59,11 +89,25 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     return report
 
 
-def _outcome(item: pytest.Item, report: pytest.TestReport, records: list[Record]) -> Outcome:
+def _correct(item: pytest.Item, report: pytest.TestReport, error: BaseException | None, *, spare_strict: bool) -> None:
+    """Subtests and unittest catch errors before any hook sees them, and a strict xfail is applied to each subtest."""
+    if report.failed and isinstance(error, UnsupportedPrecision | NothingRuns):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {error.message}")
+    elif report.failed and error is None and spare_strict and has_known_faults(item):
+        reason, report.longrepr = str(report.longrepr).removeprefix("[XPASS(strict)] "), None
+        if item.stash.get(_IN_THE_CALL, False):
+            report.outcome = "passed"
+        else:
+            report.outcome, report.wasxfail = "skipped", reason
+
+
+def _outcome(
+    item: pytest.Item, report: pytest.TestReport, error: BaseException | None, records: list[Record]
+) -> Outcome:
     if report.skipped:
-        return (
-            "xfailed" if hasattr(report, "wasxfail") else "unsupported" if item.stash.get(UNSUPPORTED, 0) else "skipped"
-        )
+        unsupported = item.stash.get(UNSUPPORTED, False) or isinstance(error, UnsupportedPrecision)
+        return "xfailed" if hasattr(report, "wasxfail") else "unsupported" if unsupported else "skipped"
     if report.failed:
         return "failed"
     return outcome_of_pass(records, ran=not item.config.stash[STATE].settings.compile_only)

@@ -5,26 +5,23 @@ from __future__ import annotations
 import pytest
 
 from pytest_qnn.errors import InputError
+from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.reports.profiles import Profiled, add_to_baseline, latency_table, profiled_in, write_profiles
 
 
 class Profiles:
-    def __init__(self, state: PluginState) -> None:
-        self._state = state
+    def __init__(self, state: PluginState, ledger: Ledger) -> None:
+        self._state, self._tests = state, ledger.tests
         self._profiled: list[Profiled] = []
         self._notes: list[str] = []
-        self._any_test = False
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if not self._state.is_worker and (test := getattr(report, "qnn", None)):
-            self._any_test = True
-            self._profiled += profiled_in(test)
-
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         settings, typed = self._state.settings, session.config.getoption
-        if not self._any_test:
+        if not self._tests:
             return
+        self._profiled = [record for test in self._tests for part in test.parts for record in profiled_in(part)]
         if typed("qnn_max_slowdown") and not settings.baseline:
             self._notes.append("warning: --qnn-max-slowdown checks nothing without --qnn-baseline.")
         if not self._profiled:
@@ -40,13 +37,20 @@ class Profiles:
                 "nothing was compared with the baseline. Save it again for these tests; and write "
                 "--qnn-baseline=FILE with '=', or pytest may take the file for a test path and rename every test.",
             )
+        path = settings.profile_json or settings.artifacts_dir / "profile.json"
         try:
-            path = settings.profile_json or settings.artifacts_dir / "profile.json"
             self._notes.append(write_profiles(path, self._profiled))
+        except OSError as error:
+            problem = f"cannot write the profiles to {path}: {error.strerror}. Set --qnn-profile-json to another place."
+            if settings.profile_json:
+                self._fail(session, problem)
+            else:
+                self._notes.append(f"warning: {problem}")
+        try:
             if settings.save_baseline:
                 self._notes.append(add_to_baseline(settings.save_baseline, self._profiled))
         except (OSError, InputError) as error:
-            self._fail(session, f"the profiles could not be saved: {error}")
+            self._fail(session, f"the baseline {settings.save_baseline} could not be saved: {error}")
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         on_device, lines = bool(self._state.settings.device), self._notes

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 import pytest
 
+from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.options import FOREIGN_FLAGS
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.reports.outcomes import emulator_lines, note_lines
@@ -14,9 +14,8 @@ from pytest_qnn.util.names import plural
 
 
 class Reporter:
-    def __init__(self, state: PluginState) -> None:
-        self._state = state
-        self.tests: list[dict[str, Any]] = []
+    def __init__(self, state: PluginState, ledger: Ledger) -> None:
+        self._state, self.tests = state, ledger.tests
 
     def pytest_report_header(self) -> list[str]:
         if not self._state.configured:
@@ -26,13 +25,10 @@ class Reporter:
         remarks = [*toolchain_remarks(), *(f"warning: {text}" for text in self._state.settings.warnings)]
         return [self._headline([versions()]), *(f"qnn: {remark}" for remark in remarks)]
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if not self._state.is_worker and hasattr(report, "qnn"):
-            self.tests.append(report.qnn)
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        compiled = getattr(report, "qnn", {}).get("outcome") == "compiled"
+        part = getattr(report, "qnn", {})
+        compiled = part.get("outcome") == "compiled" and not (part["subtest"] or part["after_a_failed_subtest"])
         return ("passed", "c", "COMPILED (not run)") if compiled and report.passed else None
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -40,20 +36,20 @@ class Reporter:
             return
         write = terminalreporter.write_line
         terminalreporter.section("qnn")
-        write(self._headline([test["toolchain"] for test in self.tests]))
+        write(self._headline([test.main["toolchain"] for test in self.tests]))
         for reason in self._state.passed_over:
             write(f"not used: {reason}", yellow=True)
         for warning in self._state.settings.warnings:
             write(f"warning: {warning}", yellow=True)
         for soc in self._state.socs:
-            counts = Counter(test["outcome"] for test in self.tests if test["records"][0]["soc"] == soc)
+            counts = Counter(test.outcome for test in self.tests if test.records[0]["soc"] == soc)
             if counts:
                 write(f"{soc}: " + ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))
         for line in note_lines(self.tests, whole=terminalreporter.verbosity > 0):
             write(line, yellow=True)
         for line in emulator_lines(self.tests) if self._state.settings.against_emulator else []:
             write(line)
-        cached = [r["cached"] for test in self.tests for r in test["records"] if r["cached"] is not None]
+        cached = [r["cached"] for test in self.tests for r in test.records if r["cached"] is not None]
         if cached and not self._state.settings.no_cache:
             write(f"cache: {plural(sum(cached), 'hit')} of {plural(len(cached), 'program')}")
         for name in self._state.config.stash.get(FOREIGN_FLAGS, []):
@@ -69,4 +65,4 @@ class Reporter:
         where = "compile-only: nothing is run or compared" if settings.compile_only else "on the HTP emulator"
         if settings.device:
             where = "on " + ", ".join(f"device {serial}" for serial in self._state.devices or settings.device)
-        return f"qnn: {socs}, {where}; " + " | ".join(dict.fromkeys(map(describe_versions, toolchains)))
+        return f"qnn: {socs}, {where}; " + " | ".join(dict.fromkeys(map(describe_versions, filter(None, toolchains))))

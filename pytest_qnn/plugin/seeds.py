@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_qnn.plugin.cases import parameter, without_soc
+from pytest_qnn.plugin.cases import soc_of, without_soc
 from pytest_qnn.plugin.state import STATE
 
 _RUNNING = pytest.StashKey[bool]()
@@ -17,7 +17,7 @@ _RUNNING = pytest.StashKey[bool]()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    item.config.stash[_RUNNING] = parameter(item, "qnn_soc") is not None
+    item.config.stash[_RUNNING] = soc_of(item) is not None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,9 +28,9 @@ def pytest_fixture_setup(
     config = request.config
     if not config.stash.get(_RUNNING, False) or fixturedef.func.__module__.startswith(("pytest_qnn.", "_pytest.")):
         return (yield)
+    seed = _seed(config, f"{without_soc(request.node.nodeid)} {fixturedef.argname}")
     import torch
 
-    seed = _seed(config, f"{without_soc(request.node.nodeid)} {fixturedef.argname}")
     value = yield
     if fixturedef.scope == "function" and torch.initial_seed() != seed:
         config.stash[_RUNNING] = False  # the user's own seed stands for the rest of this test
@@ -44,8 +44,9 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 
 def _seed(config: pytest.Config, name: str) -> int:
-    import numpy
-    import torch
+    with config.stash[STATE].clock.stopped():
+        import numpy
+        import torch
 
     seed = zlib.crc32(f"{config.stash[STATE].settings.seed} {name}".encode(errors="backslashreplace"))
     random.seed(seed)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_qnn.errors import QnnError
+from pytest_qnn.plugin.clock import Clock
 from pytest_qnn.plugin.options import read_settings
 from pytest_qnn.profiling.baseline import baseline_for
 from pytest_qnn.settings import resolve
@@ -23,7 +25,7 @@ STATE = pytest.StashKey["PluginState"]()
 
 class PluginState:
     def __init__(self, config: pytest.Config) -> None:
-        self.config = config
+        self.config, self.clock = config, Clock()
         told = getattr(config, "workerinput", {}).get("qnn")
         self.is_worker = told is not None
         self.devices: dict[str, str] = {}  # SoCs by serial
@@ -51,10 +53,12 @@ class PluginState:
     def session(self) -> Session:
         from pytest_qnn.toolchain.loading import load_toolchain
 
-        load_toolchain(not self.settings.no_speedups)  # before the next import, which would bring in torch noisily
-        from pytest_qnn.pipeline.session import Session
+        with self.clock.stopped():
+            load_toolchain(not self.settings.no_speedups)  # before the next imports, which would bring in torch noisily
+            importlib.import_module("pytest_qnn.pipeline.api")
+            from pytest_qnn.pipeline.session import Session
 
-        return Session(self.settings, self.devices)
+            return Session(self.settings, self.devices, self.clock.stopped)
 
     def say(self, line: str) -> None:
         """Write to the terminal now, past pytest's capturing. A worker's stderr is the controller's."""

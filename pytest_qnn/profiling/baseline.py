@@ -22,6 +22,7 @@ Entries = dict[str, dict[str, Entry]]
 class Comparison(NamedTuple):
     slower: bool | None  # None: there was nothing to compare with
     text: str
+    p50_ms: float | None = None  # the baseline's
 
 
 def group_of(soc: str, target: str) -> str:
@@ -93,4 +94,5 @@ def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
         text += ". To time at level 1, save the baseline again in a run without --qnn-baseline"
     if before.get("device") != now["device"]:
         text += f"; the baseline is from device {before.get('device')}"
-    return Comparison(max(new - now["iqr_ms"], now["min_ms"]) > old * (1 + share) + before["iqr_ms"], text)
+    slower = max(new - now["iqr_ms"], now["min_ms"]) > old * (1 + share) + before["iqr_ms"]
+    return Comparison(slower, text, before["p50_ms"])

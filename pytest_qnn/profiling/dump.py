@@ -66,7 +66,7 @@ class ETDump:
         name = "the dump" if isinstance(source, bytes) else str(source)
         data = source if isinstance(source, bytes) else _read_within_limit(Path(source))
         if debug_buffer is not None and not isinstance(debug_buffer, bytes):
-            debug_buffer = read_bytes(Path(debug_buffer), "debug buffer")
+            debug_buffer = read_bytes(Path(debug_buffer), "debug buffer", 2**31)
         _check_frame(name, data)
         try:
             self.runs = tuple(self._run(block, debug_buffer) for block in Buffer(data).root(4).tables(1))

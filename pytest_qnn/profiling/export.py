@@ -10,6 +10,13 @@ from pytest_qnn.profiling.dump import DELEGATE_CALL, ETDump, Event
 from pytest_qnn.profiling.statistics import Row, Stats
 from pytest_qnn.util.tables import csv_text, table
 
+# How each format's files begin.
+MARKS = (
+    " executions, after ",
+    "pytest-qnn etdump",
+    "table,name,instruction_id,",
+    '{"traceEvents": [{"ph": "M", "name"',
+)
 _NANOSECONDS = {"ns": 1, "us": 1000, "ms": 1_000_000}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,32 @@ from pytest_qnn.util.names import plural
 from pytest_qnn.util.tables import printable
 
 _NOTES_SHOWN = 20
+# What one of pytest's reports carries, in builtin types: that of a test's call, a subtest, or a phase that failed.
+Part = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A test that has ended."""
+
+    parts: list[Part]
+
+    @property
+    def main(self) -> Part:
+        return next((part for part in self.parts if not part["subtest"]), self.parts[-1])
+
+    @property
+    def outcome(self) -> str:
+        return "failed" if any(part["outcome"] == "failed" for part in self.parts) else str(self.main["outcome"])
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        return [record for part in self.parts for record in part["records"]]
+
+    @property
+    def telling(self) -> list[Part]:
+        """The parts that verified a module, or failed; or else the test itself."""
+        return [p for p in self.parts if p["records"][0]["name"] or p["outcome"] == "failed"] or [self.main]
 
 
 def outcome_of_pass(records: list[Record], *, ran: bool) -> Outcome:
@@ -21,9 +48,9 @@ def outcome_of_pass(records: list[Record], *, ran: bool) -> Outcome:
     return "passed" if ran else "compiled"
 
 
-def note_lines(tests: list[dict[str, Any]], *, whole: bool) -> list[str]:
+def note_lines(tests: list[Settled], *, whole: bool) -> list[str]:
     """What the tests that passed should still tell their author. A note that several SoCs share stands once."""
-    records = [record for test in tests if test["outcome"] in ("passed", "compiled") for record in test["records"]]
+    records = [record for test in tests if test.outcome in ("passed", "compiled") for record in test.records]
     records = [record for record in records if not record["stage"]]
     told = (
         f"{kind}: {record['name'].rpartition('/')[2]}: {text}"
@@ -39,9 +66,9 @@ def note_lines(tests: list[dict[str, Any]], *, whole: bool) -> list[str]:
     return list(map(printable, lines))
 
 
-def emulator_lines(tests: list[dict[str, Any]]) -> list[str]:
+def emulator_lines(tests: list[Settled]) -> list[str]:
     """For --qnn-against-emulator."""
-    compared = [record for test in tests for record in test["records"] if record["emulator_differences"] is not None]
+    compared = [record for test in tests for record in test.records if record["emulator_differences"] is not None]
     differing = [record for record in compared if record["emulator_differences"]]
     lines = [f"against the emulator: {len(differing)} of {plural(len(compared), 'module')} differ on the device"]
     for record in differing:

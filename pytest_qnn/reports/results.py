@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, get_args
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.records import Outcome
-from pytest_qnn.util.files import read_document, refuse_foreign, write_document
+from pytest_qnn.util.files import read_document, refuse_foreign, starts_with_mark, write_atomically, write_document
 
-FILE = "results.json"
+FILE, PREVIOUS = "results.json", "results.previous.json"
 _VERSION = 1
+_READ_BY_PEOPLE = 1000
 # Where several results share a cell, the first one present decides its look.
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 Row = dict[str, Any]
@@ -32,7 +33,11 @@ def rows_of(test: Mapping[str, Any]) -> list[Row]:
     rows = [shared | record | {"name": record["name"] or test["test"]} for record in records]
     if test["outcome"] in ("passed", "compiled", "refused"):
         settled = rows
-    else:  # the last module's error explains the test's outcome, or else nothing does
+    elif not any(record["stage"] for record in records):  # no module explains the test's outcome
+        settled = []
+    elif test["outcome"] == "failed":  # Hypothesis, for one, catches errors that the test does not expect
+        settled = [row for row in rows if not row["stage"]]
+    else:
         settled = rows[:-1] if records[-1]["stage"] else []
     for row in settled:
         fine = "compiled" if row["target"] == "compile-only" or test["outcome"] == "compiled" else "passed"
@@ -49,10 +54,18 @@ def check_folder(folder: Path) -> None:
     refuse_foreign(folder / "index.html", "<title>QNN results</title>")
 
 
+def keep_previous(folder: Path) -> None:
+    """Before a run replaces the results. Those of a run in which no test ended are not worth keeping."""
+    if (folder / FILE).is_file() and not starts_with_mark(folder / FILE, '"results": []'):
+        refuse_foreign(folder / PREVIOUS, "pytest-qnn results")
+        write_atomically(folder / PREVIOUS, (folder / FILE).read_bytes())
+
+
 def write_results(folder: Path, rows: list[Row], *, complete: bool) -> None:
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     ordered = sorted(rows, key=lambda row: (row["name"], row["soc"], row["target"]))
-    write_document(folder / FILE, "results", _VERSION, {"created": created, "complete": complete, "results": ordered})
+    content = {"created": created, "complete": complete, "results": ordered}
+    write_document(folder / FILE, "results", _VERSION, content, indent=1 if len(rows) < _READ_BY_PEOPLE else None)
 
 
 def read_results(sources: Iterable[Path]) -> Results:

@@ -28,6 +28,23 @@ class _Profile(BaseModel):
     op_cycles: dict[str, Any]
 
 
+class _Place(BaseModel):
+    op: str
+    module: str
+    location: str
+
+
+class _Layer(_Place):
+    sqnr_db: float | None
+    sqnr_so_far_db: float | None
+
+
+class _Fault(BaseModel):
+    id: str
+    symptom: str
+    workaround: str
+
+
 class _Row(BaseModel):
     test: str
     name: str
@@ -49,6 +66,11 @@ class _Row(BaseModel):
     notes: list[str] = []
     workarounds: list[str] = []
     emulator_differences: list[str] | None = None
+    single_op: str | None = None
+    culprit: _Place | None = None
+    faults: list[_Fault] = []
+    layers: list[_Layer] = []
+    baseline_p50_ms: float | None = None
     ops_checked: bool | None = None
 
 

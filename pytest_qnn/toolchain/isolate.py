@@ -57,6 +57,8 @@ class Child:
         if self._pid == 0:
             self._pipe.close()
             self._serve_until_closed(serve, set_up, far_end)
+        with contextlib.suppress(OSError):  # both sides do it, since either may come first
+            os.setpgid(self._pid, self._pid)
         far_end.close()
 
     @property
@@ -88,6 +90,8 @@ class Child:
                 raise ChildFailure(answer, self._new_log())
             return answer, self._new_log()
         except (EOFError, ConnectionError):
+            os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+            self._kill()
             code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
             log, self._pid = self._new_log(), 0
             self.close()
@@ -99,12 +103,16 @@ class Child:
 
     def close(self) -> None:
         if self._pid and self._owner == os.getpid():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
+            self._kill()
             threading.Thread(target=_reap, args=[self._pid], daemon=True).start()  # freeing its memory takes 50 ms
         self._pid = 0
         self._pipe.close()
         self._log.close()
+
+    def _kill(self) -> None:
+        """The child leads a process group, so that whatever a recipe has started ends with it."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._pid, signal.SIGKILL)
 
     def _new_log(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
@@ -116,6 +124,7 @@ class Child:
         self, serve: Callable[[Any], Any], set_up: Callable[[], None] | None, pipe: Connection
     ) -> NoReturn:
         try:
+            os.setpgid(0, 0)
             libc = ctypes.CDLL(None)
             libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             self._detach()
@@ -143,6 +152,7 @@ class Child:
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.dup2(self._log.fileno(), 1)
         os.dup2(self._log.fileno(), 2)
         sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115

@@ -16,7 +16,6 @@ from pytest_qnn.errors import SetupError, summarize
 from pytest_qnn.toolchain.sdk import find_sdk
 
 _MODULES = (
-    "torch",  # first: with libQnnHtp.so loaded before it, importing torchao segfaults
     "torchao.quantization.pt2e.quantize_pt2e",
     "executorch.backends.qualcomm.utils.utils",
     "executorch.backends.qualcomm.quantizer.quantizer",
@@ -40,31 +39,40 @@ def _muted_stdout() -> Iterator[None]:
 
 
 @functools.cache
-def load_toolchain(speedups: bool = True) -> None:
+def load_sdk() -> None:
+    """After this, ExecuTorch's backend finds QNN's libraries."""
     sdk = find_sdk()
     # With this unset, ExecuTorch downloads an SDK and may restart the interpreter.
     os.environ["QNN_SDK_ROOT"] = str(sdk.root_for_executorch())
-    collecting = gc.isenabled()
-    if speedups:
-        gc.disable()
     try:
         with quiet(), _muted_stdout():
-            for name in _MODULES:
-                importlib.import_module(name)
+            importlib.import_module("torchao")  # first: with libQnnHtp.so loaded before it, importing it segfaults
             # Loaded by full path, they are found later by bare name, with no LD_LIBRARY_PATH.
             for name in ("libQnnHtp.so", "libQnnSystem.so", "libQnnIr.so", "libQnnSaver.so"):
                 if (sdk.libraries / name).exists():
                     ctypes.CDLL(str(sdk.libraries / name))
-            _guard_amd_convolutions(speedups)
-    except ImportError as error:
-        raise SetupError(
-            f"ExecuTorch's QNN backend cannot be imported: {summarize(error)}\n"
-            "Install executorch 1.6 for Linux x86-64, or a source build with the Qualcomm backend."
-        ) from error
     except OSError as error:
         raise SetupError(
             f"the QNN libraries cannot be loaded: {error}\n"
             "The wheel needs glibc 2.35 or later; a full SDK needs libc++ (apt install libc++1)."
+        ) from error
+
+
+@functools.cache
+def load_toolchain(speedups: bool = True) -> None:
+    collecting = gc.isenabled()
+    if speedups:
+        gc.disable()
+    try:
+        load_sdk()
+        with quiet(), _muted_stdout():
+            for name in _MODULES:
+                importlib.import_module(name)
+            _guard_amd_convolutions(speedups)
+    except (ImportError, OSError) as error:
+        raise SetupError(
+            f"ExecuTorch's QNN backend cannot be imported: {summarize(error)}\n"
+            "Install executorch 1.6 for Linux x86-64, or a source build with the Qualcomm backend."
         ) from error
     finally:
         if speedups:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import re
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from pytest_qnn.toolchain.isolate import Child, ChildFailure
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
 from pytest_qnn.toolchain.worker import Raised, Request, serve
 
+Untimed = Callable[[], AbstractContextManager[None]]
 _CHILDREN_KEPT = 2  # for the real program, and for the one that returns each op's result
 
 
@@ -51,8 +52,8 @@ class Lowering:
 class Lowerer:
     """Keeps the latest test's children alive, so that the next SoC finds its edge programs ready."""
 
-    def __init__(self, *, speed_up: bool, several_socs: bool) -> None:
-        self._several_socs = several_socs
+    def __init__(self, *, speed_up: bool, several_socs: bool, untimed: Untimed = nullcontext) -> None:
+        self._several_socs, self._untimed = several_socs, untimed
         self._speedups = speed_up and compat.is_checked()
         self._kept: dict[str, Child] = {}
 
@@ -102,7 +103,8 @@ class Lowerer:
 
         if not self._speedups:
             return Child(lower)
-        speedups.warm_up()
+        with self._untimed():
+            speedups.warm_up()
         return Child(lower_quickly, speed_up)
 
 

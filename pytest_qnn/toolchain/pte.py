@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.socs import SOCS, Soc
+from pytest_qnn.util.files import read_bytes
 from pytest_qnn.util.flatbuffer import Buffer, Damaged, Table
 
 # ExecuTorch's ScalarType: torch's name for it, and its size in bytes.
@@ -26,6 +29,7 @@ SCALAR_TYPES = {
     29: ("uint64", 8),
 }
 _TENSOR, _STRING = 5, 6
+_LIMIT = 8 << 30
 
 
 class TensorSpec(NamedTuple):
@@ -56,9 +60,20 @@ class Method(NamedTuple):
     shared_buffer: bool
 
 
-def read_methods(pte: bytes) -> dict[str, Method]:
+def read_pte(path: Path) -> bytes:
+    if path.is_file() and os.access(path, os.R_OK):  # a wrong file may be huge
+        with path.open("rb") as file:
+            _check_mark(file.read(8), str(path))
+    return read_bytes(path, "program", _LIMIT)
+
+
+def _check_mark(pte: bytes, name: str = "this") -> None:
     if pte[4:8] != b"ET12":
-        raise InputError("this is not an ExecuTorch program: it lacks the ET12 mark of a .pte file. Check the path.")
+        raise InputError(f"{name} is not an ExecuTorch program: it lacks the ET12 mark of a .pte file. Check the path.")
+
+
+def read_methods(pte: bytes) -> dict[str, Method]:
+    _check_mark(pte)
     try:
         if pte[8:12] == b"eh00":  # the extended header gives the size that the file must have
             header = Buffer(pte)

@@ -5,10 +5,16 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pytest_qnn.errors import InputError
+
+TEXT_LIMIT = 256 << 20
+_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/[0-9]+)|/proc/self/fd/[0-9]+")
 
 
 def user_cache_dir() -> Path:
@@ -16,13 +22,29 @@ def user_cache_dir() -> Path:
 
 
 def write_atomically(path: Path, *parts: bytes | str) -> None:
-    """A reader sees the old file or the new one, whatever kills the writer."""
+    """A reader sees the old file or the new one, whatever kills the writer. A link is followed, and stays a link."""
+    data = (part.encode(errors="backslashreplace") if isinstance(part, str) else part for part in parts)
+    try:
+        if _is_stream(path):
+            with path.open("ab") as file:
+                file.writelines(data)
+        else:
+            _replace(Path(os.path.realpath(path)), data)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _is_stream(path: Path) -> bool:
+    """A FIFO, a device, or a name for an open descriptor, even if a shell has pointed that at a file."""
+    return bool(_DESCRIPTOR.fullmatch(str(path))) or (path.exists() and not path.is_file())
+
+
+def _replace(path: Path, data: Iterable[bytes]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with partial.open("wb") as file:
-            for part in parts:
-                file.write(part.encode(errors="backslashreplace") if isinstance(part, str) else part)
+            file.writelines(data)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -35,16 +57,33 @@ def starts_with_mark(path: Path, mark: str) -> bool:
     return False
 
 
-def refuse_foreign(path: Path, mark: str) -> None:
-    if path.is_file() and path.stat().st_size and not starts_with_mark(path, mark):
+def refuse_foreign(path: Path, *marks: str) -> None:
+    filled = not _is_stream(path) and path.is_file() and path.stat().st_size
+    if filled and not any(starts_with_mark(path, mark) for mark in marks):
         raise InputError(f"{path} holds something else, and would be overwritten. Move it, or choose another place.")
 
 
-def read_bytes(path: Path, what: str) -> bytes:
+def read_bytes(path: Path, what: str, limit: int = TEXT_LIMIT) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            data = b"" if size > limit else file.read((size or min(limit, TEXT_LIMIT)) + 1)
     except OSError as error:
         raise InputError(f"cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+    if size > limit or len(data) > (limit if size else min(limit, TEXT_LIMIT)):
+        raise InputError(f"the {what} {path} is larger than the limit of {limit:,} bytes. Check the path.")
+    return data
+
+
+def full_temporary_folder() -> str | None:
+    """Why files cannot be written where the toolchain keeps its own, if they cannot."""
+    try:
+        with tempfile.TemporaryFile(buffering=0) as file:
+            for _ in range(2):  # the first write to a full disk may merely be cut short
+                file.write(bytes(1 << 20))
+    except OSError as error:
+        return str(error.strerror)
+    return None
 
 
 def read_text(path: Path, what: str) -> str:
@@ -60,10 +99,10 @@ def read_text(path: Path, what: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def write_document(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
-    """Write JSON that names its format and version."""
+def write_document(path: Path, kind: str, version: int, content: dict[str, Any], indent: int | None = 1) -> None:
+    """Write JSON that names its format and version. Without `indent`, that is five times as fast."""
     document = {"format": f"pytest-qnn {kind}", "version": version, **content}
-    write_atomically(path, json.dumps(document, indent=1, allow_nan=False), "\n")
+    write_atomically(path, json.dumps(document, indent=indent, allow_nan=False), "\n")
 
 
 def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:

@@ -57,5 +57,6 @@ def test_only_compat_reaches_into_internals():
         if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ours
         if getattr(node.value, "id", "") not in ("self", "other")
     ]
-    assert [each for each in attributes if each[0] != "scheduling.py"] == []  # it extends xdist's scheduler
+    # One extends xdist's scheduler, and pytest has no public list of a test's fixtures.
+    assert [each for each in attributes if each[0] != "scheduling.py" and each[1] != "_arg2fixturedefs"] == []
     assert [(path.name, name) for path in trees for name in imported(path) if is_private(name)] == []

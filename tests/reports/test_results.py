@@ -141,7 +141,7 @@ def test_a_test_that_ran_nothing_on_htp_is_no_pass_in_the_report(project, run_py
 
 def test_latency_that_cannot_be_compared_is_said(edited, report):
     def later(some):
-        some[2]["profile"], some[3]["profile"]["level"] = None, 1
+        some[2]["profile"], some[3]["profile"]["level"] = None, 2
         return some
 
     status, printed = report(edited("later", later), "--compare", "v79")

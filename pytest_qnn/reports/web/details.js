@@ -1,0 +1,111 @@
+// The panel that shows one cell's tests.
+const SQNR = "SQNR is signal power over error power. 20 dB is an error of a tenth and 40 dB of a hundredth, so more is better.";
+const line = (label, text) => (text || text === 0) && element("p", {}, element("b", {}, `${label}: `), String(text));
+const term = (text) => element("p", { className: "term" }, text);
+const decibels = (db) => (typeof db !== "number" ? "–" : db >= 200 ? "exact" : `${db.toFixed(1)} dB`);
+const placeOf = ({ op, module, location }) => op + (module ? ` in ${module}` : "") + (location ? ` at ${location}` : "");
+
+function bar(share, className = "") {
+  const node = element("div", { className: `bar ${className}` });
+  node.style.width = `${100 * share}%`;
+  return node;
+}
+
+function drawDetails(view, results) {
+  const panel = byId("details");
+  panel.hidden = !view.cell;
+  if (!view.cell) return panel.replaceChildren();
+  const inCell = (result) => result.target === view.target && cellOf(result) === view.cell;
+  const all = data.results.filter(inCell), shown = results.filter(inCell).sort(worstFirst);
+  const open = shown.find((result) => result.name === view.test) ?? shown[0];
+  const hidden = all.length - shown.length;
+  panel.replaceChildren(
+    element("button", { id: "close", title: "Escape closes it too", onclick: closeDetails }, "Close"),
+    element("h2", {}, all.length ? titleOf(all[0]) : "This run has no such result."),
+    hidden ? element("p", { className: "quiet" }, `The filters hide ${hidden} of this cell's ${all.length} results.`) : "",
+    ...shown.map((result) => details(result, result === open)),
+  );
+}
+
+const titleOf = ({ heading, precision, soc, target }) => `${heading}, ${precision || "other"}, ${soc}, ${target}`;
+
+function details(result, open) {
+  const message = result.message && element("pre", {}, result.message);
+  return element("details", { open },
+    element("summary", { title: result.name }, mark(result.outcome), ` ${shortName(result.name)}`),
+    result.culprit ? culprit(result.culprit) : message,
+    ...[...group(result.faults ?? [], (each) => each.id).values()].map(([first]) => fault(first)),
+    result.layers?.length > 1 && errorByLayer(result.layers),
+    result.rerun && result.outcome !== "passed" && rerun(result.rerun),
+    result.culprit && element("details", {}, element("summary", {}, "The whole message"), message),
+    result.accuracy && accuracy(result.accuracy),
+    line("Failing stage", result.stage),
+    line("Check", result.check),
+    ...(result.notes ?? []).map((note) => line("Note", note)),
+    ...(result.workarounds ?? []).map((text) => line("Rewritten", text)),
+    ...(result.emulator_differences ?? []).map((text) => line("Against the emulator", text)),
+    line("Ops", result.ops.join(", ")),
+    line("Partitions (pieces that run on HTP)", result.partitions),
+    line("Device", result.device),
+    line("Toolchain", data.toolchains.length > 1 && toolchainText(data.toolchains[result.toolchain])),
+    result.profile && profile(result.profile),
+    line("Baseline", result.baseline),
+    result.rerun && result.outcome === "passed" && rerun(result.rerun),
+  );
+}
+
+const culprit = (op) => element("div", { className: "box" }, line("Culprit", placeOf(op)), element("p", {}, op.reason), op.shapes && term(op.shapes));
+
+function fault({ id, symptom, workaround, rewritable, seen_in }) {
+  const advice = workaround.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
+  return element("div", { className: "box fault" },
+    line(seen_in ? `Seen in ${seen_in}: ${id}` : `Known fault ${id}`, symptom),
+    element("p", {}, element("b", {}, "Work-around: "), ...advice, rewritable && "; or pass ", rewritable && element("code", {}, "workarounds=True")));
+}
+
+function errorByLayer(layers) {
+  const share = (db) => (typeof db === "number" ? Math.min(1, Math.max(0, 1 - db / 70)) : 0);
+  const rows = layers.flatMap((layer) => {
+    const className = layer.error ? "wrong" : "";
+    return [
+      element("span", { className, title: placeOf(layer) }, `${layer.op.split(".").at(-2) ?? layer.op} ${layer.module}`),
+      element("span", {}, bar(share(layer.sqnr_db), "own"), bar(share(layer.sqnr_so_far_db))),
+      element("span", { className }, `${decibels(layer.sqnr_db)} / ${decibels(layer.sqnr_so_far_db)}`),
+    ];
+  });
+  return element("div", {}, element("h3", {}, "Error by layer"),
+    term(`A longer bar is a larger error. The upper, orange bar and the first figure are the op's own, given the same inputs; the lower ones are the error so far, against float. ${SQNR}`),
+    element("div", { className: "chart layers" }, ...rows));
+}
+
+function rerun(command) {
+  const text = element("pre", { className: "command" }, command), button = element("button", { ariaLive: "polite" }, "Copy");
+  button.onclick = async () => {
+    getSelection().selectAllChildren(text);
+    try {
+      await navigator.clipboard.writeText(command);
+      button.textContent = "Copied";
+    } catch {
+      button.textContent = "Press Ctrl+C"; // a page that is served over plain HTTP may not write to the clipboard
+    }
+  };
+  return element("div", {}, element("h3", {}, "Run it again"), element("div", { className: "rerun" }, text, button));
+}
+
+function accuracy({ sqnr_db, backend_sqnr_db, quantization_sqnr_db }) {
+  const figures = [["HTP against float", sqnr_db], ["HTP against the fake-quantized model", backend_sqnr_db], ["that model against float", quantization_sqnr_db]]
+    .filter(([, db]) => typeof db === "number").map(([name, db]) => `${name} ${decibels(db)}`);
+  const fake = figures.length > 1 ? " The fake-quantized model is yours with the rounding of quantization, run in PyTorch." : "";
+  return figures.length > 0 && element("div", {}, line("SQNR", figures.join("; ")), term(SQNR + fake));
+}
+
+function profile({ p50_ms, p90_ms, device, thermal, op_cycles }) {
+  const where = device ? `on ${device}, thermal ${thermal}` : "on the emulator, not device latency";
+  const parts = Object.entries(op_cycles).sort(([, a], [, b]) => b - a);
+  const bars = parts.slice(0, 20).flatMap(([name, cycles]) =>
+    [element("span", { title: name }, name), element("span", {}, bar(cycles / (parts[0][1] || 1))), element("span", {}, Math.round(cycles).toLocaleString("en"))]);
+  return element("div", {},
+    line("Latency", `median ${p50_ms.toFixed(3)} ms, 90th percentile ${p90_ms.toFixed(3)} ms (${where})`),
+    parts.length > 0 && element("h3", {}, "Cycles by op", parts.length > 20 && ` (the top 20 of ${parts.length})`),
+    element("div", { className: "chart" }, ...bars));
+}
