@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import math
 from collections import Counter
 from pathlib import Path
@@ -41,6 +42,15 @@ def main(options: argparse.Namespace) -> int:
         refuse_foreign(output / "results.csv", "name,op,soc,precision,")
     if not 0 <= options.max_sqnr_drop < math.inf:
         raise InputError("--max-sqnr-drop must be a number of at least 0.")
+    gc.disable()  # the rows hold no cycles, and looking for some takes a third of the time
+    try:
+        return _report(options)
+    finally:
+        gc.enable()
+
+
+def _report(options: argparse.Namespace) -> int:
+    output = options.output
     results, changes, earlier = read_results(options.folders), None, []
     for source in results.incomplete:
         print(f"warning: {source} is from a run that did not reach its end")

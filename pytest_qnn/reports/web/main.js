@@ -52,7 +52,7 @@ function listing(id, title, items, itemOf) {
 function item(result, label, why, href = addressOfResult(result)) {
   const where = [result.soc, result.precision, result.target].filter(Boolean).join(", ");
   return element("li", {}, label, " ", element("a", { href }, `${shortName(result.name)} (${where})`), " ",
-    element("span", { className: "quiet" }, why.split("\n")[0].slice(0, 140)));
+    element("span", { className: "quiet" }, why.split("\n")[0].replace(/^(.{160}).+/, "$1…")));
 }
 
 function drawAttention() {
