@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pytest_qnn.cli import coverage, doctor, etdump, faults, report, run, socs
+from pytest_qnn.cli import coverage, doctor, etdump, faults, report, run, socs, watch
 from pytest_qnn.errors import InputError, QnnError, SetupError
 
 
@@ -15,12 +15,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 if all is well, 1 if what was tested failed, 2 for bad input or set-up."""
     parser = argparse.ArgumentParser(prog="pytest-qnn", description="Test PyTorch ops and models on Qualcomm's NPU.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, socs, faults, coverage, run, etdump, report):
-        summary = (module.__doc__ or "").partition("\n")[0]
-        command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=module.__doc__)
+    for_pytest = []
+    for module in (doctor, socs, faults, coverage, run, etdump, report, watch):
+        name, summary = module.__name__.rpartition(".")[2], (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(main=module.main)
-    options = parser.parse_args(arguments)
+        if getattr(module, "PASSES_ARGUMENTS_ON", False):
+            for_pytest.append(name)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    own = 1 if words and words[0] in for_pytest and words[1:] not in (["-h"], ["--help"]) else len(words)
+    options = parser.parse_args(words[:own], argparse.Namespace(rest=words[own:]))
     try:
         status: int = options.main(options)
         sys.stdout.flush()

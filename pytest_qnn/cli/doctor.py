@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from pytest_qnn import compat
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
+from pytest_qnn.compat.probes import describe_speedups
 from pytest_qnn.errors import QnnError, SetupError
 from pytest_qnn.settings import resolve_arguments
 from pytest_qnn.socs import DEFAULT_SOC
@@ -73,8 +73,9 @@ def _toolchain() -> str:
 
     source = sdk.find_sdk().root or "the onnxruntime-qnn wheel"
     loading.load_toolchain(True)
-    slower = "" if compat.is_checked() else "; the speed-ups were not checked on these versions, and are off"
-    return "; ".join([sdk.describe_versions(sdk.versions()), f"QNN from {source}", *sdk.toolchain_remarks()]) + slower
+    return "; ".join(
+        [sdk.describe_versions(sdk.versions()), f"QNN from {source}", *sdk.toolchain_remarks(), describe_speedups()]
+    )
 
 
 def _one_op(soc: str, settings: dict[str, Any]) -> str:

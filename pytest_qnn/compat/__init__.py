@@ -1,40 +1,39 @@
 """Every reach into the internals of torch, torchao and ExecuTorch, and the one version check.
 
-`internals` and `quiet` hold what is needed on any release. `speedups` holds the patches, which apply only if
-`is_checked()`. This module and `quiet` do not import torch.
+`internals` and `quiet` hold what is needed on any release. `speedups` and `partition` hold the patches, each of which
+applies only if `probes.is_on` says so. This module, `probes` and `quiet` do not import torch.
 """
 
 from __future__ import annotations
 
-import enum
 import functools
 import importlib.metadata
 import re
 
+from pytest_qnn.errors import SetupError
+
 CHECKED = {"executorch": "1.6.0", "torch": "2.15.0", "torchao": "0.18.0"}
+_OLDEST_EXECUTORCH = (1, 6)
 
 
-class Speedup(enum.StrEnum):
-    BATCH_NORM = "BatchNorm folding"
-    CODE = "deferred code"
-    CPU_VENDOR = "CPU vendor"
-    EARLY_STOP = "early stop"
-    EXPORT = "non-strict export"
-    OPTIONS = "decoded options"
-    REGISTRY = "op registry"
-    SHARED_PASSES = "passes shared by SoCs"
+def is_checked(package: str) -> bool:
+    """Whether it is the release on which the patches were shown to change nothing."""
+    return without_flavour(package_version(package)) == CHECKED[package]
 
 
-def is_on(speedup: Speedup) -> bool:
-    return is_checked()
+def without_flavour(version: str) -> str:
+    """A source build is "1.6.0+<commit>" and may hold any edit; "+cpu" and "+cu130" are only flavours."""
+    return re.sub(r"\+(cpu|cu[0-9]+|rocm[0-9.]+|xpu)$", "", version)
 
 
-def is_checked() -> bool:
-    """Whether the installed releases are those on which the patches were shown to change nothing."""
-    # A source build is "1.6.0+<commit>" and may hold any edit; "+cpu" and "+cu130" are only flavours.
-    return all(
-        re.sub(r"\+(cpu|cu[0-9]+|rocm[0-9.]+|xpu)$", "", package_version(name)) == CHECKED[name] for name in CHECKED
-    )
+def refuse_an_old_executorch() -> None:
+    """A checkout that is merely on the path has no version, and is tried."""
+    version = package_version("executorch")
+    if (found := re.match(r"([0-9]+)\.([0-9]+)", version)) and (int(found[1]), int(found[2])) < _OLDEST_EXECUTORCH:
+        raise SetupError(
+            f"executorch {version} is installed, and pytest-qnn needs 1.6 or later. Update your checkout and build "
+            "it again, or install pytest-qnn with its [tested] extra."
+        )
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from unittest import mock
 
 from torch.fx import Node
 
-from pytest_qnn.compat import is_checked
+from pytest_qnn.compat.probes import Speedup, is_on
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def after_partitioning(
 
     With `on_raise`, an op whose builder raises is told to it, and stays on the CPU.
     """
-    if not is_checked():
+    if not is_on(Speedup.EARLY_STOP):
         yield
         return
     from executorch.backends.qualcomm.partition.qnn_partitioner import QnnOperatorSupport, QnnPartitioner

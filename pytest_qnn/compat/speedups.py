@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 
-from pytest_qnn.compat import Speedup, is_on
+from pytest_qnn.compat.probes import Speedup, is_on
 from pytest_qnn.compat.quiet import quiet
 
 _MATCHED_BY_SOURCE = tuple(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
+from pytest_qnn.compat import without_flavour
 from pytest_qnn.errors import OutputMismatch, QnnError
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Fault
@@ -41,7 +42,7 @@ class Entry:
         return precision in self.precisions and htp in htp_versions(self.htp)
 
     def fault(self, versions: Mapping[str, str], op: str = "", module: str = "", location: str = "") -> Fault:
-        measured = all(versions.get(name, "").partition("+c")[0] == version for name, version in SEEN_IN.items())
+        measured = all(without_flavour(versions.get(name, "")) == version for name, version in SEEN_IN.items())
         seen_in = "" if measured else f"QNN {SEEN_IN['qnn']} with ExecuTorch {SEEN_IN['executorch']}"
         rewritable = not self.no_rewrite
         return Fault(

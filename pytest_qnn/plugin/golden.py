@@ -10,6 +10,7 @@ import pytest
 from pytest_qnn.errors import InputError
 from pytest_qnn.plugin.cases import case_of, rerun_command, soc_of
 from pytest_qnn.plugin.ledger import Ledger
+from pytest_qnn.plugin.markers import has_known_faults
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.records import Program, Result
 from pytest_qnn.reports.golden_store import GoldenStore, key_of, lines_of
@@ -46,7 +47,11 @@ class Goldens:
                 raise InputError("qnn_golden was given nothing, or a second value. Give each value its own name=.")
             command = rerun_command(request.node, "--qnn-update-golden")
             complaint = self._store.complaint(module, key, qnn_soc.htp, lines, command)
-            if complaint and not self._state.settings.update_golden:
+            # A fault that stops the lowering leaves no golden. If it is gone, that is the news.
+            fixed = has_known_faults(request.node, before_running=True) and not self._store.has(
+                module, key, qnn_soc.htp
+            )
+            if complaint and not (self._state.settings.update_golden or fixed):
                 pytest.fail(complaint, pytrace=False)
 
         return check

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -18,17 +18,21 @@ from pytest_qnn.settings import Settings, override
 from pytest_qnn.socs import Soc, htp_versions
 from pytest_qnn.util.names import choose
 
+if TYPE_CHECKING:
+    from packaging.specifiers import SpecifierSet
+
 _KEYWORDS = {
     "qnn_requires": ("htp", "device", "fp16", "vtcm_mb", "program", "reason"),
-    "qnn_xfail": ("raises", "reason", "htp", "precision", "target", "match"),
+    "qnn_xfail": ("raises", "reason", "htp", "precision", "target", "match", "qnn", "executorch"),
 }
 _HELP = (
     "qnn_requires(htp=, device=, fp16=, vtcm_mb=, program=, reason=): skip unless the SoC and the target have these",
-    "qnn_xfail(raises=, reason=, htp=, precision=, target=, match=): a known fault, strict where it was measured",
+    "qnn_xfail(raises=, reason=, htp=, precision=, target=, match=, qnn=, executorch=): a known fault",
     "qnn_settings(**settings): per-test values, such as timeout or iterations",
     "qnn_extended: run only with --qnn-extended",
 )
 _STAGES_AFTER_COMPILING = ("run", "compare", "profile")
+_TOOLS = ("qnn", "executorch")
 _FAULTS = pytest.StashKey[list[Any]]()
 UNSUPPORTED = pytest.StashKey[bool]()
 
@@ -79,8 +83,8 @@ def settings_for(item: pytest.Item) -> Settings:
     return settings
 
 
-def has_known_faults(item: pytest.Item) -> bool:
-    return bool(item.stash.get(_FAULTS, None))
+def has_known_faults(item: pytest.Item, *, before_running: bool = False) -> bool:
+    return any(not (before_running and _needs_a_run(fault)) for fault in item.stash.get(_FAULTS, []))
 
 
 def mark_faults(item: pytest.Item, precision: str | None) -> None:
@@ -91,6 +95,7 @@ def mark_faults(item: pytest.Item, precision: str | None) -> None:
     if fresh := [fault for fault in marks if soc and fault not in known and applies(fault, soc, precision, target)]:
         known += fresh
         measured = [fault for fault in known if fault.get("target") in (None, target) or target == "compile-only"]
+        measured = list(filter(_is_of_this_toolchain, measured))
         if item.config.stash[STATE].settings.against_emulator:  # a wrong run that the device lacks is a finding
             measured = [fault for fault in measured if fault.get("target") or not _needs_a_run(fault)]
         raises = pytest.RaisesExc(
@@ -120,6 +125,41 @@ def applies(fault: Any, soc: Soc, precision: str | None, target: str) -> bool:
     if not _covers(fault, precision):
         return False
     return not (target == "compile-only" and _needs_a_run(fault))
+
+
+def _is_of_this_toolchain(fault: Any) -> bool:
+    from pytest_qnn.compat import without_flavour
+    from pytest_qnn.toolchain.sdk import versions
+
+    scopes = {name: _versions(name, fault[name]) for name in _TOOLS if fault.get(name)}
+    return all(scope.contains(without_flavour(versions()[name]), prereleases=True) for name, scope in scopes.items())
+
+
+def _versions(keyword: str, scope: object) -> SpecifierSet:
+    """As pip reads them. A bare "2.51" means every 2.51 release."""
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    try:
+        return SpecifierSet(f"=={scope}.*" if re.fullmatch(r"[0-9.]+", str(scope)) else str(scope))
+    except InvalidSpecifier:
+        raise InputError(f"cannot read {keyword}={scope!r}. Write, for example, '2.51' or '>=2.50,<2.52'.") from None
+
+
+def what_was_fixed(item: pytest.Item) -> str:
+    """For a test with a known fault that has passed."""
+    from pytest_qnn.toolchain.sdk import describe_versions, versions
+
+    faults, (path, line, _) = item.stash.get(_FAULTS, []), item.location
+    if not faults or any(
+        fault.get("target") not in (None, item.config.stash[STATE].settings.target) for fault in faults
+    ):
+        return ""
+    toolchain = describe_versions({name: versions()[name] for name in _TOOLS})
+    when = (
+        "" if all(map(_is_of_this_toolchain, faults)) else ", once you no longer test with the toolchain that it names"
+    )
+    reasons = "; ".join(fault["reason"] for fault in faults)
+    return f"{item.name} passes with {toolchain}. Delete its mark at {path}:{(line or 0) + 1}{when} ({reasons})"
 
 
 def _needs_a_run(fault: Any) -> bool:
@@ -196,6 +236,8 @@ def _validate(mark: pytest.Mark) -> None:
             )
         if given.get("target") not in (None, "emulator", "device"):
             raise InputError("qnn_xfail's target says where the fault was measured: 'emulator' or 'device'.")
+        for tool in (tool for tool in _TOOLS if given.get(tool)):
+            _versions(tool, given[tool])
         for name in _many(given.get("precision") or ()):
             find_precision(name)
         try:

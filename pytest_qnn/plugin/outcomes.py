@@ -11,7 +11,7 @@ import pytest
 from pytest_qnn.errors import NothingRuns, QnnError, UnsupportedPrecision
 from pytest_qnn.plugin.cases import case_of, parameter, rerun_command, soc_of
 from pytest_qnn.plugin.fixtures import RECORDER
-from pytest_qnn.plugin.markers import UNSUPPORTED, has_known_faults
+from pytest_qnn.plugin.markers import UNSUPPORTED, has_known_faults, what_was_fixed
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.records import Outcome, Record, plain
 from pytest_qnn.reports.outcomes import discard_artifacts, junit_properties, outcome_of_pass, section
@@ -66,6 +66,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     shown = records or [
         Record(soc.name, parameter(item, "qnn_precision") or "", item.config.stash[STATE].settings.target)
     ]
+    xpassed = error is None and not subtest and not report.skipped and "failed" not in subtests
     report.qnn = plain(
         {
             "test": case_of(item),
@@ -76,6 +77,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
             "toolchain": versions(),
             "records": shown,
             "subtest": subtest,
+            "fixed": what_was_fixed(item) if xpassed and not item.config.stash[STATE].settings.against_emulator else "",
             "after_a_failed_subtest": not subtest and "failed" in subtests,
         }
     )

@@ -10,7 +10,9 @@ from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.options import FOREIGN_FLAGS
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.reports.outcomes import emulator_lines, note_lines
+from pytest_qnn.settings import flag_of
 from pytest_qnn.util.names import plural
+from pytest_qnn.util.tables import printable
 
 
 class Reporter:
@@ -20,9 +22,12 @@ class Reporter:
     def pytest_report_header(self) -> list[str]:
         if not self._state.configured:
             return []
+        from pytest_qnn.compat.probes import describe_speedups
         from pytest_qnn.toolchain.sdk import toolchain_remarks, versions
 
-        remarks = [*toolchain_remarks(), *(f"warning: {text}" for text in self._state.settings.warnings)]
+        settings = self._state.settings
+        speedups = "speed-ups: none, as --qnn-no-speedups asks" if settings.no_speedups else describe_speedups()
+        remarks = [speedups, *toolchain_remarks(), *(f"warning: {text}" for text in settings.warnings)]
         return [self._headline([versions()]), *(f"qnn: {remark}" for remark in remarks)]
 
     @pytest.hookimpl(tryfirst=True)
@@ -52,10 +57,12 @@ class Reporter:
         cached = [r["cached"] for test in self.tests for r in test.records if r["cached"] is not None]
         if cached and not self._state.settings.no_cache:
             write(f"cache: {plural(sum(cached), 'hit')} of {plural(len(cached), 'program')}")
-        for name in self._state.config.stash.get(FOREIGN_FLAGS, []):
+        for fixed in dict.fromkeys(test.main["fixed"] for test in self.tests if test.main.get("fixed")):
+            write(printable(f"fixed: {fixed}"), green=True)
+        for flag, name in self._state.config.stash.get(FOREIGN_FLAGS, {}).items():
             if not getattr(self._state.settings, name):
-                warning = f"warning: --{name} belongs to another plugin or a conftest, so pytest-qnn did not see it."
-                write(f"{warning} Use --qnn-{name} for QNN tests.", yellow=True, bold=True)
+                warning = f"warning: {flag} belongs to another plugin or a conftest, so pytest-qnn did not see it."
+                write(f"{warning} Use {flag_of(name)} for QNN tests.", yellow=True, bold=True)
 
     def _headline(self, toolchains: list[dict[str, str]]) -> str:
         from pytest_qnn.toolchain.sdk import describe_versions

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import os
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -69,6 +71,18 @@ class PluginState:
         if "session" in vars(self):
             self.session.close()
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        """The test files of a QNN run import torch, and the garbage collector would walk it again and again."""
+        pause = self.configured and not self.settings.no_speedups and gc.isenabled()
+        if pause:
+            gc.disable()
+        try:
+            return (yield)
+        finally:
+            if pause:
+                gc.enable()
+
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:
         if "session" in vars(self) and getattr(self.session.target, "exhausted", False):
             item.session.shouldfail = "no QNN device is left"
@@ -86,9 +100,11 @@ class PluginState:
         asked = self.config.getoption("qnn_soc") or self.settings.device
         remote = any(not spec.endswith("popen") for spec in self.config.getoption("tx", None) or ())
         if asked and not remote:
+            from pytest_qnn.compat import refuse_an_old_executorch
             from pytest_qnn.toolchain.sdk import find_sdk
 
             find_sdk()
+            refuse_an_old_executorch()
         only_listing = self.config.getoption("help") or (self.config.getoption("collectonly") and self.settings.soc)
         if self.settings.device and not only_listing:
             from pytest_qnn.targets.preflight import check_devices

@@ -52,6 +52,10 @@ class GoldenStore:
         shown = "\n".join(line for line in diff if not line.startswith("@@"))
         return f"the golden differs, in {where}:\n{shown}\nif the change is right: {command}"
 
+    def has(self, module: str, key: str, htp: int) -> bool:
+        """After `complaint`, which has read the file."""
+        return htp in self._read[module].cases.get(key, {})
+
     def add(self, module: str, case: str, htp: int, values: Mapping[str, Lines], toolchain: str, passed: bool) -> None:
         self.seen[module].update({(key, htp): tuple(lines) for key, lines in values.items()})
         self._toolchains[toolchain] = None

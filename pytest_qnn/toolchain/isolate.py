@@ -39,6 +39,10 @@ class ChildFailure(Exception):
         self.timed_out = timed_out
 
 
+def end_with_the_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _reap(pid: int) -> None:
     with contextlib.suppress(ChildProcessError):
         os.waitpid(pid, 0)
@@ -126,7 +130,7 @@ class Child:
         try:
             os.setpgid(0, 0)
             libc = ctypes.CDLL(None)
-            libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            end_with_the_parent()
             self._detach()
             if set_up:
                 set_up()

@@ -13,10 +13,9 @@ from pytest_qnn.compat import speedups
 from pytest_qnn.compat.internals import op_builders
 from pytest_qnn.graph.fingerprint import fingerprint, layout
 from pytest_qnn.toolchain import lower, lowered
+from pytest_qnn.toolchain.loading import SOURCE_PACKAGES, SOURCE_SUFFIXES
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 from pytest_qnn.toolchain.sdk import find_sdk, versions
-
-_SOURCE_PACKAGES = ("executorch.exir", "executorch.backends.qualcomm", "executorch.backends.transforms")
 
 
 def source_key(source: LoweringInput) -> str | None:
@@ -32,11 +31,13 @@ def program_key(graph_key: str | None, compiler: CompilerConfig, toolchain: str)
 @functools.cache
 def toolchain_fingerprint() -> str:
     """Covers the files of ExecuTorch's lowering, so an edit in a source checkout is a new toolchain."""
-    folders = [Path(path) for name in _SOURCE_PACKAGES for path in importlib.import_module(name).__path__]
+    folders = [Path(path) for name in SOURCE_PACKAGES for path in importlib.import_module(name).__path__]
     native = Path(importlib.import_module("executorch.runtime").__path__[0]).parent / "lib"
     ours = [Path(inspect.getfile(module)) for module in (lower, lowered, speedups)]
     parts = [hash_tree(folder) for folder in folders]
-    parts += [hash_files([find_sdk().libraries / "libQnnHtp.so", *sorted(native.glob("*qnn*.so")), *ours])]
+    parts += [hash_files([*sorted(native.glob("*qnn*.so")), *ours])]
+    sdk = find_sdk()  # its build id tells it from any other, and hashing it would take a tenth of a second
+    parts += [sdk.version if sdk.version != "unknown" else hash_files([sdk.libraries / "libQnnHtp.so"])]
     return hashlib.sha256(repr((versions(), parts)).encode()).hexdigest()
 
 
@@ -52,8 +53,7 @@ def hash_tree(folder: Path) -> str:
     files = sorted(
         path
         for path in folder.rglob("*")
-        if path.suffix in (".py", ".so", ".fbs", ".yaml")
-        and not {"test", "tests"} & set(path.relative_to(folder).parts)
+        if path.suffix in SOURCE_SUFFIXES and not {"test", "tests"} & set(path.relative_to(folder).parts)
     )
     names = [path.relative_to(folder).as_posix() for path in files]
     return hashlib.sha256(repr((names, hash_files(files))).encode()).hexdigest()

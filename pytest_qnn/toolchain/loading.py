@@ -11,10 +11,14 @@ import importlib
 import os
 from collections.abc import Iterator
 
+from pytest_qnn.compat import refuse_an_old_executorch
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import SetupError, summarize
 from pytest_qnn.toolchain.sdk import find_sdk
 
+# The files of ExecuTorch that decide what is compiled.
+SOURCE_PACKAGES = ("executorch.exir", "executorch.backends.qualcomm", "executorch.backends.transforms")
+SOURCE_SUFFIXES = (".py", ".so", ".fbs", ".yaml")
 _MODULES = (
     "torchao.quantization.pt2e.quantize_pt2e",
     "executorch.backends.qualcomm.utils.utils",
@@ -41,6 +45,7 @@ def _muted_stdout() -> Iterator[None]:
 @functools.cache
 def load_sdk() -> None:
     """After this, ExecuTorch's backend finds QNN's libraries."""
+    refuse_an_old_executorch()
     sdk = find_sdk()
     # With this unset, ExecuTorch downloads an SDK and may restart the interpreter.
     os.environ["QNN_SDK_ROOT"] = str(sdk.root_for_executorch())
@@ -77,9 +82,20 @@ def load_toolchain(speedups: bool = True) -> None:
     finally:
         if speedups:
             gc.freeze()  # the imports leave a million objects that every collection would walk again
-            atexit.register(gc.unfreeze)  # or native modules report them as leaks
+            atexit.register(_mute_native_errors)
         if collecting:
             gc.enable()
+
+
+def _mute_native_errors() -> None:
+    """Freeing the frozen objects would add two seconds to the exit, and native modules report them as leaks.
+
+    Python's own stderr does not go through C's, so errors of other exit handlers are still shown.
+    """
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    if null := libc.fopen(os.fsencode(os.devnull), b"w"):
+        ctypes.c_void_p.in_dll(libc, "stderr").value = null
 
 
 def _guard_amd_convolutions(speedups: bool) -> None:

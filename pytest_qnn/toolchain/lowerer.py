@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_qnn import compat
 from pytest_qnn.compat import speedups
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import LoweringError, QnnError
@@ -54,7 +53,7 @@ class Lowerer:
 
     def __init__(self, *, speed_up: bool, several_socs: bool, untimed: Untimed = nullcontext) -> None:
         self._several_socs, self._untimed = several_socs, untimed
-        self._speedups = speed_up and compat.is_checked()
+        self._speedups = speed_up
         self._kept: dict[str, Child] = {}
 
     def start(self, source: LoweringInput | Recipe, request: Request, graph_key: str | None) -> Lowering:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from pytest_qnn import compat
 from pytest_qnn.compat import speedups
 from pytest_qnn.compat.internals import release_models
 from pytest_qnn.compat.quiet import quiet
@@ -93,7 +92,7 @@ def quantize(captured: Captured, config: QuantConfig) -> Quantized:
         batches = signature.calibration(
             config.calibration, signature.keywords(captured.model), same_shapes=captured.dims is None
         )
-    quick = config.speed_up and compat.is_checked() and not config.custom
+    quick = config.speed_up and not config.custom
     with speedups.quick_quantization(graph.graph) if quick else contextlib.nullcontext():
         converted = convert(prepare(graph, config), batches)
     for part in converted.modules():

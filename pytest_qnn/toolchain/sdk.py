@@ -88,7 +88,7 @@ def find_sdk() -> Sdk:
         return Sdk(root / HOST_LIBRARIES, root)
     spec = importlib.util.find_spec("onnxruntime_qnn")
     if spec is None or spec.origin is None or not Path(spec.origin).with_name("libQnnHtp.so").is_file():
-        raise SetupError("no QNN SDK was found. Run `pip install 'onnxruntime-qnn==2.7.*'`, or set QNN_SDK_ROOT.")
+        raise SetupError("no QNN SDK was found. Run `pip install onnxruntime-qnn`, or set QNN_SDK_ROOT.")
     return Sdk(Path(spec.origin).parent, None)
 
 

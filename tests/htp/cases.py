@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from pytest_qnn import InputError, LoweringError, NotDelegated, OutputMismatch, QnnError
 from pytest_qnn.faults.catalogue import CATALOGUE
+from pytest_qnn.faults.entry import SEEN_IN
 from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph.capture import Captured
@@ -128,6 +129,7 @@ def known(fault_id, **narrower):
     """The keywords of a strict qnn_xfail for this entry. A wrong output has been seen only on the emulator."""
     entry = CATALOGUE[fault_id]
     given = {"raises": (*entry.errors, AssertionError)[0], "reason": f"{entry.id}: {entry.symptom}", "htp": entry.htp}
+    given |= {name: f"==={SEEN_IN[name]}" for name in ("qnn", "executorch")}
     given |= {} if entry.precisions == tuple(PRECISIONS) else {"precision": entry.precisions}
     given |= narrower | ({"precision": (narrower["precision"],)} if isinstance(narrower.get("precision"), str) else {})
     return given | ({"target": "emulator"} if getattr(given["raises"], "stage", "") in ("run", "compare") else {})

@@ -117,3 +117,27 @@ def test_a_fault_covers_only_its_own_precision_and_error(project, run_pytest):
     result = run_pytest()
     result.assert_outcomes(failed=2, xfailed=1)
     assert len(list(project.path.glob("qnn-artifacts/*/reproducer.py"))) == 2
+
+
+def test_a_fault_of_another_toolchain_is_reported_as_fixed_even_without_a_golden(project, run_pytest):
+    project.makepyfile(
+        test_it="""
+        import pytest
+        from pytest_qnn import QuantizeError
+        @pytest.mark.qnn_xfail(raises=QuantizeError, reason="it stays in float", qnn="<2.50", executorch="1.6")
+        def test_gone(qnn_golden): qnn_golden("lowered")
+        @pytest.mark.qnn_xfail(raises=QuantizeError, reason="it stays in float", qnn="2.37")
+        def test_still_there(qnn_soc): raise QuantizeError("float")
+        @pytest.mark.qnn_xfail(raises=QuantizeError, reason="it stays in float", qnn=">=2.50", executorch=">=1.6")
+        def test_strict_here(qnn_golden): qnn_golden("lowered")
+        """
+    )
+    result = run_pytest()
+    result.assert_outcomes(xpassed=1, xfailed=1, failed=1)
+    result.stdout.no_fnmatch_line("*no golden*")
+    result.stdout.fnmatch_lines(
+        [
+            "fixed: test_gone* passes with QNN 2.*. Delete its mark at test_it.py:3, once you no longer*",
+            "fixed: test_strict_here* Delete its mark at test_it.py:7 (it stays in float)",
+        ]
+    )

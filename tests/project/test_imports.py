@@ -18,7 +18,7 @@ LAYERS = [
     "faults",
     "diagnosis",
     "pipeline reports",
-    "plugin cli __init__ __main__",
+    "plugin watching cli __init__ __main__",
 ]
 LAYER = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
 FOR_TYPE_CHECKERS = {"errors": {f"pytest_qnn.records.{name}" for name in ("CpuNode", "Culprit", "Fault", "Result")}}
@@ -39,7 +39,7 @@ def test_a_part_imports_only_from_below(part):
     above = {name for name in names if name.startswith("pytest_qnn.") and LAYER[name.split(".")[1]] > LAYER[part]}
     assert above <= FOR_TYPE_CHECKERS.get(part, set())
     assert part in ("compat", "toolchain") or not any(name.startswith("executorch.backends") for name in names)
-    assert part == "plugin" or not {"pytest", "_pytest", "xdist"} & {name.split(".")[0] for name in names}
+    assert part in ("plugin", "watching") or not {"pytest", "_pytest", "xdist"} & {name.split(".")[0] for name in names}
 
 
 def is_private(name):

@@ -1,0 +1,17 @@
+"""Run pytest again on each save, without loading the toolchain again. All arguments go to pytest."""
+
+from __future__ import annotations
+
+import argparse
+
+PASSES_ARGUMENTS_ON = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "pytest-qnn watch [pytest arguments]"
+
+
+def main(options: argparse.Namespace) -> int:
+    from pytest_qnn.watching.loop import watch
+
+    return watch(options.rest)
