@@ -81,6 +81,7 @@ class PluginState:
             return (yield)
         finally:
             if pause:
+                gc.freeze()
                 gc.enable()
 
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:

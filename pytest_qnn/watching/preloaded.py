@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import importlib.metadata
 import os
 import sys
@@ -72,9 +71,6 @@ def _load() -> None:
                 plugin.load()
     load_toolchain(True)
     importlib.import_module("pytest_qnn.pipeline.api")
-    from pytest_qnn.compat.speedups import warm_up
-    from pytest_qnn.toolchain.keys import toolchain_fingerprint
+    from pytest_qnn.toolchain.rehearsal import rehearse
 
-    toolchain_fingerprint()
-    warm_up()
-    gc.freeze()
+    rehearse()
