@@ -1,6 +1,6 @@
 """Test PyTorch ops and models on Qualcomm's NPU (HTP).
 
-The names in `__all__` and the `pytest_qnn.etdump` module are public; everything else is private.
+Public are the names in `__all__`, and the modules `pytest_qnn.cases` and `pytest_qnn.etdump`. All else is private.
 """
 
 from __future__ import annotations

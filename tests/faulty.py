@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.htp.common import CatConstant
+
 
 class Fault(NamedTuple):
     module: Callable
@@ -15,15 +17,6 @@ class Fault(NamedTuple):
     blame: str
     op: str
     id: str  # in the catalogue
-
-
-class CatConstant(nn.Module):
-    def __init__(self, channels=2):
-        super().__init__()
-        self.conv = nn.Conv2d(channels, channels, 1)
-
-    def forward(self, x):
-        return torch.cat([self.conv(x), torch.full(x.shape, 0.5)], 1)
 
 
 def _logarithm(name):

@@ -17,15 +17,3 @@ def conv_relu(channels=4):
 
 def image():
     return (torch.randn(1, 3, 8, 8),)
-
-
-class Counter(nn.Module):
-    """Its output depends on a buffer that starts at 5 and that each call changes."""
-
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.full((2, 4), 5.0))
-
-    def forward(self, x):
-        self.total.add_(x)
-        return self.total * 2

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pytest_qnn.cli import coverage, doctor, etdump, faults, report, run, socs, watch
+from pytest_qnn.cli import coverage, doctor, etdump, faults, fuzz, report, run, socs, suite, watch
 from pytest_qnn.errors import InputError, QnnError, SetupError
 
 
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="pytest-qnn", description="Test PyTorch ops and models on Qualcomm's NPU.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for_pytest = []
-    for module in (doctor, socs, faults, coverage, run, etdump, report, watch):
+    for module in (doctor, socs, faults, coverage, run, etdump, report, watch, suite, fuzz):
         name, summary = module.__name__.rpartition(".")[2], (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)

@@ -1,4 +1,4 @@
-"""Compare the installed backend's ops with those that the suite exercises, and fail if any is untested."""
+"""Compare the installed backend's ops and passes with those that the suite exercises, and fail if any is untested."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from pytest_qnn.reports.coverage import UNREACHABLE, measure
-    from pytest_qnn.toolchain.inventory import decomposed_ops, registered_ops
+    from pytest_qnn.toolchain.inventory import decomposed_ops, default_passes, registered_ops
 
-    registered, decomposed = registered_ops(), decomposed_ops()
-    found = measure(resolve_arguments(given_settings(options)).golden_dir, registered, decomposed)
+    registered, decomposed, passes = registered_ops(), decomposed_ops(), default_passes()
+    found = measure(resolve_arguments(given_settings(options)).golden_dir, registered, decomposed, passes)
     for op, reason in found.unreachable.items():
         print(f"unreachable  {op}: {reason}")
     for op in found.untested:
@@ -25,7 +25,7 @@ def main(options: argparse.Namespace) -> int:
     for op in found.outdated:
         print(f"OUTDATED     {op} is tested or gone, so remove it from {UNREACHABLE}")
     print(
-        f"{len(registered)} registered and {len(decomposed)} decomposed ops: "
+        f"{len(registered)} registered and {len(decomposed)} decomposed ops, and {len(passes)} passes: "
         f"{len(found.tested)} tested, {len(found.unreachable)} unreachable, {len(found.untested)} untested"
     )
     return 1 if found.untested or found.outdated else 0

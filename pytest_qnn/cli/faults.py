@@ -5,19 +5,25 @@ from __future__ import annotations
 import argparse
 import textwrap
 
+from pytest_qnn.errors import InputError
 from pytest_qnn.precision import PRECISIONS
-from pytest_qnn.util.names import plural
+from pytest_qnn.socs import DEFAULT_SOC, FLAGSHIPS
+from pytest_qnn.util.names import choose, plural
 from pytest_qnn.util.tables import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("words", nargs="*", metavar="WORD", help="such as max_pool2d, or 16a8w log")
+    parser.add_argument("--script", metavar="ID", help="print a script that shows this fault with ExecuTorch alone")
 
 
 def main(options: argparse.Namespace) -> int:
     from pytest_qnn.faults.catalogue import CATALOGUE, search
     from pytest_qnn.toolchain.sdk import versions
 
+    if options.script:
+        print(_script(options.script))
+        return 0
     found, installed = search(options.words), versions()
     for entry in found:
         fault = entry.fault(installed)
@@ -33,3 +39,31 @@ def main(options: argparse.Namespace) -> int:
     )
     print(f"{len(found)} of {plural(len(CATALOGUE), 'fault')}{searched}")
     return 0
+
+
+def _script(typed: str) -> str:
+    from pytest_qnn.faults.catalogue import CATALOGUE
+    from pytest_qnn.faults.entry import SEEN_IN
+    from pytest_qnn.toolchain.sdk import describe_versions
+
+    entry = CATALOGUE[choose("fault", typed, CATALOGUE, "`pytest-qnn faults` lists them")]
+    import torch
+
+    from pytest_qnn.cases.suite import marked_cases
+    from pytest_qnn.cases.values import build
+    from pytest_qnn.generate.sources import as_script
+    from pytest_qnn.graph.capture import Captured
+    from pytest_qnn.graph.inputs import Signature
+    from pytest_qnn.toolchain.quantize import QuantConfig
+
+    if not (marked := marked_cases()[entry.id]) or entry.ops == "cond":
+        raise InputError(
+            f"{entry.id} is not a fault of a flat graph of ops, so it has no script. The suite has its test."
+        )
+    case, op, (precision, *_) = marked[0]
+    torch.manual_seed(0)
+    module, args, kwargs = build(case, op)
+    soc = next(soc for soc in (DEFAULT_SOC, *reversed(FLAGSHIPS.values())) if entry.applies(precision, soc.htp))
+    config = QuantConfig(soc, PRECISIONS[precision], case.options.get("per_channel", True))
+    title = f"{entry.ops.split()[0]} at {precision} on {soc}: {entry.symptom}. Seen with {describe_versions(SEEN_IN)}."
+    return as_script(Captured.unrun(module, Signature(args, kwargs)), config, title)

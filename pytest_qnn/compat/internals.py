@@ -73,6 +73,23 @@ def decomposition_sources() -> list[Path]:
     return [path for folder in _passes.__path__ for path in Path(folder).glob("decompose_*.py")]
 
 
+def backend_passes() -> tuple[dict[str, type], dict[str, type]]:
+    """The passes that HTP's lowering runs by default, by name: all, and those of them that work on a captured graph."""
+    from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+
+    manager = get_qnn_pass_manager_cls()
+    early = [*manager.get_annotation_passes(), *manager.get_export_passes()]
+    late = [kind for kind, active in manager.get_default_pass_activations() if active] + manager.get_preprocess_passes()
+    return {kind.__name__: kind for kind in early + late}, {kind.__name__: kind for kind in early}
+
+
+def op_infos() -> list[Any]:
+    """PyTorch's own descriptions of its ops, with sample inputs."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db
+
+
 def release_models() -> None:
     """torchao and torch each keep every module that is quantized, weights and all, as a key of an unbounded cache.
 

@@ -7,9 +7,9 @@ import dataclasses
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import torch
 from torch.fx import GraphModule
@@ -23,6 +23,7 @@ from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import run_eagerly
 from pytest_qnn.graph.inputs import Signature, inputs_to_lower
 from pytest_qnn.pipeline import arguments as types
+from pytest_qnn.pipeline import passes
 from pytest_qnn.pipeline.conclusion import run_and_judge, unrun
 from pytest_qnn.pipeline.context import Context
 from pytest_qnn.pipeline.inquiry import explaining_a_lowering
@@ -162,6 +163,53 @@ class Pipeline:
             signature = Signature(inputs, kwargs)
             captured = stages.capture(module, signature, [signature.example])
             return inspect(stages, Scene(captured, _config(stages, per_channel, block_size, observer, quantizer)))
+
+    def verify_pass(
+        self,
+        graph_pass: str | Callable[..., object],
+        module: types.Model,
+        inputs: types.Inputs,
+        *,
+        removes: Collection[str] = (),
+        adds: Collection[str] = (),
+        marks: Collection[str] = (),
+        precision: PrecisionName | None = None,
+    ) -> str:
+        """Fail unless a graph pass changes the graph as stated, and leaves the numbers alone.
+
+        A pass is applied to the captured graph, whose outputs in PyTorch must stay the same. A backend's pass that
+        works on the edge program is instead watched within a whole lowering, which must then pass on the target.
+
+        Args:
+            graph_pass: The name of one of the backend's default passes; or a class or a function of a GraphModule.
+            module, inputs, precision: As for `export_and_verify`.
+            removes: Ops of which there must be fewer afterwards, such as `["silu"]`.
+            adds: Ops of which there must be more.
+            marks: Keys of `node.meta` that more nodes must have.
+
+        Returns:
+            A line for `qnn_golden`, by which `pytest-qnn coverage` counts the pass.
+
+        Raises:
+            LoweringError: The pass raises, or does not change the graph as stated.
+            OutputMismatch: The numbers have changed.
+        """
+        __tracebackhide__ = True
+        name, graph_pass, within_a_lowering = passes.resolve(graph_pass)
+        stated = ([names] if isinstance(names, str) else names for names in (removes, adds, marks))
+        statement = passes.Statement(name, *stated)
+        if within_a_lowering:
+            with passes.watching(cast(type, graph_pass)) as changes:
+                self._context.session.lowerer.close()  # a child that was kept has run the passes already
+                self.export_and_verify(module, inputs, precision=precision, no_cache=True, no_diagnosis=True)
+                self._context.session.lowerer.close()
+                with self._context.stages(precision):
+                    statement.check(changes())
+        else:
+            with self._context.stages(precision) as stages:
+                signature = Signature(inputs)
+                passes.apply_alone(statement, graph_pass, stages.capture(module, signature, [signature.example]))
+        return f"pass {name}"
 
     def prepare(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_qnn.plugin import fixtures, markers, outcomes, scheduling, seeds
+from pytest_qnn.plugin import fixtures, markers, outcomes, scheduling, seeds, variants
 from pytest_qnn.plugin.golden import Goldens
 from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.options import pytest_addoption, pytest_load_initial_conftests
@@ -34,6 +34,7 @@ def pytest_configure(config: pytest.Config) -> None:
     plugins: dict[str, object] = {"fixtures": fixtures, "markers": markers, "outcomes": outcomes, "seeds": seeds}
     ledger = Ledger(state)
     plugins |= {
+        "variants": variants,
         "clock": state.clock,
         "ledger": ledger,
         "scheduling": scheduling,

@@ -12,6 +12,7 @@ import pytest
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.settings import FIELDS, flag_of, from_environment
 from pytest_qnn.socs import SOCS, Soc, find_soc
+from pytest_qnn.util.places import INSTALLED_SUITE
 
 _NAMES = "|".join(SOCS)
 
@@ -45,6 +46,8 @@ def rerun_command(item: pytest.Item, *extra: str) -> str:
     settings = state.settings
     path = os.path.relpath(item.path, item.config.invocation_params.dir)
     words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}", f"--qnn-soc={soc_of(item)}"]
+    if item.config.rootpath == INSTALLED_SUITE:
+        words[:2] = ["pytest-qnn", "suite", item.nodeid]
     precision = parameter(item, "qnn_precision")
     if precision and settings.precision != FIELDS["precision"].default:
         words.append(f"--qnn-precision={precision}")

@@ -30,6 +30,7 @@ _HELP = (
     "qnn_xfail(raises=, reason=, htp=, precision=, target=, match=, qnn=, executorch=): a known fault",
     "qnn_settings(**settings): per-test values, such as timeout or iterations",
     "qnn_extended: run only with --qnn-extended",
+    *(f"qnn_{name}: set by pytest_qnn.cases.{name}" for name in ("cases", "fault", "refusal")),
 )
 _STAGES_AFTER_COMPILING = ("run", "compare", "profile")
 _TOOLS = ("qnn", "executorch")

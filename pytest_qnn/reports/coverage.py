@@ -1,4 +1,4 @@
-"""Which of the backend's ops a suite exercises, going by its goldens: the tests keep those true."""
+"""Which of the backend's ops and passes a suite exercises, going by its goldens: the tests keep those true."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ class Coverage(NamedTuple):
     outdated: list[str]  # said to be unreachable, yet tested or unknown to the backend
 
 
-def measure(folder: Path, registered: Collection[str], decomposed: Collection[str]) -> Coverage:
+def measure(
+    folder: Path, registered: Collection[str], decomposed: Collection[str], passes: Collection[str] = ()
+) -> Coverage:
     """A registered op counts once it is inside a delegate; a decomposed one, once a test starts from it."""
     goldens = [Golden.read(path) for path in sorted(folder.rglob("*.txt")) if is_golden(path)]
     if not goldens:
@@ -32,6 +34,7 @@ def measure(folder: Path, registered: Collection[str], decomposed: Collection[st
     families = {family(op) for op in captured | delegated}
     status = {op: family(short_name(op)) in families for op in decomposed}
     status |= {op: short_name(op) in delegated for op in registered}
+    status |= {name: f"pass {name}" in lowerings for name in passes}
     excused = _read_reasons(folder / UNREACHABLE)
     return Coverage(
         tested=sorted(op for op, tested in status.items() if tested),

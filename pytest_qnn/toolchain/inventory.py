@@ -1,4 +1,4 @@
-"""The ops that the installed backend supports."""
+"""The ops that the installed backend supports, and the passes that it runs."""
 
 from __future__ import annotations
 
@@ -13,6 +13,13 @@ def registered_ops() -> list[str]:
     from pytest_qnn.compat.internals import op_builders
 
     return sorted(op for op in op_builders() if op != "getitem" and not op.startswith("quantized_decomposed."))
+
+
+def default_passes() -> list[str]:
+    load_toolchain(True)
+    from pytest_qnn.compat.internals import backend_passes
+
+    return sorted(backend_passes()[0])
 
 
 def decomposed_ops() -> list[str]:

@@ -72,6 +72,10 @@ class Child:
             return False
         return not self._pipe.poll(0)  # an idle child says nothing, so this is the end of the pipe
 
+    def fileno(self) -> int:
+        """It becomes readable when the child has answered, or died."""
+        return self._pipe.fileno()
+
     def call(self, request: Any, timeout: float) -> tuple[Any, str]:
         """The answer and the log. After a failure the child is gone."""
         self.send(request)

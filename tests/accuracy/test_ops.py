@@ -19,7 +19,8 @@ from pytest_qnn.graph.capture import Captured, capture, run_graph
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.pipeline.session import Session
 from pytest_qnn.targets.emulator import Emulator
-from tests.helpers import Counter, on_sm8750_emulator
+from tests.helpers import on_sm8750_emulator
+from tests.htp.common import Counter
 
 pytestmark = on_sm8750_emulator
 RESIZE = "aten.upsample_nearest2d.vec"

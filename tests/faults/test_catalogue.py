@@ -1,11 +1,8 @@
 """Each entry against the suite's faulty cases, inside a small network. Nothing is lowered here."""
 
-import importlib
 import re
 import subprocess
 import sys
-import types
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -13,6 +10,9 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from pytest_qnn.cases import given, randn
+from pytest_qnn.cases.suite import marked_cases
+from pytest_qnn.cases.values import build
 from pytest_qnn.cli import main
 from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.faults.entry import SEEN_IN
@@ -25,31 +25,13 @@ from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.socs import FLAGSHIPS
 from pytest_qnn.toolchain.quantize import QuantConfig
-from tests.helpers import Counter
-from tests.htp.cases import build, fault_id_of, given, randn
+from tests.htp.common import Counter
 
 TESTS = Path(__file__).parents[1]
 
 
-def marked_cases():
-    """For each id: the variants that are marked with it, each with its op and the precisions of its mark."""
-    found = defaultdict(list)
-    for path in sorted(TESTS.glob("htp/*/ops/test_*.py")):
-        module = importlib.import_module(".".join(path.relative_to(TESTS.parent).with_suffix("").parts))
-        for test in filter(callable, vars(module).values()):
-            marks = getattr(test, "pytestmark", [])
-            for mark in (mark for mark in marks if mark.name == "fault"):
-                (variants,) = [each.args[0] for each in marks if each.name == "cases"]
-                test(types.SimpleNamespace(verify=(ops := []).append))
-                precisions = mark.kwargs.get("precision", PRECISIONS)
-                found[fault_id_of(mark.kwargs)] += [
-                    (variants[name], ops[0], precisions) for name in mark.kwargs["variants"]
-                ]
-    found["lstm-quantized"].append((given(randn(3, 1, 8), input_size=8, hidden_size=4), nn.LSTM, ["8a8w"]))
-    return found
-
-
 CASES = marked_cases()
+CASES["lstm-quantized"].append((given(randn(3, 1, 8), input_size=8, hidden_size=4), nn.LSTM, ["8a8w"]))
 
 
 def in_a_network(module, *, starts_with_it):
@@ -79,7 +61,7 @@ def test_an_entry_matches_its_cases_and_its_rewrite_computes_the_same(entry):
         torch.manual_seed(0)
         module, args, kwargs = build(case, op)
         network = in_a_network(module, starts_with_it=entry.id == "scatter-value-into-input")
-        precision = next(name for name in precisions if name in (case.precisions or PRECISIONS))
+        precision = precisions[0]
         soc = "v79" if entry.applies(precision, 79) else "v69"
         scene = scene_of(network, Signature(args, kwargs), soc, precision, case.options.get("per_channel", True))
         assert entry.id in ids(scene)

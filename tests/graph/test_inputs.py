@@ -10,7 +10,8 @@ from torch import nn
 
 from pytest_qnn import ExportError, InputError, OutputMismatch
 from pytest_qnn.graph.inputs import Signature
-from tests.helpers import Counter, conv_relu, image, on_sm8750_emulator
+from tests.helpers import conv_relu, image, on_sm8750_emulator
+from tests.htp.common import Counter
 
 pytestmark = on_sm8750_emulator
 Pair = namedtuple("Pair", "low high")

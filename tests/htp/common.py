@@ -21,6 +21,27 @@ class Residual(nn.Module):
         return (self.second(x) + x).sigmoid()
 
 
+class CatConstant(nn.Module):
+    def __init__(self, channels=2):
+        super().__init__()
+        self.conv = nn.Conv2d(channels, channels, 1)
+
+    def forward(self, x):
+        return torch.cat([self.conv(x), torch.full(x.shape, 0.5)], 1)
+
+
+class Counter(nn.Module):
+    """Its output depends on a buffer that starts at 5 and that each call changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.full((2, 4), 5.0))
+
+    def forward(self, x):
+        self.total.add_(x)
+        return self.total * 2
+
+
 def image(channels=4, size=8):
     return (torch.randn(1, channels, size, size),)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_qnn.cases.marks import refusal_of
 from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.faults.entry import SEEN_IN
 from pytest_qnn.plugin.cases import parameter, soc_of
@@ -17,7 +18,6 @@ from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.reports.goldens import format_versions
 from pytest_qnn.socs import FLAGSHIPS, htp_versions
 from pytest_qnn.toolchain.sdk import describe_versions
-from tests.htp.cases import refusal_of
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"

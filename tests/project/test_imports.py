@@ -18,6 +18,8 @@ LAYERS = [
     "faults",
     "diagnosis",
     "pipeline reports",
+    "cases",
+    "generate",
     "plugin watching cli __init__ __main__",
 ]
 LAYER = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
@@ -39,7 +41,9 @@ def test_a_part_imports_only_from_below(part):
     above = {name for name in names if name.startswith("pytest_qnn.") and LAYER[name.split(".")[1]] > LAYER[part]}
     assert above <= FOR_TYPE_CHECKERS.get(part, set())
     assert part in ("compat", "toolchain") or not any(name.startswith("executorch.backends") for name in names)
-    assert part in ("plugin", "watching") or not {"pytest", "_pytest", "xdist"} & {name.split(".")[0] for name in names}
+    assert part in ("plugin", "watching", "cases", "cli") or not {"pytest", "_pytest", "xdist"} & {
+        name.split(".")[0] for name in names
+    }
 
 
 def is_private(name):

@@ -37,4 +37,8 @@ def test_it_runs_a_users_test(form, tmp_path):
     assert run(python, "-c", "import pytest_qnn as q; print(q.__file__)", cwd=tmp_path).startswith(str(packages))
     arguments = ["test_mine.py", "--soc", "SM8750", "--qnn-no-cache", "--qnn-report=report"]
     assert "SM8750: 1 passed" in run(python, "-m", "pytest", *arguments, cwd=tmp_path)
+    suite = [tmp_path / "env/bin/pytest-qnn", "suite", "-q"]
+    assert "test_relu[main-8a8w-SM8750]" in run(*suite, "--collect-only", cwd=tmp_path)
+    if form == "wheel":
+        assert "3 passed" in run(*suite, "tests/htp/v68/ops/test_activations.py", "-k", "test_silu", cwd=tmp_path)
     assert "1 results" in run(tmp_path / "env/bin/pytest-qnn", "report", "report", "-o", "merged", cwd=tmp_path)

@@ -9,8 +9,7 @@ from torch import nn
 
 from pytest_qnn import DeviceError, ExecutionError, Pipeline, export_and_verify
 from pytest_qnn.toolchain.pte import read_method
-from tests.helpers import Counter
-from tests.htp.common import read_program
+from tests.htp.common import Counter, read_program
 
 X = (torch.linspace(-1, 1, 12).view(3, 4),)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from pytest_qnn import DeviceError, InputError, Pipeline, export_and_verify
 from pytest_qnn.cli import main
-from tests.helpers import Counter
+from tests.htp.common import Counter
 
 X = (torch.linspace(-1, 1, 12).view(3, 4),)
 

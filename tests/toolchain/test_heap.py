@@ -5,8 +5,8 @@ import ctypes
 import pytest
 import torch
 
+from pytest_qnn.cases.marks import known
 from tests.helpers import on_sm8750_emulator
-from tests.htp.cases import known
 
 pytestmark = [on_sm8750_emulator, pytest.mark.parametrize("qnn_precision", ["16a4w_block"])]
 

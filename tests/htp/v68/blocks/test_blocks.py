@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import NotDelegated
-from tests.htp.cases import known
+from pytest_qnn.cases.marks import known
 
 TOKENS, WIDTH, HEADS = 8, 32, 4
 

@@ -4,18 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.htp.cases import (
-    IMAGE,
-    QUANTIZED,
-    X,
-    among,
-    cases,
-    fault,
-    given,
-    randn,
-    ranks,
-    refusal,
-)
+from pytest_qnn.cases import among, cases, fault, given, randn, ranks, refusal
+from tests.htp.shared import IMAGE, QUANTIZED, X
 
 WIDE = randn(2, 3, 4, 5, scale=3)
 

@@ -2,19 +2,8 @@
 
 import torch
 
-from tests.htp.cases import (
-    X,
-    among,
-    bools,
-    cases,
-    fault,
-    given,
-    indices,
-    integers,
-    randn,
-    tensor,
-    uniform,
-)
+from pytest_qnn.cases import among, bools, cases, fault, given, indices, integers, randn, tensor, uniform
+from tests.htp.shared import X
 
 DIVISOR = uniform(0.5, 2, 2, 3, 4, 5)
 # No quotient is near a whole number, where rounding an operand would change the answer.

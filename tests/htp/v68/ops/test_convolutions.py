@@ -5,19 +5,8 @@ from torch import nn
 from pytest_qnn import (
     LoweringError,
 )
-from tests.htp.cases import (
-    IMAGE,
-    NO_SUCH_TYPES,
-    VOLUME,
-    cases,
-    fault,
-    given,
-    needs_per_channel,
-    needs_v73,
-    randn,
-    refusal,
-    weights,
-)
+from pytest_qnn.cases import cases, fault, given, randn, refusal, weights
+from tests.htp.shared import IMAGE, NO_SUCH_TYPES, VOLUME, needs_per_channel, needs_v73
 
 CONV1D = given(randn(1, 4, 11), in_channels=4, out_channels=6, kernel_size=3)
 CONV2D = given(IMAGE, in_channels=4, out_channels=6, kernel_size=3)

@@ -2,18 +2,8 @@
 
 import torch
 
-from tests.htp.cases import (
-    NO_SUCH_TYPES,
-    X,
-    among,
-    bools,
-    cases,
-    fault,
-    given,
-    indices,
-    integers,
-    refusal,
-)
+from pytest_qnn.cases import among, bools, cases, fault, given, indices, integers, refusal
+from tests.htp.shared import NO_SUCH_TYPES, X
 
 
 def under_autocast(x, y):

@@ -6,20 +6,8 @@ from torch import nn
 from pytest_qnn import (
     ExecutionError,
 )
-from tests.htp.cases import (
-    QUANTIZED,
-    X,
-    cases,
-    distinct,
-    fault,
-    given,
-    indices,
-    integers,
-    randn,
-    refusal,
-    tensor,
-    uniform,
-)
+from pytest_qnn.cases import cases, distinct, fault, given, indices, integers, randn, refusal, tensor, uniform
+from tests.htp.shared import QUANTIZED, X
 
 # No element is written twice, which would leave the result undefined.
 SLOTS = tensor([[0, 2], [1, 3], [2, 0]])

@@ -2,19 +2,8 @@
 
 import torch
 
-from tests.htp.cases import (
-    NO_SUCH_TYPES,
-    X,
-    among,
-    bools,
-    cases,
-    fault,
-    given,
-    integers,
-    randn,
-    refusal,
-    uniform,
-)
+from pytest_qnn.cases import among, bools, cases, fault, given, integers, randn, refusal, uniform
+from tests.htp.shared import NO_SUCH_TYPES, X
 
 # Both operands take every one of a few values, so that ties exist and survive quantization.
 LEVELS = among([-2.0, -1.0, 0.0, 1.0, 3.0], 4, 10)

@@ -4,19 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.htp.cases import (
-    Draw,
-    X,
-    among,
-    cases,
-    fault,
-    given,
-    needs_per_channel,
-    needs_v73,
-    randn,
-    refusal,
-    weights,
-)
+from pytest_qnn.cases import Draw, among, cases, fault, given, randn, refusal, weights
+from tests.htp.shared import X, needs_per_channel, needs_v73
 
 LINEAR = given(randn(4, 32), in_features=32, out_features=16)
 HEADS = randn(1, 2, 6, 8)

@@ -2,16 +2,8 @@
 
 from torch import nn
 
-from tests.htp.cases import (
-    IMAGE,
-    X,
-    cases,
-    fault,
-    given,
-    needs_v73,
-    randn,
-    refusal,
-)
+from pytest_qnn.cases import cases, fault, given, randn, refusal
+from tests.htp.shared import IMAGE, X, needs_v73
 
 
 class SharedBias(nn.Sequential):

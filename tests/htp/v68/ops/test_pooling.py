@@ -2,17 +2,8 @@
 
 import torch.nn.functional as F
 
-from tests.htp.cases import (
-    IMAGE,
-    QUANTIZED,
-    VOLUME,
-    cases,
-    fault,
-    given,
-    randn,
-    refusal,
-    uniform,
-)
+from pytest_qnn.cases import cases, fault, given, randn, refusal, uniform
+from tests.htp.shared import IMAGE, QUANTIZED, VOLUME
 
 SEQUENCE = randn(1, 4, 12)
 

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.htp.cases import NO_SUCH_TYPES, expecting, refusal, refusal_of
+from pytest_qnn.cases import refusal
+from pytest_qnn.cases.marks import expecting, refusal_of
+from tests.htp.shared import NO_SUCH_TYPES
 
 
 class Noise(nn.Module):

@@ -3,17 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from tests.htp.cases import (
-    X,
-    aten,
-    cases,
-    distinct,
-    fault,
-    given,
-    integers,
-    randn,
-    refusal,
-)
+from pytest_qnn.cases import cases, distinct, fault, given, integers, randn, refusal
+from tests.htp.shared import X, aten
 
 RANKED = distinct(2, 4, 6)
 

@@ -10,18 +10,8 @@ from pytest_qnn import (
     QuantizeError,
     Sqnr,
 )
-from tests.htp.cases import (
-    IMAGE,
-    QUANTIZED,
-    VOLUME,
-    aten,
-    cases,
-    fault,
-    given,
-    randn,
-    refusal,
-    uniform,
-)
+from pytest_qnn.cases import cases, fault, given, randn, refusal, uniform
+from tests.htp.shared import IMAGE, QUANTIZED, VOLUME, aten
 
 GRID = uniform(-1, 1, 1, 5, 6, 2)
 

@@ -4,22 +4,9 @@ import torch
 import torch.nn.functional as F
 
 from pytest_qnn import LoweringError
-from tests.faulty import CatConstant
-from tests.htp.cases import (
-    IMAGE,
-    QUANTIZED,
-    X,
-    bools,
-    cases,
-    distinct,
-    fault,
-    given,
-    indices,
-    integers,
-    randn,
-    refusal,
-    uniform,
-)
+from pytest_qnn.cases import bools, cases, distinct, fault, given, indices, integers, randn, refusal, uniform
+from tests.htp.common import CatConstant
+from tests.htp.shared import IMAGE, QUANTIZED, X
 
 
 def unshuffle_by_hand(x, height, width):

@@ -5,20 +5,8 @@ import torch
 from pytest_qnn import (
     Sqnr,
 )
-from tests.htp.cases import (
-    NO_SUCH_TYPES,
-    X,
-    among,
-    cases,
-    fault,
-    given,
-    integers,
-    randn,
-    ranks,
-    refusal,
-    tensor,
-    uniform,
-)
+from pytest_qnn.cases import among, cases, fault, given, integers, randn, ranks, refusal, tensor, uniform
+from tests.htp.shared import NO_SUCH_TYPES, X
 
 POSITIVE = uniform(0.25, 4, 2, 3, 4, 5)
 UNIT = uniform(-0.9, 0.9, 2, 3, 4, 5)

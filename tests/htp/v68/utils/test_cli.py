@@ -5,13 +5,14 @@ import multiprocessing
 import os
 import runpy
 import sys
+from pathlib import Path
 
+import adbutils
 import pytest
 import torch
 
 from pytest_qnn.etdump import ETDump
 from tests.htp.common import Residual, image
-from tests.rig import ADB
 
 pytestmark = pytest.mark.qnn_requires(program="dot", reason="apt install graphviz")
 
@@ -31,10 +32,18 @@ def cli(*arguments):
     return process.exitcode
 
 
+@pytest.fixture
+def rig(request):
+    try:
+        return request.getfixturevalue("rig")
+    except pytest.FixtureLookupError:
+        pytest.skip("it needs the rig of stand-in devices, which only pytest in a clone of pytest-qnn has")
+
+
 def test_quantize_compile_execute(qnn_pipeline, qnn_soc, rig, tmp_path, monkeypatch):
     pytest.importorskip("pydot", reason="could not import pydot: pip install pydot")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", f"{ADB.parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", f"{Path(adbutils.__file__).with_name('binaries')}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("ADB_SERVER_SOCKET", f"tcp:127.0.0.1:{rig.port}")
     model, calls = Residual().eval(), [image(), image()]
     torch.export.save(torch.export.export(model, calls[0]), "model.pt2")

@@ -57,15 +57,3 @@ def test_draw_graph(qnn_pipeline, qnn_golden, tmp_path, name):
     lines = facts((tmp_path / f"{name}.dot").read_text())
     qnn_golden(random.sample(lines, len(lines)))
     assert (tmp_path / f"{name}.svg").read_text().count('class="edge"') == sum("edge " in line for line in lines)
-
-
-def test_reversing_one_edge_fails(run_pytest, monkeypatch):
-    graphviz = pytest.importorskip("graphviz", reason="could not import graphviz: pip install graphviz")
-    add_edge, one = graphviz.Digraph.edge, ("aten_convolution_default@0", "aten_add_tensor@0")
-    monkeypatch.setattr(
-        graphviz.Digraph, "edge", lambda dot, *ends: add_edge(dot, *(ends[::-1] if ends == one else ends))
-    )
-    result = run_pytest(f"{__file__}::test_draw_graph[qnn-SM8750]", "-p", "no:cacheprovider", "--qnn-artifacts-dir=.")
-    result.assert_outcomes(failed=1)
-    changed = [line for line in result.outlines if line.startswith(("-edge", "+edge", "-node", "+node"))]
-    assert changed == ['+edge "{1}" -> "{0}"'.format(*one), '-edge "{}" -> "{}"'.format(*one)]

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from pytest_qnn import LoweringError
+from pytest_qnn.cases.marks import known
 from pytest_qnn.etdump import ETDump
-from tests.htp.cases import known
 from tests.htp.common import Residual, backend, delegates, htp_options, image, lower_and_note, quantized
 
 

@@ -5,9 +5,8 @@ import torch
 from torch import nn
 
 from pytest_qnn import NotDelegated
-from tests.helpers import Counter
-from tests.htp.cases import known
-from tests.htp.common import Residual, delegates, image, quantized, read_program
+from pytest_qnn.cases.marks import known
+from tests.htp.common import Counter, Residual, delegates, image, quantized, read_program
 
 
 def lower_and_verify_methods(pipeline, models, inputs, **options):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from tests.htp.cases import known
+from pytest_qnn.cases.marks import known
 from tests.htp.common import Residual, backend, image
 
 

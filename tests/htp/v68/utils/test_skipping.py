@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.htp.cases import known
+from pytest_qnn.cases.marks import known
 from tests.htp.common import ADD, Residual, backend, image, layout, lower_and_note, quantized, skip_annotation
 
 FIRST_ADD_ON_CPU = ["8a: convolution", "add", "8a: convolution add sigmoid"]

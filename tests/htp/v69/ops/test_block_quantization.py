@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from tests.htp.cases import cases, fault, given, randn
+from pytest_qnn.cases import cases, fault, given, randn
 
 
 def blockwise(*inputs, **arguments):

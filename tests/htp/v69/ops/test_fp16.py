@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tests.htp.cases import cases, fault, given, randn, tensor, uniform
+from pytest_qnn.cases import cases, fault, given, randn, tensor, uniform
 
 
 @cases(

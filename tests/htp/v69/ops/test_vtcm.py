@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.htp.cases import Draw, cases, given
+from pytest_qnn.cases import Draw, cases, given
 
 
 def row_with_peaks():

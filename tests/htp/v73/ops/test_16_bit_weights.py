@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from tests.htp.cases import IMAGE, cases, given, randn
+from pytest_qnn.cases import cases, given, randn
+from tests.htp.shared import IMAGE
 
 
 def both_granularities(case):

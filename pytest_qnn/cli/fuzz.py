@@ -1,0 +1,62 @@
+"""Generate cases, and look for faults of the toolchain that the catalogue lacks. Run it again to resume."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from pathlib import Path
+
+from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
+from pytest_qnn.errors import InputError
+from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.settings import resolve_arguments
+from pytest_qnn.socs import DEFAULT_SOC
+from pytest_qnn.util.locks import locked
+
+_SOURCES = ("graphs", "opinfo")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--minutes", type=float, default=10, help="no batch is begun after this (default: 10)")
+    parser.add_argument("--source", choices=_SOURCES, help="small graphs, or PyTorch's samples (default: both)")
+    parser.add_argument("-o", "--output", type=Path, default=Path("qnn-fuzz"), metavar="DIR", help="default: qnn-fuzz")
+    parser.add_argument("-n", "--workers", type=int, metavar="N", help="default: one for each core")
+    parser.add_argument("--batch", type=int, default=16, metavar="N", help="cases in one graph (default: 16)")
+    parser.add_argument("--no-catalogue", action="store_true", help="treat the known faults as new")
+    add_settings(parser, *TARGET_SETTINGS, "precision", "seed")
+
+
+def main(options: argparse.Namespace) -> int:
+    given = {"timeout": 120} | given_settings(options)
+    settings, workers = resolve_arguments(given), options.workers or len(os.sched_getaffinity(0))
+    if not (options.minutes >= 0 and options.batch > 0 and workers > 0):
+        raise InputError("--minutes must be at least 0, and --batch and --workers at least 1.")
+    soc, *others = settings.soc or (DEFAULT_SOC,)
+    precisions = [name for name in settings.precision if not PRECISIONS[name].missing_on(soc)]
+    if others or not precisions:
+        raise InputError("pass one --soc, and a --precision that it has. `pytest-qnn socs` lists them.")
+    from pytest_qnn.generate.findings import Journal, summarize
+    from pytest_qnn.toolchain.loading import load_toolchain
+    from pytest_qnn.toolchain.sdk import versions
+
+    options.output.mkdir(parents=True, exist_ok=True)
+    with locked(options.output, wait=False) as held:
+        if not held:
+            raise InputError(f"another search is writing to {options.output}. Choose another --output.")
+        search_of = {"seed": settings.seed, "soc": soc.name, "target": settings.target, "toolchain": versions()}
+        journal = Journal(options.output, search_of)
+        if options.minutes:
+            load_toolchain(True)
+            from pytest_qnn.generate.search import batches, search
+            from pytest_qnn.generate.worker import Worker
+            from pytest_qnn.toolchain.rehearsal import rehearse
+
+            rehearse()
+            work = batches([options.source] if options.source else _SOURCES, precisions, options.batch, journal)
+            worker = Worker(soc, given, settings.seed, catalogue=not options.no_catalogue)
+            with contextlib.suppress(KeyboardInterrupt):
+                search(worker, work, journal, workers, options.minutes * 60)
+        lines, new = summarize(journal, catalogue=not options.no_catalogue)
+    print(f"{soc}, on the {settings.target}", *lines, sep="\n")
+    return 1 if new else 0

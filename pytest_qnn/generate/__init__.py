@@ -1,0 +1,1 @@
+"""`pytest-qnn fuzz`: generating cases, screening them in batches, and shrinking those that fail."""

@@ -1,0 +1,103 @@
+"""What became of one generated case, and the journal that lets a search resume. Nothing here needs torch."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from pytest_qnn.errors import InputError
+from pytest_qnn.util.files import check_version, read_text, refuse_foreign, write_atomically
+from pytest_qnn.util.tables import table
+
+_FORMAT, _VERSION = "pytest-qnn fuzz", 1
+_Text = TypeVar("_Text", bound=str)
+JOURNAL = "journal.jsonl"
+_HEADER = "# Found by pytest-qnn fuzz."
+Outcome = Literal[
+    "passed",
+    "not delegated",
+    "refused as input",
+    "precision",
+    "left in float",
+    "failed to lower",
+    "failed to run",
+    "wrong",
+]
+_FAULTS: tuple[Outcome, ...] = ("left in float", "failed to lower", "failed to run", "wrong")
+
+
+class Finding(NamedTuple):
+    name: str
+    precision: str
+    outcome: Outcome
+    op: str = ""  # the culprit, or else all ops
+    message: str = ""
+    faults: tuple[str, ...] = ()  # the catalogue's entries that explain it
+    source: str = ""  # a test that shows it
+
+    def is_new(self, catalogue: bool) -> bool:
+        return self.outcome in _FAULTS and not (catalogue and self.faults)
+
+    @property
+    def cause(self) -> tuple[str, str, str]:
+        """Failures with the same outcome, op and message, but for its numbers, are taken to have one cause."""
+        said = "" if self.outcome == "wrong" else re.sub(r"[0-9]+", "N", self.message.partition("\n")[0])[:120]
+        return self.outcome, self.op, said
+
+
+class Journal:
+    """A line for each finished case, after one that says which search it is."""
+
+    def __init__(self, folder: Path, search: dict[str, Any]) -> None:
+        self.folder, self._path = folder, folder / JOURNAL
+        header = {"format": _FORMAT, "version": _VERSION, "search": search}
+        refuse_foreign(self._path, _FORMAT)
+        text = read_text(self._path, "journal") if self._path.exists() else ""
+        lines = [line for line in text.rpartition("\n")[0].split("\n") if line.strip()]  # a kill may have cut the last
+        try:
+            stored, *rows = [json.loads(line) for line in lines] or [header]
+            self.findings = [Finding(**row | {"faults": tuple(row["faults"])}) for row in rows]
+            check_version(self._path, stored["version"], _VERSION)
+            if stored["search"] != search:
+                raise InputError(f"{self._path} is of another search ({stored['search']}). Choose another --output.")
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputError(f"{self._path} is damaged: {error}. Delete it, or choose another --output.") from None
+        write_atomically(self._path, *(f"{line}\n" for line in lines or [json.dumps(header)]))
+
+    def add(self, findings: list[Finding]) -> None:
+        self.findings += findings
+        with self._path.open("a") as file:
+            file.writelines(json.dumps(each._asdict()) + "\n" for each in findings)
+
+
+def summarize(journal: Journal, *, catalogue: bool) -> tuple[list[str], int]:
+    """The lines to print, and the number of new causes. The smallest case of each is written beside the journal."""
+    findings = journal.findings
+    counts, precisions = (
+        Counter((each.outcome, each.precision) for each in findings),
+        _distinct(f.precision for f in findings),
+    )
+    rows = [[outcome, *(counts[outcome, p] for p in precisions)] for outcome in _distinct(sorted(o for o, _ in counts))]
+    lines = table([f"{len(findings)} cases", *precisions], rows)
+    if catalogue and (known := _distinct(sorted(fault for each in findings for fault in each.faults))):
+        lines.append(f"set aside, since the catalogue explains them: {', '.join(known)}")
+    causes = defaultdict(list)
+    for each in (each for each in findings if each.is_new(catalogue)):
+        causes[each.cause].append(each)
+    for number, ((outcome, op, _), some) in enumerate(causes.items(), 1):
+        smallest = min(some, key=lambda each: (not each.source, len(each.source)))
+        path = journal.folder / f"found_{number}_{re.sub(r'[^a-z0-9]+', '_', op.lower())[:40]}.py"
+        lines.append(f"new: {op}: {outcome} in {len(some)} cases at {', '.join(_distinct(f.precision for f in some))}")
+        comment = "".join(f"# {line}\n" for line in smallest.message.splitlines())
+        refuse_foreign(path, _HEADER)
+        write_atomically(path, f"{_HEADER} It is case {smallest.name}.\n{comment}\n{smallest.source}")
+        lines[-1] += f"; see {path}"
+    return lines, len(causes)
+
+
+def _distinct(names: Iterable[_Text]) -> list[_Text]:
+    return list(dict.fromkeys(names))

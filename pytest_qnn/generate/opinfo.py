@@ -1,0 +1,61 @@
+"""PyTorch's own OpInfo samples, read from the installed torch, for the ops that the backend takes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from pytest_qnn.cases.values import Call
+from pytest_qnn.compat.internals import op_infos, pytree
+from pytest_qnn.compat.quiet import quiet
+from pytest_qnn.toolchain.inventory import decomposed_ops, registered_ops
+
+# torch.export takes these apart into ops of the backend, or calls them by another name.
+_COMPOSITE = """adaptive_avg_pool1d avg_pool1d batch_norm chunk clamp_max clamp_min conv1d conv2d conv3d
+conv_transpose1d conv_transpose2d conv_transpose3d expand_as flatten grid_sample group_norm index_copy interpolate
+layer_norm leaky_relu masked_fill max_pool1d max_pool2d max_pool3d movedim narrow normalize relu6 reshape roll rsub
+scaled_dot_product_attention split square t tile transpose unflatten"""
+# They have no reference.
+_RANDOM = ("empty", "empty_strided", "rand", "rand_like", "randn", "randn_like")
+# torch has over a thousand for some pools, which differ in a few options.
+_MOST_PER_OP = 64
+
+
+@functools.cache
+def samples() -> dict[str, Call]:
+    """By the op's name and the sample's number. A usable one has tensors with elements, and a finite result."""
+    names = {op.split(".")[1].removesuffix("_copy").strip("_") for op in registered_ops() + decomposed_ops()}
+    names, found = (names | set(_COMPOSITE.split())) - set(_RANDOM), dict[str, Call]()
+    with quiet(), torch.no_grad():
+        for info in op_infos():
+            if info.name.rpartition(".")[2] in names and not info.name.startswith("masked."):
+                given = (
+                    list(info.sample_inputs("cpu", torch.float32)) if info.supports_dtype(torch.float32, "cpu") else []
+                )
+                stride = (len(given) - 1) // _MOST_PER_OP + 1 | 1
+                calls = {f"{info.full_name}:{n}": _call(info, given[n]) for n in range(0, len(given), stride)}
+                found |= {name: call for name, call in calls.items() if call}
+    return found
+
+
+def _call(info: Any, sample: Any) -> Call | None:
+    given = (sample.input, *sample.args), sample.kwargs
+    with contextlib.suppress(Exception):
+        # Rounding an input must not be what changes a result.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, _representable, given)
+        copies, keywords = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        inputs, outputs = (_tensors(each) for each in ((args, kwargs), info.op(*copies, **keywords)))
+        if inputs and outputs and all(x.numel() and x.isfinite().all() for x in inputs + outputs):
+            return Call(lambda *args, **kwargs: info.op(*args, **kwargs), args, kwargs)
+    return None
+
+
+def _representable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().half().float() if tensor.dtype == torch.float32 else tensor.detach()
+
+
+def _tensors(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,113 @@
+"""Lowering many independent cases as one graph, since most of a small case's cost is the same for any graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch.fx import Graph, GraphModule, Node
+
+from pytest_qnn.accuracy.judging import judge
+from pytest_qnn.accuracy.references import expect
+from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn.cases.values import Call
+from pytest_qnn.errors import QnnError
+from pytest_qnn.faults.matching import find_matches
+from pytest_qnn.faults.site import Scene
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.allowed import Allowed
+from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.pipeline.stages import Stages
+from pytest_qnn.toolchain import nativelog
+from pytest_qnn.toolchain.lower import LoweringInput
+from pytest_qnn.toolchain.quantize import QuantConfig, Quantized
+
+
+class Screened(NamedTuple):
+    """A case that is in neither has to be run alone."""
+
+    passed: list[str]
+    on_the_cpu: dict[str, str]  # with the reason
+
+
+class _Member(NamedTuple):
+    quantized: Quantized
+    expectation: Expectation
+
+
+def screen(stages: Stages, calls: Mapping[str, Call]) -> Screened:
+    """Each case is captured, quantized and judged by itself. Only its outputs are judged, by the floor of one op."""
+    members, screened = {}, Screened([], {})
+    for name, (module, args, kwargs) in calls.items():
+        try:
+            signature = Signature(args, kwargs)
+            captured = stages.capture(module, signature, [signature.example])
+            config = QuantConfig(stages.soc, stages.precision)
+            if any(not match.entry.may for match in find_matches(Scene(captured, config))):
+                continue  # it would spoil the batch
+            quantized = stages.quantize(captured, config, Allowed())
+            expectation = expect(captured.eager, quantized.graph, captured.calls, stages.precision, ())
+        except QnnError:
+            continue
+        if any(not queries.is_reshape(op) for op in queries.input_dependent(captured.graph) if queries.is_op(op)):
+            strict = dataclasses.replace(expectation, tolerances=expectation.tolerances.of_one_op())
+            members[name] = _Member(quantized, strict)
+    _run_together(stages, members, screened)
+    return screened
+
+
+def _run_together(stages: Stages, members: dict[str, _Member], screened: Screened) -> None:
+    if len(members) < 2:
+        return
+    graph, owners = _merged(members)
+    inputs = tuple(x for member in members.values() for x in member.quantized.captured.calls[0])
+    try:
+        program = stages.session.lower(LoweringInput(graph, inputs), stages.compiler(), stages.settings, Allowed())
+        if program.cpu_nodes:
+            reasons = nativelog.rejections(program.log)
+            # Only the partitioner's own refusals count: the other ops on the CPU merely follow from those.
+            refused = {owners[n.source]: n.op for n in program.cpu_nodes if n.source in owners and n.op in reasons}
+            screened.on_the_cpu.update({name: f"{op}: {reasons[op]}" for name, op in refused.items()})
+            suspects = {owners[node.source] for node in program.cpu_nodes if node.source in owners}
+            return _go_on(stages, members, suspects, screened)
+        outputs = iter(stages.run(stages.job(program, "forward", [inputs])).outputs[0])
+    except QnnError as error:
+        blamed = owners.get(error.suspect) if isinstance(error.suspect, str) else None
+        suspects = {name for name in members if blamed and _ops(members[name]) == _ops(members[blamed])}
+        return _go_on(stages, members, suspects, screened)
+    for name, (_, expectation) in members.items():
+        own = tuple(tensor for _, tensor in zip(expectation.floats[0], outputs, strict=False))
+        if not judge(expectation, [own]).mismatch:
+            screened.passed.append(name)
+    return None
+
+
+def _go_on(stages: Stages, members: dict[str, _Member], suspects: set[str], screened: Screened) -> None:
+    """Without the suspects; or if there are none, in two halves."""
+    names = [name for name in members if name not in suspects]
+    for some in [names] if suspects else [names[: len(names) // 2], names[len(names) // 2 :]] * (len(names) > 4):
+        _run_together(stages, {name: members[name] for name in some}, screened)
+
+
+def _ops(member: _Member) -> tuple[str, ...]:
+    return queries.op_names(member.quantized.captured.graph)
+
+
+def _merged(members: Mapping[str, _Member]) -> tuple[GraphModule, dict[str, str]]:
+    """One graph with all inputs and all outputs, and the case that each of its nodes belongs to."""
+    graph, attributes, owners = Graph(), dict[str, object](), dict[str, str]()
+    copies: dict[Node, Node] = {}
+    graphs = {name: member.quantized.graph for name, member in members.items()}
+    for placeholders in (True, False):
+        for name, module in graphs.items():
+            for node in (n for n in module.graph.nodes if (n.op == "placeholder") == placeholders and n.op != "output"):
+                copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+                if node.op == "get_attr":
+                    copy.target = f"constant{len(attributes)}"
+                    attributes[copy.target] = queries.attribute(module, node)
+                elif placeholders:
+                    copy.target = copy.name
+                owners[copy.name] = name
+    graph.output(tuple(copies[node] for module in graphs.values() for node in queries.outputs(module)))
+    return GraphModule(attributes, graph), owners
