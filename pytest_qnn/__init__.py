@@ -25,12 +25,14 @@ from pytest_qnn.errors import (
 
 if TYPE_CHECKING:
     from pytest_qnn.accuracy.checks import Close, Cosine, Sqnr, Steps
+    from pytest_qnn.accuracy.tasks import Agreement, Metric
     from pytest_qnn.pipeline.api import Pipeline
     from pytest_qnn.pipeline.arguments import ExportAndVerify
     from pytest_qnn.pipeline.functions import apply_workarounds, export_and_verify
     from pytest_qnn.records import Fault, Program, Result
 
 __all__ = [
+    "Agreement",
     "Close",
     "Cosine",
     "DeviceError",
@@ -41,6 +43,7 @@ __all__ = [
     "InputError",
     "LatencyError",
     "LoweringError",
+    "Metric",
     "NotDelegated",
     "OutputMismatch",
     "Pipeline",
@@ -58,6 +61,7 @@ __all__ = [
 
 # pytest imports this package in every run of the environment, so numpy and torch wait until they are needed.
 _LAZY = {
+    **dict.fromkeys(("Agreement", "Metric"), "accuracy.tasks"),
     **dict.fromkeys(("Close", "Cosine", "Sqnr", "Steps"), "accuracy.checks"),
     **dict.fromkeys(("Fault", "Program", "Result"), "records"),
     **dict.fromkeys(("apply_workarounds", "export_and_verify"), "pipeline.functions"),

@@ -60,14 +60,19 @@ class Accuracy:
     quantization_sqnr_db: float | None = None  # the fake-quantized module against float
     max_error: float | None = None  # target against float
     max_steps: float | None = None  # target against the fake-quantized module
+    top1_agreement: float | None = (
+        None  # the share of positions with float's top class, if the output looks like scores
+    )
 
     def __str__(self) -> str:
         figures = {
-            "target~float": self.sqnr_db,
-            "target~quantized": self.backend_sqnr_db,
-            "quantized~float": self.quantization_sqnr_db,
+            "HTP against float": self.sqnr_db,
+            "against the fake-quantized model": self.backend_sqnr_db,
+            "that model against float": self.quantization_sqnr_db,
         }
-        return ", ".join(f"{name} {db:.1f} dB" for name, db in figures.items() if db is not None) or "no float output"
+        parts = [f"{name} {db:.1f} dB" for name, db in figures.items() if db is not None]
+        parts += [] if self.top1_agreement is None else [f"top-1 agreement {self.top1_agreement:.1%}"]
+        return ", ".join(parts) or "no float output"
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,7 @@ class Profile:
     framework_ms: float
     accelerator_cycles: float | None
     op_cycles: dict[str, float]
+    layer_cycles: dict[str, float] = field(default_factory=dict)
 
     @property
     def measured_on(self) -> str:
@@ -185,6 +191,8 @@ class Result:
     notes: tuple[str, ...] = ()  # what a passing test should still tell its author
     layers: tuple[Layer, ...] = field(default=(), repr=False)
     workarounds: tuple[Fault, ...] = ()  # the faults that were avoided by a rewrite, each with its op
+    all_outputs: tuple[tuple[torch.Tensor | float | bool | str | None, ...], ...] = field(default=(), repr=False)
+    diverged_at: int | None = None  # with `feedback`: the first step whose outputs lead off float's path
 
 
 @dataclass
@@ -209,6 +217,7 @@ class Record:
     profile: Profile | None = None
     baseline: str | None = None  # how the profile compared
     compared: bool | None = None  # False if the baseline has no like entry
+    saved: str | None = None  # the .pte that --qnn-save-programs wrote
     baseline_p50_ms: float | None = None
     culprit: Culprit | None = None
     faults: tuple[Fault, ...] = ()

@@ -169,6 +169,8 @@ class Settings:
     baseline: Path | None = _setting(None, _path, "FILE", "fail tests that got slower than in this baseline")
     max_slowdown: str = _setting("p50:10%", _threshold, "STAT:N%", "how much slower than the baseline is a failure")
 
+    save_programs: Path | None = _setting(None, _path, "DIR", "keep each verified .pte here, with a record of its test")
+
     no_cache: bool = _flag("neither read nor write the cache of compiled programs")
     cache_dir: Path | None = _setting(None, _path, "DIR", "the cache (default: ~/.cache/pytest-qnn/programs)")
     cache_size: float = _setting(2048.0, _number(float, 0), "MB", "the cache's size limit")
@@ -294,6 +296,8 @@ def _parse(name: str, value: Any, spell: Callable[[str], str] = flag_of) -> Any:
 def _check_conflicts(settings: Settings) -> None:
     if settings.compile_only and (settings.device or settings.profiling):
         raise InputError("--qnn-compile-only runs nothing, so it cannot go with a device or with profiling. Drop one.")
+    if settings.compile_only and settings.save_programs:
+        raise InputError("--qnn-save-programs keeps only verified programs, and --qnn-compile-only verifies none.")
     if settings.against_emulator and not settings.device:
         raise InputError("--qnn-against-emulator compares a device with the emulator. Add --qnn-device.")
     if settings.shared_buffer and not (settings.device or settings.compile_only):

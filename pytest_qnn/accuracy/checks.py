@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pytest_qnn.accuracy.difference import SQNR_LIMIT_DB, Difference, Mask
+from pytest_qnn.accuracy.tasks import TaskCheck
 from pytest_qnn.errors import InputError
 
 Reference = Literal["float", "quantized"]
@@ -118,8 +119,10 @@ class Close(Check):
         return dataclasses.replace(self, atol=float(f"{max(excess, 0) * 1.01:.3g}")) if math.isfinite(excess) else None
 
 
-def as_checks(check: Any) -> tuple[Check, ...]:
+def as_checks(check: Any) -> tuple[Check | TaskCheck, ...]:
     checks = () if check is None else tuple(check) if isinstance(check, Iterable) else (check,)
-    if not all(isinstance(item, Check) for item in checks):
-        raise InputError(f"check must be a Steps, Sqnr, Cosine or Close, or a list of them, not {check!r}.")
+    if not all(isinstance(item, Check | TaskCheck) for item in checks):
+        raise InputError(
+            f"check must be a Steps, Sqnr, Cosine, Close, Agreement or Metric, or a list of them, not {check!r}."
+        )
     return checks

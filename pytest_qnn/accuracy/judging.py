@@ -19,15 +19,17 @@ from pytest_qnn.accuracy.following import decisions_in, follow_ties
 from pytest_qnn.accuracy.losses import find_losses
 from pytest_qnn.accuracy.ops import OpReport, OpResult, Reader, Unreadable, accounts_for_outputs, check_ops
 from pytest_qnn.accuracy.parts import too_few_to_judge
+from pytest_qnn.accuracy.tasks import first_unmet, top1_agreement
 from pytest_qnn.accuracy.trace import Cause, Tap, Trace
 from pytest_qnn.accuracy.verdict import Expectation, Failure, form_error, judge_outputs, refuse_vacuous_checks
-from pytest_qnn.errors import InputError, OutputMismatch
+from pytest_qnn.errors import Blame, InputError, OutputMismatch
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import state_of
 from pytest_qnn.graph.source import location, place
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Accuracy, Layer
+from pytest_qnn.util.names import plural
 
 _CALLS_READ, _CALLS_READ_FOR_TIES = 3, 32
 _NOTED = 3
@@ -68,7 +70,7 @@ def judge(expectation: Expectation, outputs: Sequence[Tensors], inside: Inside |
     if problem := form_error(expectation, outputs):
         return Verdict(expectation, None, OutputMismatch(f"{problem}. blame: backend"), trace=inside.trace)
     if inside.trace is None:
-        accuracy, failures = judge_outputs(expectation, outputs)
+        accuracy, failures = _judge_outputs(expectation, outputs, None)
         return _conclude(
             Verdict(expectation, accuracy, ops_checked=not inside.unread, notes=_unchecked(inside.unread)),
             failures,
@@ -80,14 +82,17 @@ def judge(expectation: Expectation, outputs: Sequence[Tensors], inside: Inside |
     expectation, tied = follow_ties(expectation, outputs, trace, report)
     wrong = _in_order_of_blame(report.wrong) if report else []
     # The outputs of a single op are its result, and their rule is its check.
-    faults = [each for each in wrong if not (trace.is_one_op or allowed.covers_node(each.group.op))]
+    by_the_outputs = trace.is_one_op and not expectation.tasks
+    faults = [each for each in wrong if not (by_the_outputs or allowed.covers_node(each.group.op))]
     excused = [each for each in wrong if allowed.covers_node(each.group.op)]
     allowance = None
     if report and not faults and (excused or not trace.is_one_op) and accounts_for_outputs(trace, report):
         allowance = Allowance(
             trace, report, expectation.quantized or expectation.floats, [each.group.op for each in excused]
         )
-    accuracy, failures = judge_outputs(expectation, outputs, allowance)
+    accuracy, failures = _judge_outputs(expectation, outputs, allowance)
+    agreement = top1_agreement(trace.captured.graph, outputs, expectation.floats)
+    accuracy = dataclasses.replace(accuracy, top1_agreement=agreement)
 
     so_far = _so_far(trace, report, outputs[worst])
     found = _causes(expectation, trace, faults, so_far, outputs_fail=bool(failures))
@@ -98,7 +103,7 @@ def judge(expectation: Expectation, outputs: Sequence[Tensors], inside: Inside |
     causes = [cause for cause in found if not allowed.covers_node(cause.op)]
     accepted = [*map(cause_of, excused), *(cause for cause in found if cause not in causes)]
     notes += tied + _listed(trace, accepted, "allow_inexact accepts it")
-    if expectation.checks and not failures:
+    if expectation.checks and not (failures or expectation.tasks):
         notes, causes = notes + _listed(trace, causes, "the test's own check decides"), []
     notes += [f"allow_inexact: {name!r} is no op or layer of this module" for name in allowed.unused(trace.ops)]
     notes += _small_parts(expectation, outputs)
@@ -111,6 +116,29 @@ def judge(expectation: Expectation, outputs: Sequence[Tensors], inside: Inside |
     cause = causes[0] if causes else None
     verdict = Verdict(expectation, accuracy, None, None, cause, trace, report, checked, tuple(notes), layers, so_far)
     return _conclude(verdict, failures, outputs)
+
+
+def _judge_outputs(
+    expectation: Expectation, outputs: Sequence[Tensors], allowance: Allowance | None
+) -> tuple[Accuracy, list[Failure]]:
+    """A task check takes the place of the default floors. An explicit check beside it still holds."""
+    floors = not expectation.tasks or bool(expectation.checks)
+    accuracy, failures = judge_outputs(expectation, outputs, allowance if floors else None)
+    return accuracy, failures if floors else []
+
+
+def _unmet_task(expectation: Expectation, outputs: Sequence[Tensors], verdict: Verdict) -> tuple[Blame, str] | None:
+    if not (task := first_unmet(expectation.tasks, outputs, expectation.floats)):
+        return None
+    rounded = expectation.quantized and task.measure(expectation.quantized, expectation.floats)
+    reached = task.show(task.measure(outputs, expectation.floats))
+    # With every op right, nothing but rounding is left.
+    only_rounding = verdict.ops_checked or (isinstance(rounded, float) and not rounded >= task.needed)
+    blame: Blame = verdict.cause.blame if verdict.cause else "quantization" if only_rounding else "backend"
+    beside = f" The fake-quantized module reaches {task.show(rounded)}." if isinstance(rounded, float) else ""
+    calls = plural(len(outputs), "call")
+    needed = task.show(task.needed)
+    return blame, f"check={task!r} fails: over {calls}, the target reaches {reached}, and needs {needed}.{beside}"
 
 
 def calls_to_read(expectation: Expectation, outputs: Sequence[Tensors], trace: Trace) -> tuple[int, list[int]]:
@@ -229,6 +257,8 @@ def _conclude(verdict: Verdict, failures: list[Failure], outputs: Sequence[Tenso
         message = explain(failures, verdict.expectation, blame) + (
             "" if cause else _would_pass(verdict, failures, outputs)
         )
+    elif unmet := _unmet_task(verdict.expectation, outputs, verdict):
+        blame, message = unmet[0], f"{unmet[1]} blame: {unmet[0]}"
     elif cause and trace:
         blame, name = cause.blame, place(cause.op, trace.captured.model)
         what = f"{name} is wrong on the target" if blame == "backend" else f"the precision does not hold at {name}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.accuracy.checks import Check
 from pytest_qnn.accuracy.defaults import Tolerances
 from pytest_qnn.accuracy.parts import label_parts
+from pytest_qnn.accuracy.tasks import TaskCheck, first_unmet
 from pytest_qnn.accuracy.verdict import Expectation, form_error, refuse_vacuous_checks
 from pytest_qnn.errors import QuantizeError, summarize
 from pytest_qnn.graph import queries
@@ -25,9 +27,10 @@ def expect(
     graph: GraphModule | None,
     calls: Sequence[Tensors],
     precision: Precision,
-    checks: tuple[Check, ...],
+    given: Sequence[Check | TaskCheck],
 ) -> Expectation:
     """`eager` holds each call's float leaves; `graph` is what was lowered, fake-quantized or not, if known."""
+    checks = tuple(check for check in given if isinstance(check, Check))
     floats = [tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor)) for leaves in eager]
     if graph is not None and any(queries.is_dequantize(node) for node in _all_nodes(graph)):
         try:
@@ -44,7 +47,9 @@ def expect(
         )
         expectation = Expectation(floats, None, [], tolerances, checks)
     refuse_vacuous_checks(expectation)
-    return expectation
+    tasks = tuple(task for task in given if isinstance(task, TaskCheck))
+    first_unmet(tasks, floats, floats)  # a check that does not fit the outputs raises now, and not after compiling
+    return dataclasses.replace(expectation, tasks=tasks)
 
 
 def tolerances_of(graph: GraphModule) -> Tolerances:

@@ -14,6 +14,7 @@ from pytest_qnn.accuracy.checks import Check, Close, Sqnr
 from pytest_qnn.accuracy.defaults import Explained, Tolerances
 from pytest_qnn.accuracy.difference import Difference, pool
 from pytest_qnn.accuracy.parts import SURVIVES, first_lost
+from pytest_qnn.accuracy.tasks import TaskCheck
 from pytest_qnn.errors import Blame, InputError
 from pytest_qnn.graph.tensors import Tensors, describe
 from pytest_qnn.records import Accuracy
@@ -48,6 +49,7 @@ class Expectation:
     tolerances: Tolerances
     checks: tuple[Check, ...] = ()
     parts: Sequence[Tensors] = ()  # if an output is a concatenation: for each element, the number of its part
+    tasks: tuple[TaskCheck, ...] = ()
 
     def only(self, calls: Sequence[int]) -> Expectation:
         def some(each: Sequence[Tensors]) -> Sequence[Tensors]:

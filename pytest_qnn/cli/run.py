@@ -5,17 +5,20 @@ from __future__ import annotations
 import argparse
 import contextlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
 from pytest_qnn.errors import InputError
+from pytest_qnn.records import HtpNode
 from pytest_qnn.settings import Settings, resolve_arguments
 from pytest_qnn.socs import Soc
 from pytest_qnn.toolchain.pte import Method, read_method, read_methods, read_pte
 from pytest_qnn.util.files import refuse_foreign, starts_with_mark, write_atomically, write_document
 from pytest_qnn.util.names import plural
 from pytest_qnn.util.progress import progress
+from pytest_qnn.util.tables import printable
 
 if TYPE_CHECKING:
     from pytest_qnn.graph.tensors import Tensors
@@ -45,9 +48,12 @@ def main(options: argparse.Namespace) -> int:
         from pytest_qnn.cli.input_list import read_input_list
         from pytest_qnn.graph.tensors import describe
         from pytest_qnn.pipeline.artifacts import read_case, stored_mismatch
+        from pytest_qnn.pipeline.saved import read_record
         from pytest_qnn.targets.base import UNSHARED, Job
         from pytest_qnn.targets.select import open_target
 
+    if saved := None if replay else read_record(options.model, pte):
+        print(printable(f"{options.model.name} was {saved.summary}"))
     name, expectation = read_case(options.model) if replay else (None, None)
     if options.input_list or options.method not in (None, name):
         expectation = None  # it belongs to the test's own inputs
@@ -79,8 +85,11 @@ def main(options: argparse.Namespace) -> int:
         print(f"ran {plural(len(calls), 'input')} for {soc} on {where}")
         print(f"outputs: {', '.join(map(describe, execution.outputs[0]))} in {options.output / 'Result_*'}")
         if settings.profile:
-            _profile(target, job, settings, execution.outputs[0], options.output)
+            _profile(target, job, settings, execution.outputs[0], saved.htp_nodes if saved else (), options.output)
     if expectation is None:
+        as_the_test = replay and not options.input_list and options.method in (None, name)
+        if as_the_test and (same := stored_mismatch(options.model, execution.outputs)):  # that of a task check
+            raise same
         print("the outputs were not compared with anything")
     elif mismatch := judge(expectation, execution.outputs).mismatch or stored_mismatch(
         options.model, execution.outputs
@@ -114,15 +123,18 @@ def _soc(method: Method, settings: Settings) -> Soc:
     return soc
 
 
-def _profile(target: Target, job: Job, settings: Settings, outputs: Tensors, folder: Path) -> None:
+def _profile(
+    target: Target, job: Job, settings: Settings, outputs: Tensors, nodes: Sequence[HtpNode], folder: Path
+) -> None:
     from pytest_qnn.pipeline.timing import COUNTING_WARMUP, Timer, Uncounted
     from pytest_qnn.profiling import export, latency
     from pytest_qnn.profiling.dump import ETDump
+    from pytest_qnn.profiling.layers import layer_names
     from pytest_qnn.records import plain
     from pytest_qnn.toolchain.sdk import versions
 
     with progress("profiling the first input"):
-        timer = Timer(target, job, settings, outputs)
+        timer = Timer(target, job, settings, outputs, layer_names(nodes))
         profile, dump = timer.time()
         try:
             counted = timer.count_cycles(profile)

@@ -6,10 +6,10 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from pytest_qnn.accuracy.checks import Check
 from pytest_qnn.accuracy.defaults import FP16_OP_DB
@@ -18,9 +18,13 @@ from pytest_qnn.accuracy.judging import Inside, Verdict, judge
 from pytest_qnn.accuracy.parts import is_join
 from pytest_qnn.accuracy.references import expect, step_of
 from pytest_qnn.accuracy.trace import Trace, parameters
+from pytest_qnn.diagnosis.mixing import suggest
 from pytest_qnn.diagnosis.subject import Figures, Finding, Subject
 from pytest_qnn.errors import QnnError
+from pytest_qnn.faults.matching import find_matches
+from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.toolchain import quantize, widths
 from pytest_qnn.toolchain.quantize import QuantConfig
@@ -42,7 +46,7 @@ def find(subject: Subject, trace: Trace, deadline: float) -> Finding:
         if node in varying and queries.is_dequantize(node) and queries.is_quantize(node.all_input_nodes[0])
     }
     figures: Figures = {tap: (so_far[tap], losses.get(tap.node)) for tap in trace.taps}
-    advice = _remedy(subject, deadline)
+    advice = _remedy(subject, trace, deadline)
     if verdict.cause:
         return Finding(verdict.cause.op, verdict.cause.reason, figures, advice)
     if verdict.failure and verdict.failure.lost_part and (join := _swamping_join(trace, verdict.failure.check)):
@@ -133,18 +137,34 @@ def _explain_tensor(trace: Trace, dequantize: Node, db: float) -> tuple[Node | N
     return tap.op if tap else None, f"{name} {how} ({db:.1f} dB)"
 
 
-def _remedy(subject: Subject, deadline: float) -> str:
-    """The first of the finer settings whose fake-quantized module passes."""
+def _remedy(subject: Subject, trace: Trace, deadline: float) -> str:
+    """The first of the finer settings whose fake-quantized module passes, and if it can be, only for some layers."""
     captured, used, wanted = subject.quantized.captured, subject.quantized.config, subject.verdict.expectation
     last_resort = "precision='fp16'" if used.soc.fp16 else "other calibration data"
+    graphs: list[GraphModule] = []
+
+    def passes(config: QuantConfig) -> bool:
+        with contextlib.suppress(QnnError):
+            graph = quantize.quantize(captured, config).graph
+            graphs[:] = [graph]
+            if config.layers:
+                widths.check_layers(graph, config.layers)
+            trial = expect(captured.eager, graph, captured.calls, config.precision, (*wanted.checks, *wanted.tasks))
+            sure = [match for match in find_matches(Scene(captured, config)) if config.layers and not match.entry.may]
+            inside = Inside(Trace.of(captured, graph), allow_inexact=subject.allow_inexact)
+            return bool(trial.quantized and not sure and not judge(trial, trial.quantized, inside).mismatch)
+        return False
+
+    def good_enough(outputs: Sequence[Tensors]) -> bool:
+        return not judge(dataclasses.replace(wanted, quantized=outputs), outputs).mismatch
+
     for setting, config in _finer(used).items():
         if isinstance(used.calibration, Iterator) or used.custom or time.monotonic() > deadline:
             return f"try: a finer precision, or {last_resort}; neither was tried"
-        with contextlib.suppress(QnnError):
-            graph = quantize.quantize(captured, config).graph
-            trial = expect(captured.eager, graph, captured.calls, config.precision, wanted.checks)
-            if trial.quantized and not judge(trial, trial.quantized, Inside(Trace.of(captured, graph))).mismatch:
-                return f"try: {setting}, with which the fake-quantized module passes"
+        if passes(config):
+            mixable = config.precision != used.precision and used.precision.activation_bits and not used.layers
+            lines = suggest(trace, graphs[0], used, config.precision, good_enough, passes, deadline) if mixable else []
+            return "\n".join([*lines, f"try: {setting}, with which the fake-quantized module passes"])
     return f"no finer quantization passes; {last_resort} was not tried"
 
 

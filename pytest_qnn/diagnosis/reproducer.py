@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import operator
 import re
@@ -89,7 +90,7 @@ def _files(trace: Trace, ops: list[Node], config: QuantConfig) -> dict[str, byte
         soc=config.soc,
         name=re.sub(r"\W", "_", op.split(".")[-2:][0]),
         forward=textwrap.indent(forward, " " * 8),
-        options=_options(config, weights),
+        options=_options(dataclasses.replace(config, precision=config.precision_at(ops[-1])), weights),
     )
     torch.save((inputs, weights), stored := io.BytesIO())
     return {FILE: source.encode(), FILE.replace(".py", ".pt"): stored.getvalue()}

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.accuracy.judging import Verdict
 from pytest_qnn.accuracy.ops import Reader
 from pytest_qnn.accuracy.trace import Tap
+from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.toolchain.quantize import Quantized
 
@@ -24,6 +25,7 @@ class Subject:
     outputs: Sequence[Tensors]
     run: Callable[[GraphModule, float], list[Tensors]]  # lowers and runs another graph, before a deadline
     read: Reader | None  # if the verdict has not tried to check each op
+    allow_inexact: Allowed
 
 
 class Finding(NamedTuple):

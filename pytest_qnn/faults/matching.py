@@ -29,11 +29,12 @@ class Match(NamedTuple):
 def find_matches(scene: Scene) -> list[Match]:
     """In the graph's order."""
     config, found = scene.config, []
-    entries = [entry for entry in CATALOGUE.values() if entry.applies(config.precision.name, config.soc.htp)]
     for node in scene.captured.graph.graph.nodes:
         site = Site(scene, node)
         if node.op == "output" or queries.is_op(node):
-            named = [entry for entry in entries if site.name in (entry.ops.split() or [""])]
+            name, precision = site.name, config.precision_at(node).name
+            named = [entry for entry in CATALOGUE.values() if name in (entry.ops.split() or [""])]
+            named = [entry for entry in named if entry.applies(precision, config.soc.htp)]
             found += [Match(entry, site) for entry in named if _holds(entry, site)]
     return found
 

@@ -23,6 +23,7 @@ from pytest_qnn.graph.tensors import Tensors, dense_copy, dtype_name
 # In a node's meta: the name that it had when it was captured. Most of the quantizer's passes hand it on.
 ORIGIN = "qnn_origin"
 _NOTES = "qnn_notes"
+_CALLS_REPLAYED = 16
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Captured:
     calls: Sequence[Tensors]
     graph: GraphModule
     eager: Sequence[Sequence[Any]]
+    shared: Sequence[torch.Tensor] = ()  # the model's own tensors that a call may change
 
     @classmethod
     def unrun(
@@ -149,9 +151,16 @@ def is_captured(module: object) -> bool:
 
 
 def run_eagerly(
-    model: Any, signature: Signature, calls: Sequence[Tensors], shared: Sequence[torch.Tensor] = ()
+    model: Any,
+    signature: Signature,
+    calls: Sequence[Tensors],
+    shared: Sequence[torch.Tensor] = (),
+    after: Callable[[list[Any]], None] = lambda _: None,
 ) -> list[list[Any]]:
-    """The float reference: each call's output leaves, starting from the model's present state."""
+    """The float reference: each call's output leaves, starting from the model's present state.
+
+    `after` is given each call's leaves, and may append the next call to `calls`.
+    """
     copied = private_copy(model) if calls else model
     results = []
     with torch.no_grad(), restored(shared):
@@ -163,6 +172,7 @@ def run_eagerly(
                 _name_other_floats(model, call)
                 raise InputError(f"the module fails on these inputs in plain PyTorch: {summarize(error)}") from error
             results.append([dense_copy(x) if isinstance(x, torch.Tensor) else x for x in output_leaves(output)])
+            after(results[-1])
     for leaves in results:
         if not any(isinstance(leaf, torch.Tensor) for leaf in leaves):
             raise InputError("the module returns no tensor, so there is nothing to compare. Return one.")
@@ -177,12 +187,13 @@ def check_state_is_captured(captured: Captured) -> None:
     if len(captured.calls) == 1:
         return
     try:
-        replayed = run_graph(captured.graph, captured.calls)
+        # A few calls show hidden state. With dynamic shapes, each has to be seen to fit.
+        replayed = run_graph(captured.graph, captured.calls if captured.dims else captured.calls[:_CALLS_REPLAYED])
     except RuntimeError as error:
         raise InputError(
             f"more_inputs do not fit the captured graph ({summarize(error)}). Keep them within dynamic_shapes."
         ) from error
-    for outputs, leaves in zip(replayed, captured.eager, strict=True):
+    for outputs, leaves in zip(replayed, captured.eager, strict=False):
         for got, want in zip(outputs, (leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), strict=True):
             if (got.double() - want.double()).norm() > 1e-3 * want.double().norm():
                 raise ExportError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import gc
 import inspect
+import itertools
 import logging
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ import torch
 from pytest_qnn.compat.internals import pytree
 from pytest_qnn.errors import InputError, summarize
 from pytest_qnn.graph.batches import as_tensors, in_the_examples_size, inputs_among
+from pytest_qnn.graph.spool import Spool
 from pytest_qnn.graph.tensors import Tensors, dense_copy, describe
 
 _INT32 = torch.iinfo(torch.int32)
@@ -106,12 +108,25 @@ class Signature:
                 )
         return tensors
 
-    def calls(self, more: Iterable[Any] | None, *, same_shapes: bool) -> list[Tensors]:
+    def calls(self, more: Iterable[Any] | None, *, same_shapes: bool) -> Sequence[Tensors]:
         more = () if more is None else more
         if not _is_several(more):
             raise InputError("more_inputs must be an iterable of calls. For a single one, pass [inputs].")
         later = (self.flatten(call, f"more_inputs[{i}]", same_shapes=same_shapes) for i, call in enumerate(more))
-        return [self.example, *later]
+        return Spool(itertools.chain([self.example], later))
+
+    def fed_back(self, values: Any, *, same_shapes: bool) -> Tensors:
+        """The next call's tensors, from what `feedback` returned: flat, or laid out like the inputs."""
+        what = "what feedback returned"
+        if isinstance(values, Mapping):
+            return self.flatten(values, what, same_shapes=same_shapes)
+        tensors = tuple(leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor))
+        if len(tensors) != len(self.example):
+            raise InputError(
+                f"{what} holds {len(tensors)} tensors, and the module takes {len(self.example)} "
+                f"({', '.join(self.names)}). Return all of the next call's tensors, in that order."
+            )
+        return self._fitted(tensors, what, same_shapes)
 
     def calibration(self, batches: Iterable[Any], keywords: Sequence[str], *, same_shapes: bool) -> Iterator[Tensors]:
         """The batches, flattened and checked one at a time."""

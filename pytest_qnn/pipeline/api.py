@@ -22,16 +22,19 @@ from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import run_eagerly
 from pytest_qnn.graph.inputs import Signature, inputs_to_lower
+from pytest_qnn.graph.layers import LayerPrecisions
 from pytest_qnn.pipeline import arguments as types
 from pytest_qnn.pipeline import passes
 from pytest_qnn.pipeline.conclusion import run_and_judge, unrun
 from pytest_qnn.pipeline.context import Context
+from pytest_qnn.pipeline.decoding import Decoding
 from pytest_qnn.pipeline.inquiry import explaining_a_lowering
 from pytest_qnn.pipeline.inspection import inspect
+from pytest_qnn.pipeline.saved import read_record
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.variants import HowLowered, inside_of_staged
 from pytest_qnn.pipeline.whole import Task, verify_task
-from pytest_qnn.precision import PrecisionName
+from pytest_qnn.precision import PrecisionName, find_precision
 from pytest_qnn.records import Inspection, Program, Result
 from pytest_qnn.targets.base import Execution
 from pytest_qnn.toolchain import lowered, quantize, widths
@@ -64,6 +67,7 @@ class Pipeline:
         kwargs: types.Keywords | None = None,
         *,
         precision: PrecisionName | None = None,
+        layer_precision: Mapping[str, PrecisionName] | None = None,
         calibration: Iterable[types.Inputs] | None = None,
         check: types.Checks | None = None,
         allow_cpu: types.Ops = (),
@@ -78,6 +82,8 @@ class Pipeline:
         lowering_options: types.Keywords | None = None,
         dynamic_shapes: types.DynamicShapes | None = None,
         more_inputs: Iterable[types.Inputs] = (),
+        feedback: types.Feedback | None = None,
+        steps: int | None = None,
         max_latency_ms: float | None = None,
         **settings: Unpack[types.CallSettings],
     ) -> Result:
@@ -88,8 +94,9 @@ class Pipeline:
             inputs: A tensor, a tuple of arguments or a mapping of keywords. Values other than tensors are compiled in.
             kwargs: Keyword arguments beside positional `inputs`.
             precision: By default the test's `qnn_precision`, or else "8a8w".
+            layer_precision: Another precision for a layer and all below it, such as `{"embeddings": "16a8w"}`.
             calibration: Batches, each laid out like `inputs`. By default, the inputs themselves.
-            check: Explicit checks, such as `Sqnr(40)`, in place of the default verdict.
+            check: Explicit checks, such as `Sqnr(40)` or `Agreement(0.98)`, in place of the floors on the outputs.
             allow_cpu: Ops or layer paths that may stay on the CPU, such as `{"aten.embedding.default"}`.
             allow_float: Ops or layer paths that the quantizer may leave in float.
             allow_inexact: Ops or layer paths whose own error is a note, and no failure.
@@ -102,6 +109,8 @@ class Pipeline:
             lowering_options: Keywords of ExecuTorch's `to_edge_transform_and_lower_to_qnn`.
             dynamic_shapes: As for `torch.export`.
             more_inputs: Further calls to the same loaded program, whose state carries over.
+            feedback: For decoding: `feedback(inputs, outputs)` takes a call's flat tuples, and gives the next inputs.
+            steps: The number of calls in all, with `feedback`.
             max_latency_ms: A budget for the median latency. It applies on devices only.
             **settings: Per-test settings, such as `timeout=60`.
 
@@ -119,13 +128,17 @@ class Pipeline:
             signature = Signature(inputs, kwargs)
             dims = signature.dynamic_dims(module, dynamic_shapes)
             calls = signature.calls(more_inputs, same_shapes=dims is None)
-            config = _config(stages, per_channel, block_size, observer, quantizer, calibration=calibration)
+            decoding = Decoding.of(feedback, steps, signature, other_inputs=len(calls) > 1 or dims is not None)
+            layers = LayerPrecisions.of(layer_precision, stages.precision, stages.soc)
+            config = _config(
+                stages, per_channel, block_size, observer, quantizer, calibration=calibration, layers=layers
+            )
             task = Task(
                 module,
                 signature,
                 dims,
                 calls,
-                config.for_several_batches() if calibration is not None or len(calls) > 1 else config,
+                config.for_several_batches() if calibration is not None or len(calls) > 1 or decoding else config,
                 stages.compiler(compiler_options),
                 lowering_options or {},
                 as_checks(check),
@@ -134,6 +147,7 @@ class Pipeline:
                 Allowed.of(allow_inexact),
                 workarounds,
                 max_latency_ms,
+                decoding,
             )
             trials = self._context.for_trials()
             return verify_task(task, stages, trials, Pipeline(stages.soc, _context=trials).export_and_verify)
@@ -345,12 +359,19 @@ class Pipeline:
             module: The float module.
             quantized: What `quantize` returned. Without it, only the lower floor against float applies.
             method: The method to run.
-            precision: By default a `Program`'s own. A `.pte` does not name its precision.
+            precision: By default a `Program`'s own, or that in a saved program's record. A bare `.pte` names none.
             inputs, kwargs, check, allow_cpu, allow_inexact, more_inputs, max_latency_ms, **settings:
                 As for `export_and_verify`.
         """
         __tracebackhide__ = True
         given = program if isinstance(program, Program) else _pte_of(program)
+        saved = read_record(Path(program), cast(bytes, given)) if isinstance(program, str | os.PathLike) else None
+        if saved:
+            if precision and find_precision(precision).name != saved.precision:
+                raise InputError(
+                    f"The program was verified at {saved.precision}, not {precision}. Leave out precision."
+                )
+            precision, allow_cpu = saved.precision, [*Allowed.of(allow_cpu).names, *saved.cpu_ops]
         # A .pte does not name its precision, and an fp16 one must not be judged by a quantized one's floor.
         if isinstance(given, bytes) and not precision and quantized is None and read_method(given, method).fp16:
             precision = "fp16"
@@ -359,6 +380,8 @@ class Pipeline:
             calls = signature.calls(more_inputs, same_shapes=False)
             stages.attempt.called(calls, method)
             program = _adopt(stages, given, allow_cpu)
+            if saved and not program.htp_nodes:
+                program = dataclasses.replace(program, htp_nodes=saved.htp_nodes)
             widths.check_program(program, stages.precision, method)
             if quantized is not None:
                 widths.check_module(quantized, stages.precision)
@@ -404,7 +427,7 @@ class Pipeline:
                 raise NothingRuns("--qnn-compile-only runs nothing, and this test needs a run")
             job = dataclasses.replace(stages.job(program, method, calls), debug_buffer_size=debug_buffer_size)
             execution = stages.run(job)
-            stages.profile(job, None, None)
+            stages.profile(program, job, None, None)
             return execution
 
 

@@ -10,16 +10,18 @@ import torch
 from torch.fx import GraphModule
 
 from pytest_qnn.accuracy.checks import Check
+from pytest_qnn.accuracy.tasks import TaskCheck
 from pytest_qnn.precision import PrecisionName
 from pytest_qnn.records import Program, Result
 
 Model: TypeAlias = torch.nn.Module | torch.export.ExportedProgram | Callable[..., object]
 Inputs: TypeAlias = torch.Tensor | Sequence[object] | Mapping[str, object]
 Keywords: TypeAlias = Mapping[str, object]
-Checks: TypeAlias = Check | Iterable[Check]
+Checks: TypeAlias = Check | TaskCheck | Iterable[Check | TaskCheck]
 Ops: TypeAlias = str | Callable[..., object] | Collection[str | Callable[..., object]]
 DynamicShapes: TypeAlias = Sequence[object] | Mapping[str, object]
 Observer: TypeAlias = Callable[..., torch.nn.Module]
+Feedback: TypeAlias = Callable[[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]], Inputs]
 Lowerable: TypeAlias = torch.nn.Module | torch.export.ExportedProgram
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -70,6 +72,7 @@ class PipelineSettings(CallSettings, total=False):
     adb_server: str
     adb_timeout: float
     against_emulator: bool
+    save_programs: FilePath
     cache_dir: FilePath
     cache_size: float
     no_speedups: bool
@@ -79,6 +82,7 @@ class Options(CallSettings, total=False):
     """The keywords of `Pipeline.export_and_verify`, which documents them."""
 
     precision: PrecisionName | None
+    layer_precision: Mapping[str, PrecisionName] | None
     calibration: Iterable[Inputs] | None
     check: Checks | None
     allow_cpu: Ops
@@ -93,6 +97,8 @@ class Options(CallSettings, total=False):
     lowering_options: Keywords | None
     dynamic_shapes: DynamicShapes | None
     more_inputs: Iterable[Inputs]
+    feedback: Feedback | None
+    steps: int | None
     max_latency_ms: float | None
 
 

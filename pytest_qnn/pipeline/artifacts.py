@@ -62,7 +62,7 @@ class Artifacts:
             _save_tensors(folder, "parts", self.expectation.parts)
 
     def _verdict(self) -> dict[str, object] | None:
-        if (expectation := self.expectation) is None:
+        if (expectation := self.expectation) is None or expectation.tasks:  # a Metric's function cannot be stored
             return None
         return {
             "calls": len(expectation.floats),

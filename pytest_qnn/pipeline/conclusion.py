@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,7 +41,10 @@ def run_and_judge(
     eager: Sequence[Sequence[Any]],
     max_latency_ms: float | None,
     search: Search | None = None,
+    execution: Execution | None = None,
+    layer_precision: Mapping[str, str] | None = None,
 ) -> Result:
+    """With `execution`, the job has been run already."""
     __tracebackhide__ = True
     if stages.settings.compile_only:
         return result
@@ -54,7 +57,7 @@ def run_and_judge(
         return "".join(f"\nagainst the emulator: {line}" for line in found)
 
     try:
-        execution = stages.run(job)
+        stages.attempt.executed(execution := execution or stages.run(job))
     except ExecutionError as error:
         error.message += against_the_emulator(None)
         raise
@@ -69,10 +72,14 @@ def run_and_judge(
         notes=result.notes + verdict.notes,
         layers=verdict.layers,
         outputs=execution.outputs[0] if verdict.mismatch else whole[0],
+        all_outputs=tuple(whole or execution.outputs),
     )
     if not (mismatch := verdict.mismatch):
-        profile, notes = stages.profile(job, execution.outputs[0], max_latency_ms)
-        return dataclasses.replace(result, profile=profile, notes=result.notes + notes)
+        profile, notes = stages.profile(result.program, job, execution.outputs[0], max_latency_ms)
+        result = dataclasses.replace(result, profile=profile, notes=result.notes + notes)
+        details = {"method": job.method.name, "calls": len(job.calls), "layer_precision": layer_precision or {}}
+        stages.attempt.verified(result, stages.settings.save_programs, details)
+        return result
     mismatch.result = result
     if mismatch.culprit and not (verdict.failure and stages.settings.no_diagnosis):
         mismatch.message += culprit_lines(mismatch.culprit)

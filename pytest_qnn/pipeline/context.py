@@ -27,6 +27,7 @@ class Context:
     precision: str = DEFAULT_PRECISION
     baseline: Entries = field(default_factory=dict)
     progress: Progress = progress
+    terminal: int = 2  # the file descriptor for progress bars
 
     @classmethod
     def standalone(cls, soc: str, given: Mapping[str, object]) -> Context:
@@ -39,7 +40,13 @@ class Context:
     def for_trials(self) -> Context:
         """For trying out advice: it records nothing, measures nothing, and looks for no culprit."""
         settings = dataclasses.replace(
-            self.settings, no_diagnosis=True, against_emulator=False, profile=False, baseline=None, save_baseline=None
+            self.settings,
+            no_diagnosis=True,
+            against_emulator=False,
+            save_programs=None,
+            profile=False,
+            baseline=None,
+            save_baseline=None,
         )
         return dataclasses.replace(self, settings=settings, recorder=Recorder())
 
@@ -57,4 +64,4 @@ class Context:
             return self.recorder.expects(error, wanted.name)
 
         with self.recorder.attempt(self.soc, wanted, own.target, whole=whole) as attempt:
-            yield Stages(self.soc, wanted, own, self.session, attempt, self.progress, before, expects)
+            yield Stages(self.soc, wanted, own, self.session, attempt, self.progress, before, expects, self.terminal)

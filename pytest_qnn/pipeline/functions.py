@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from torch.fx import GraphModule
@@ -13,6 +13,7 @@ from pytest_qnn.faults.rewriting import rewrite
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.graph.layers import LayerPrecisions
 from pytest_qnn.pipeline import arguments as types
 from pytest_qnn.pipeline.api import Pipeline
 from pytest_qnn.precision import DEFAULT_PRECISION, PrecisionName, find_precision
@@ -50,6 +51,7 @@ def apply_workarounds(
     *,
     soc: str,
     precision: PrecisionName = DEFAULT_PRECISION,
+    layer_precision: Mapping[str, PrecisionName] | None = None,
     per_channel: bool = True,
     observer: types.Observer | None = None,
     dynamic_shapes: types.DynamicShapes | None = None,
@@ -58,8 +60,9 @@ def apply_workarounds(
     """The float module that `workarounds=True` tests, for your own export. It warns of a rewrite that it cannot make.
 
     Args:
-        module, inputs, kwargs, precision, per_channel, observer, dynamic_shapes, more_inputs: As in the test, since
-            some faults depend on each. A test with `calibration` has `observer=MinMaxObserver`.
+        module, inputs, kwargs, precision, layer_precision, per_channel, observer, dynamic_shapes, more_inputs:
+            As in the test, since some faults depend on each.
+            A test with `calibration` has `observer=MinMaxObserver`.
         soc: A SoC's name, such as "SM8750".
 
     Returns:
@@ -69,8 +72,10 @@ def apply_workarounds(
     dims = signature.dynamic_dims(module, dynamic_shapes)
     calls = signature.calls(more_inputs, same_shapes=dims is None)
     captured = Captured.unrun(module, signature, calls, dims)
-    config = QuantConfig(find_soc(soc), find_precision(precision), per_channel, observer=observer)
-    rewritten = rewrite(Scene(captured, config.for_several_batches() if calls[1:] else config))
+    layers = LayerPrecisions.of(layer_precision, find_precision(precision), find_soc(soc))
+    layers.refuse_unknown_paths(captured.graph)
+    config = QuantConfig(find_soc(soc), find_precision(precision), per_channel, observer=observer, layers=layers)
+    rewritten = rewrite(Scene(captured, config.for_several_batches() if len(calls) > 1 else config))
     for note in rewritten.notes:
         warnings.warn(note, stacklevel=2)
     return rewritten.scene.captured.graph

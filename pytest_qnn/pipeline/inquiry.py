@@ -18,6 +18,7 @@ from pytest_qnn.diagnosis import Subject, diagnose
 from pytest_qnn.diagnosis.explaining import Tools, explain
 from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, QnnError
 from pytest_qnn.faults.site import Scene
+from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.tensors import Tensors
@@ -57,13 +58,14 @@ class Inquiry:
         self,
         quantized: Quantized,
         variants: Variants,
+        allow_inexact: Allowed,
         mismatch: OutputMismatch,
         verdict: Verdict,
         outputs: Sequence[Tensors],
     ) -> None:
         read = variants.read if self.stages.settings.outputs_only else None
         with self.stages.progress("looking for the culprit"):
-            diagnose(mismatch, Subject(quantized, verdict, outputs, variants.run, read), self.deadline)
+            diagnose(mismatch, Subject(quantized, verdict, outputs, variants.run, read, allow_inexact), self.deadline)
 
     @functools.cached_property
     def deadline(self) -> float:

@@ -11,7 +11,9 @@ from pathlib import Path
 import torch
 from torch.fx import GraphModule, Node
 
+from pytest_qnn.accuracy.checks import Check
 from pytest_qnn.accuracy.judging import Verdict
+from pytest_qnn.accuracy.tasks import TaskCheck
 from pytest_qnn.accuracy.verdict import Expectation
 from pytest_qnn.errors import OutputMismatch, QnnError, UnsupportedPrecision
 from pytest_qnn.graph import queries
@@ -19,9 +21,10 @@ from pytest_qnn.graph.source import culprit_at
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.artifacts import Artifacts
 from pytest_qnn.pipeline.disk import blaming_a_full_disk
+from pytest_qnn.pipeline.saved import save_program
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Comparison
-from pytest_qnn.records import Fault, Layer, Profile, Program, Record
+from pytest_qnn.records import Fault, Layer, Profile, Program, Record, Result
 from pytest_qnn.settings import TargetName
 from pytest_qnn.socs import Soc
 from pytest_qnn.targets.base import Execution
@@ -46,7 +49,8 @@ class Attempt:
 
     def expected(self, expectation: Expectation) -> None:
         self._artifacts.expectation = expectation
-        self._record.check = "; ".join(f"{c!r}{c.reason and ': '}{c.reason}" for c in expectation.checks) or None
+        given: list[Check | TaskCheck] = [*expectation.checks, *expectation.tasks]
+        self._record.check = "; ".join(f"{c!r}{c.reason and ': '}{c.reason}" for c in given) or None
 
     def lowered(self, program: Program) -> None:
         record, self._artifacts.program = self._record, program
@@ -69,6 +73,11 @@ class Attempt:
         if comparison:
             self._record.baseline, self._record.compared = comparison.text, comparison.slower is not None
             self._record.baseline_p50_ms = comparison.p50_ms
+
+    def verified(self, result: Result, folder: Path | None, details: Mapping[str, object]) -> None:
+        """With a `folder`, the program is saved there."""
+        if folder:
+            self._record.saved = str(save_program(folder, self._record, result, details))
 
     def compared_with_emulator(self, differences: Sequence[str]) -> None:
         self._record.emulator_differences = tuple(differences)

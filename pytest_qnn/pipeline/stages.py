@@ -25,6 +25,7 @@ from pytest_qnn.pipeline.session import Session
 from pytest_qnn.pipeline.timing import Timer, hold_to_limits
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Entry
+from pytest_qnn.profiling.layers import layer_names
 from pytest_qnn.records import Profile, Program
 from pytest_qnn.settings import Settings
 from pytest_qnn.socs import Soc
@@ -34,6 +35,7 @@ from pytest_qnn.toolchain.delegation import check_delegated
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
 from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.toolchain.quantize import QuantConfig, Quantized, quantize
+from pytest_qnn.util.progress import bar
 
 Progress = Callable[[str], AbstractContextManager[None]]
 
@@ -50,6 +52,7 @@ class Stages:
     progress: Progress
     baseline: Entry | None
     expects: Callable[[QnnError], bool]  # whether the test has marked this error as a known fault
+    terminal: int
 
     def capture(
         self,
@@ -59,10 +62,12 @@ class Stages:
         dims: tuple[Any, ...] | None = None,
         *,
         training: bool = False,
+        after: Callable[[list[Any]], None] = lambda _: None,
     ) -> Captured:
         with self.progress("exporting"):
             graph, shared = capture(model, signature, dims, training=training, speed_up=not self.settings.no_speedups)
-            captured = Captured(model, signature, dims, calls, graph, run_eagerly(model, signature, calls, shared))
+            eager = run_eagerly(model, signature, calls, shared, after)
+            captured = Captured(model, signature, dims, calls, graph, eager, shared)
         self.attempt.captured(graph)
         return captured
 
@@ -76,7 +81,9 @@ class Stages:
     def quantize(self, captured: Captured, config: QuantConfig, allow_float: Allowed) -> Quantized:
         with self.progress("quantizing"):
             quantized = quantize(captured, config)
-        widths.check_quantized(quantized.graph, self.precision, custom=config.custom, allow_float=allow_float)
+        widths.check_quantized(
+            quantized.graph, self.precision, custom=config.custom, allow_float=allow_float, layers=config.layers
+        )
         return quantized
 
     def lower(self, source: LoweringInput | Recipe, compiler: CompilerConfig, allow_cpu: Allowed) -> Program:
@@ -85,8 +92,9 @@ class Stages:
             return self.accept(self.session.lower(source, compiler, self.settings, early), allow_cpu)
 
     def run(self, job: Job) -> Execution:
-        with self.progress(f"running on the {self.settings.target}"):
-            execution = self.target.run(job, self.settings)
+        doing = f"running on the {self.settings.target}"
+        with self.progress(doing), bar(doing, len(job.calls), self.terminal) as advance:
+            execution = self.target.run(dataclasses.replace(job, on_calls=advance), self.settings)
         self.attempt.executed(execution)
         return execution
 
@@ -108,10 +116,10 @@ class Stages:
         return Job(program.pte, read_method(program.pte, method), calls, self.soc, shapes)
 
     def profile(
-        self, job: Job, verified: Tensors | None, max_latency_ms: float | None
+        self, program: Program, job: Job, verified: Tensors | None, max_latency_ms: float | None
     ) -> tuple[Profile | None, tuple[str, ...]]:
         with self.progress("profiling"):
-            timer = Timer(self.target, job, self.settings, verified)
+            timer = Timer(self.target, job, self.settings, verified, layer_names(program.htp_nodes))
             return hold_to_limits(timer, self.baseline, max_latency_ms, self.attempt)
 
     def compiler(self, options: Mapping[str, Any] | None = None) -> CompilerConfig:

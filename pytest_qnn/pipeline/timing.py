@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.recorder import Attempt
 from pytest_qnn.profiling import baseline, latency
 from pytest_qnn.profiling.dump import ETDump, ETDumpError
+from pytest_qnn.profiling.layers import Names, by_layer
 from pytest_qnn.records import Profile, plain
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.base import Execution, Job, Target
@@ -43,6 +45,7 @@ class Timer:
     job: Job
     settings: Settings
     verified: Tensors | None
+    names: Mapping[str, Names]
 
     def time(self, before: baseline.Entry | None = None) -> Measurement:
         """At the level of the baseline's entry, so that the two can be compared."""
@@ -61,6 +64,7 @@ class Timer:
             problem = nativelog.first_error(error.log) or error.message.partition("\n")[0]
             raise Uncounted(f"the program was timed, but its ops' cycles could not be counted: {problem}") from error
         cycles = {"accelerator_cycles": counted.accelerator_cycles, "op_cycles": counted.op_cycles}
+        cycles |= {"layer_cycles": counted.layer_cycles}
         return Measurement(dataclasses.replace(timed, **cycles), etdump)  # type: ignore[arg-type]
 
     def _measure(self, level: int, warmup: int, iterations: int) -> Measurement:
@@ -74,6 +78,7 @@ class Timer:
         if profile.iterations != iterations:
             raise at_fault(f"the ETDump holds {profile.iterations} timed runs, not {iterations}.", log=run.log)
         self._check_outputs(run)
+        profile = dataclasses.replace(profile, layer_cycles=by_layer(profile.op_cycles, self.names))
         return Measurement(profile, run.etdump or b"")
 
     def _check_outputs(self, run: Execution) -> None:

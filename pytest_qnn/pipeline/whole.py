@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_qnn.accuracy.checks import Check
 from pytest_qnn.accuracy.references import expect
+from pytest_qnn.accuracy.tasks import TaskCheck
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.faults.rewriting import Rewritten
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
-from pytest_qnn.graph.capture import check_state_is_captured
+from pytest_qnn.graph.capture import Captured, check_state_is_captured, run_eagerly
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.conclusion import run_and_judge, unrun
 from pytest_qnn.pipeline.context import Context
+from pytest_qnn.pipeline.decoding import Decoding, describe_path, diverged_at
 from pytest_qnn.pipeline.inquiry import Inquiry
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.variants import Variants
@@ -36,16 +39,17 @@ class Task:
     module: Any
     signature: Signature
     dims: tuple[Any, ...] | None
-    calls: list[Tensors]
+    calls: Sequence[Tensors]
     config: QuantConfig
     compiler: CompilerConfig
     lowering_options: Mapping[str, Any]
-    checks: tuple[Check, ...]
+    checks: tuple[Check | TaskCheck, ...]
     allow_cpu: Allowed
     allow_float: Allowed
     allow_inexact: Allowed
     workarounds: bool
     max_latency_ms: float | None
+    decoding: Decoding | None
 
 
 def verify_task(task: Task, stages: Stages, trials: Context, verify_another: Callable[..., object]) -> Result:
@@ -53,7 +57,8 @@ def verify_task(task: Task, stages: Stages, trials: Context, verify_another: Cal
     __tracebackhide__ = True
     started = time.monotonic()
     stages.attempt.called(task.calls)
-    captured = stages.capture(task.module, task.signature, task.calls, task.dims)
+    captured = _capture(task, stages)
+    task.config.layers.refuse_unknown_paths(captured.graph)
     check_state_is_captured(captured)
     ops, scene = (
         queries.op_names(captured.graph),
@@ -65,25 +70,46 @@ def verify_task(task: Task, stages: Stages, trials: Context, verify_another: Cal
     inquiry = Inquiry(stages, scene, started, verify_another, retry)
     with inquiry.explaining():
         quantized = stages.quantize(scene.captured, task.config, Allowed(task.allow_cpu.names | task.allow_float.names))
-        expectation = expect(captured.eager, quantized.graph, task.calls, stages.precision, task.checks)
+        expectation = expect(captured.eager, quantized.graph, captured.calls, stages.precision, task.checks)
     stages.attempt.expected(expectation)
     trace = Trace.of(scene.captured, quantized.graph)
     source = LoweringInput.of(quantized, task.lowering_options)
-    variants = Variants(stages, source, task.compiler, task.calls, task.allow_cpu)
+    variants = Variants(stages, source, task.compiler, captured.calls, task.allow_cpu)
     inside = variants.inside(trace, task.allow_inexact)
     with inquiry.explaining(trace, variants):
         with variants.lowering_taps(inside):
             program = stages.lower(variants.source, task.compiler, task.allow_cpu)
+        notes, execution, left_at = [*captured.notes, *unmade], None, None
+        if task.decoding and not stages.settings.compile_only:  # from here on, the calls are the target's own
+            calls, execution = task.decoding.on_the_target(stages, program)
+            notes.append(describe_path(left_at := diverged_at(calls, captured.calls), len(calls)))
+            eager = run_eagerly(task.module, task.signature, calls, captured.shared)
+            captured = dataclasses.replace(scene.captured, calls=calls, eager=eager)
+            expectation = expect(eager, quantized.graph, calls, stages.precision, task.checks)
+            variants = dataclasses.replace(variants, calls=calls)
+            inside = variants.inside(dataclasses.replace(trace, captured=captured), task.allow_inexact)
         return run_and_judge(
             stages,
-            unrun(stages, program, ops, [*captured.notes, *unmade], made),
-            stages.job(program, "forward", task.calls, expectation.floats),
+            dataclasses.replace(unrun(stages, program, ops, notes, made), diverged_at=left_at),
+            stages.job(program, "forward", captured.calls, expectation.floats),
             expectation,
             inside,
             eager=captured.eager,
             max_latency_ms=task.max_latency_ms,
-            search=functools.partial(inquiry.search, quantized, variants),
+            search=functools.partial(inquiry.search, quantized, variants, task.allow_inexact),
+            execution=execution,
+            layer_precision=task.config.layers.names,
         )
+
+
+def _capture(task: Task, stages: Stages) -> Captured:
+    """With feedback, the calls are those of float's own path, which also calibrate."""
+    if (decoding := task.decoding) is None:
+        return stages.capture(task.module, task.signature, task.calls, task.dims)
+    calls, done = list(task.calls), itertools.count(1)
+    return stages.capture(
+        task.module, task.signature, calls, after=lambda leaves: decoding.extend(calls, next(done), leaves)
+    )
 
 
 def _retry(

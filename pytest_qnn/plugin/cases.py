@@ -52,7 +52,16 @@ def rerun_command(item: pytest.Item, *extra: str) -> str:
     if precision and settings.precision != FIELDS["precision"].default:
         words.append(f"--qnn-precision={precision}")
     words += [f"--qnn-device={serial}" for serial, soc in state.devices.items() if soc == soc_of(item)]
-    of_the_run = ("soc", "precision", "device", "report", "save_baseline", "profile_json", "update_golden")
+    of_the_run = (
+        "soc",
+        "precision",
+        "device",
+        "report",
+        "save_baseline",
+        "save_programs",
+        "profile_json",
+        "update_golden",
+    )
     from_the_environment = from_environment()
     for name in FIELDS:
         given, value = item.config.getoption(f"qnn_{name}"), getattr(settings, name)

@@ -116,6 +116,7 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
         else DEFAULT_PRECISION,
         baseline=state.baseline,
         progress=lambda doing: progress(f"{doing}: {item.name}", state.say),
+        terminal=state.terminal,
     )
     return Pipeline(qnn_soc, _context=context)
 

@@ -7,7 +7,14 @@ import pytest
 from pytest_qnn.errors import InputError
 from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.state import PluginState
-from pytest_qnn.reports.profiles import Profiled, add_to_baseline, latency_table, profiled_in, write_profiles
+from pytest_qnn.reports.profiles import (
+    Profiled,
+    add_to_baseline,
+    latency_table,
+    profiled_in,
+    write_profiles,
+    write_trace,
+)
 
 
 class Profiles:
@@ -46,6 +53,11 @@ class Profiles:
                 self._fail(session, problem)
             else:
                 self._notes.append(f"warning: {problem}")
+        if any(record["profile"]["layer_cycles"] for record in self._profiled):
+            try:
+                self._notes.append(write_trace(settings.artifacts_dir / "trace.json", self._profiled))
+            except (OSError, InputError) as error:
+                self._notes.append(f"warning: the trace was not written: {error}")
         try:
             if settings.save_baseline:
                 self._notes.append(add_to_baseline(settings.save_baseline, self._profiled))

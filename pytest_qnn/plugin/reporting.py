@@ -9,7 +9,7 @@ import pytest
 from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.options import FOREIGN_FLAGS
 from pytest_qnn.plugin.state import PluginState
-from pytest_qnn.reports.outcomes import emulator_lines, note_lines
+from pytest_qnn.reports.outcomes import emulator_lines, model_lines, note_lines
 from pytest_qnn.settings import flag_of
 from pytest_qnn.util.names import plural
 from pytest_qnn.util.tables import printable
@@ -53,6 +53,8 @@ class Reporter:
         for line in note_lines(self.tests, whole=terminalreporter.verbosity > 0):
             write(line, yellow=True)
         for line in emulator_lines(self.tests) if self._state.settings.against_emulator else []:
+            write(line)
+        for line in model_lines(self.tests, whole=terminalreporter.verbosity > 0):
             write(line)
         cached = [r["cached"] for test in self.tests for r in test.records if r["cached"] is not None]
         if cached and not self._state.settings.no_cache:

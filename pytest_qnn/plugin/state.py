@@ -45,7 +45,7 @@ class PluginState:
                     refuse_foreign(self.settings.profile_json, "pytest-qnn profiles")
         except QnnError as error:
             raise pytest.UsageError(str(error)) from None
-        self._terminal = os.dup(2)  # capturing is suspended while plugins are configured
+        self.terminal = os.dup(2)  # capturing is suspended while plugins are configured
 
     @property
     def socs(self) -> tuple[Soc, ...]:
@@ -64,10 +64,10 @@ class PluginState:
 
     def say(self, line: str) -> None:
         """Write to the terminal now, past pytest's capturing. A worker's stderr is the controller's."""
-        os.write(self._terminal, f"\n{line}".encode(errors="replace"))
+        os.write(self.terminal, f"\n{line}".encode(errors="replace"))
 
     def close(self) -> None:
-        os.close(self._terminal)
+        os.close(self.terminal)
         if "session" in vars(self):
             self.session.close()
 

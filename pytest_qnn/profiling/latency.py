@@ -60,8 +60,9 @@ def describe(profile: Profile) -> str:
         f"mean {profile.mean_ms:.3f}, stdev {profile.stdev_ms:.3f} ms",
         ", ".join(f"{name} {value:.3f} ms" for name, value in parts.items() if value is not None),
     ]
-    dearest = sorted(profile.op_cycles.items(), key=lambda item: -item[1])[:_OPS_SHOWN]
-    return "\n".join(lines + (table(["op", "cycles"], [(op, round(n)) for op, n in dearest]) if dearest else []))
+    dearest = sorted((profile.layer_cycles or profile.op_cycles).items(), key=lambda item: -item[1])[:_OPS_SHOWN]
+    header = ["layer" if profile.layer_cycles else "op", "cycles" if profile.device else "host time, in QNN's cycles"]
+    return "\n".join(lines + (table(header, [(name, round(n)) for name, n in dearest]) if dearest else []))
 
 
 def properties(profile: Profile) -> dict[str, Any]:

@@ -66,6 +66,22 @@ def note_lines(tests: list[Settled], *, whole: bool) -> list[str]:
     return list(map(printable, lines))
 
 
+def model_lines(tests: list[Settled], *, whole: bool) -> list[str]:
+    """Each model's top-1 agreement, and where its program was saved."""
+    records = [record for test in tests for record in test.records]
+    agreed = [
+        f"top-1 agreement with float: {share:.1%} in {record['name'].rpartition('/')[2]} on {record['soc']}"
+        for record in records
+        if (share := (record["accuracy"] or {}).get("top1_agreement")) is not None
+    ]
+    saved = [f"saved: {record['saved']}" for record in records if record["saved"]]
+    lines = []
+    for some in (agreed, saved):
+        hidden = 0 if whole else max(0, len(some) - _NOTES_SHOWN)
+        lines += some[: len(some) - hidden] + [f"... and {hidden} more; -v shows all"] * bool(hidden)
+    return list(map(printable, lines))
+
+
 def emulator_lines(tests: list[Settled]) -> list[str]:
     """For --qnn-against-emulator."""
     compared = [record for test in tests for record in test.records if record["emulator_differences"] is not None]

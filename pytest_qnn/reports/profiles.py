@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from pytest_qnn.profiling.baseline import Entries, entry_of, group_of, save_baseline
-from pytest_qnn.util.files import write_document
-from pytest_qnn.util.tables import table
+from pytest_qnn.util.files import refuse_foreign, write_atomically, write_document
+from pytest_qnn.util.tables import printable, table
 
 _ROWS_SHOWN = 30
+_MODELS_SHOWN, _FEW_LAYERS = 5, 2
 # A record that has a profile, with its test's toolchain.
 Profiled = dict[str, Any]
 
@@ -34,6 +35,11 @@ def latency_table(profiled: list[Profiled], *, on_device: bool, whole: bool) -> 
     lines = table(["test", "SoC", "device (thermal)" if on_device else "target", *figures], rows, left=3)
     if len(shown) < len(records):
         lines.append(f"... and {len(records) - len(shown)} faster ones; -v shows all")
+    for record in [each for each in shown if len(each["profile"]["layer_cycles"]) > _FEW_LAYERS][:_MODELS_SHOWN]:
+        cycles = record["profile"]["layer_cycles"]
+        dearest = sorted(cycles, key=cycles.get, reverse=True)[: _FEW_LAYERS + 1]
+        shares = ", ".join(f"{layer} {cycles[layer] / sum(cycles.values()):.0%}" for layer in dearest)
+        lines.append(printable(f"slowest layers of {record['name'].rpartition('/')[2]} on {record['soc']}: {shares}"))
     lines += [f"baseline: {r['name']} on {r['soc']}: {r['baseline']}" for r in shown if r["baseline"]]
     if uncompared := sum(record["compared"] is False for record in records):
         lines.append(f"warning: {uncompared} of {len(records)} profiles were not compared with the baseline")
@@ -45,6 +51,14 @@ def write_profiles(path: Path, profiled: list[Profiled]) -> str:
     profiles = [{name: record[name] for name in shared} | record["profile"] for record in profiled]
     write_document(path, "profiles", 1, {"profiles": profiles})
     return f"profiles: {path}"
+
+
+def write_trace(path: Path, profiled: list[Profiled]) -> str:
+    from pytest_qnn.profiling.layers import to_trace
+
+    refuse_foreign(path, '{"traceEvents": [{"ph": "M", "name"')
+    write_atomically(path, to_trace(record | record["profile"] for record in profiled))
+    return f"layers, for Perfetto: {path}"
 
 
 def add_to_baseline(path: Path, profiled: list[Profiled]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,6 +40,7 @@ class Job:
     profile_level: int = 0
     debug_buffer_size: int = 0
     fresh_process: bool = False  # on a device, every run has one
+    on_calls: Callable[[int], object] = lambda _: None  # is told how many more calls have been made
 
     def __post_init__(self) -> None:
         """The runner reads an input file before it looks at the size, so nothing wrong may reach it."""

@@ -7,6 +7,8 @@ import math
 import os
 import re
 import shlex
+import tempfile
+from pathlib import Path
 
 from pytest_qnn.errors import DeviceError, ExecutionError, QnnError
 from pytest_qnn.graph.tensors import Tensors
@@ -71,6 +73,7 @@ class Device:
             except DeviceError as error:
                 raise self._failure(DeviceError, error.message, log) from None
             outputs, logs = outputs + some, logs + log
+            job.on_calls(len(some))
         etdump = files.get(ETDUMP) if job.traced else None
         return Execution(outputs, logs, "device", etdump, files.get(DEBUG_BUFFER), self.serial, _thermal(logs))
 
@@ -88,7 +91,9 @@ class Device:
         ]
         reachable = True
         try:
-            self._link.push(invocation.archive(), f"{folder}/in.tar")
+            with tempfile.TemporaryDirectory() as here:
+                invocation.write_archive(archive := Path(here, "in.tar"))
+                self._link.push(archive, f"{folder}/in.tar")
             status, log = self._long_shell("\n".join(script), "running the program", seconds)
             if status:
                 raise self._runner_failure(status, log, seconds)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import tempfile
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from pytest_qnn.errors import ExecutionError, SetupError
-from pytest_qnn.graph.tensors import RawTensor
+from pytest_qnn.graph.tensors import RawTensor, Tensors
 from pytest_qnn.settings import PERFORMANCE_MODES, Settings
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain import nativelog
@@ -23,8 +22,10 @@ from pytest_qnn.toolchain.loading import load_toolchain
 # A fork costs more than most runs, so one child serves many; it retires before leaks can add up.
 _BYTES_PER_CHILD = 64 << 20
 _RUNS_PER_CHILD = 200
+_CALLS_PER_REQUEST = 8
 # The Python runtime fills all of a debug buffer with zeros, so one that nobody reads is first tried small.
 _SMALL_BUFFER_BYTES = 32 << 20
+_loaded: dict[str, Any] = {}  # in the child
 
 
 class Emulator:
@@ -45,21 +46,24 @@ class Emulator:
         options = {"qnn_runtime_profile_level": job.profile_level} if job.profile_level else {}
         if settings.performance_mode:
             options["qnn_runtime_htp_performance_mode"] = PERFORMANCE_MODES.index(settings.performance_mode)
-        request = {item.name: getattr(job, item.name) for item in dataclasses.fields(job)}
-        request |= {"calls": [list(map(RawTensor.of, call)) for call in job.calls], "options": options}
-        request |= {"buffer_size": buffer_size}
-        try:
-            if options or job.fresh_process or settings.no_speedups:  # a runtime option cannot be unset again
-                with contextlib.closing(Child(_execute)) as child:
-                    answer, log = child.call(request, settings.timeout)
-            else:
-                answer, log = self._call_shared_child(request, settings.timeout)
-        except ChildFailure as failure:
-            message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
-            raise ExecutionError(message, log=failure.log) from None
-        outputs, etdump, debug_buffer = answer
-        tensors = [tuple(raw.tensor() for raw in call) for call in outputs]
-        return Execution(tensors, log, "emulator", etdump, debug_buffer, host_cpu=_host_cpu())
+        head = {name: getattr(job, name) for name in ("pte", "profile_level", "debug_buffer_size", "repetitions")}
+        head |= {"method": job.method.name, "options": options, "buffer_size": buffer_size}
+        # A runtime option cannot be unset again.
+        alone = options or job.fresh_process or settings.no_speedups or len(job.calls) > _CALLS_PER_REQUEST
+        outputs, logs = list[Tensors](), ""
+        with contextlib.ExitStack() as stack:
+            call = stack.enter_context(contextlib.closing(Child(_execute))).call if alone else self._call_shared_child
+            for start in range(0, len(job.calls), _CALLS_PER_REQUEST):
+                calls = [list(map(RawTensor.of, each)) for each in job.calls[start : start + _CALLS_PER_REQUEST]]
+                request = {"calls": calls, "last": start + len(calls) == len(job.calls)} | ({} if start else head)
+                try:
+                    (some, etdump, debug_buffer), log = call(request, settings.timeout)
+                except ChildFailure as failure:
+                    message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
+                    raise ExecutionError(message, log=failure.log) from None
+                outputs, logs = outputs + [tuple(raw.tensor() for raw in each) for each in some], logs + log
+                job.on_calls(len(calls))
+        return Execution(outputs, logs, "emulator", etdump, debug_buffer, host_cpu=_host_cpu())
 
     def close(self) -> None:
         if self._child:
@@ -94,25 +98,28 @@ def _host_cpu() -> str:
 
 
 def _execute(request: dict[str, Any]) -> tuple[list[list[RawTensor]], bytes | None, bytes | None]:
+    """A job's first request brings the program, which stays loaded until its last."""
     from executorch.runtime import Runtime
 
-    runtime = Runtime.get()
-    if request["options"]:
-        runtime.backend_registry.set_option("QnnBackend", request["options"])
-    buffer_size, repetitions = request["buffer_size"], request["warmup"] + request["iterations"]
-    traced = bool(request["profile_level"] or buffer_size)
-    program = runtime.load_program(request["pte"], enable_etdump=traced, debug_buffer_size=buffer_size)
-    method = program.load_method(request["method"].name)
-    outputs = []
+    if "pte" in request:
+        if request["options"]:
+            Runtime.get().backend_registry.set_option("QnnBackend", request["options"])
+        traced = bool(request["profile_level"] or request["buffer_size"])
+        program = Runtime.get().load_program(
+            request["pte"], enable_etdump=traced, debug_buffer_size=request["buffer_size"]
+        )
+        _loaded.update(request, traced=traced, program=program, loaded=program.load_method(request["method"]))
+    job, outputs = dict(_loaded), []
+    if request["last"]:
+        _loaded.clear()
     for call in request["calls"]:
-        for repetition in range(repetitions):
-            result = method.execute([raw.tensor() for raw in call])
-            if repetition in (0, repetitions - 1):
+        for repetition in range(job["repetitions"]):
+            result = job["loaded"].execute([raw.tensor() for raw in call])
+            if repetition in (0, job["repetitions"] - 1):
                 outputs.append([RawTensor.of(tensor) for tensor in result])
-    if not traced:
+    if not (job["traced"] and request["last"]):
         return outputs, None, None
     with tempfile.TemporaryDirectory() as folder:
-        etdump, buffer = Path(folder, "etdump"), Path(folder, "buffer")
-        wanted = request["debug_buffer_size"]
-        program.write_etdump_result_to_file(str(etdump), str(buffer) if wanted else os.devnull)
+        etdump, buffer, wanted = Path(folder, "etdump"), Path(folder, "buffer"), job["debug_buffer_size"]
+        job["program"].write_etdump_result_to_file(str(etdump), str(buffer) if wanted else os.devnull)
         return outputs, etdump.read_bytes(), buffer.read_bytes() if wanted else None

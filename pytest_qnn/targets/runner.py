@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import itertools
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 
@@ -47,24 +48,25 @@ class Invocation:
         groups = itertools.groupby(range(len(job.calls)), lambda call: [x.shape for x in job.calls[call]])
         return [cls(job, list(calls)) for _, calls in groups]
 
-    def archive(self) -> bytes:
+    def write_archive(self, path: Path) -> None:
         """Everything in one file, since each adb transfer costs a tenth of a second."""
-        files, lines = {"model.pte": self._job.pte}, []
-        for line, call in enumerate(self._calls):
-            named = {f"input_{line}_{i}.raw": RawTensor.of(x).data for i, x in enumerate(self._job.calls[call])}
-            files |= named
-            lines += [" ".join(named) + "\n"] * self._job.repetitions  # a blank line or a trailing space aborts it
-        files["input_list.txt"] = "".join(lines).encode()
-        if self._resized:
-            files["input_shape.txt"] = _shape_file([x.shape for x in self._job.calls[self._calls[0]]])
-            files["output_shape.txt"] = _shape_file([spec.shape for spec in self._specs])
-        packed = io.BytesIO()
-        with tarfile.open(fileobj=packed, mode="w", format=tarfile.USTAR_FORMAT) as tar:
-            for name, data in files.items():
+        with tarfile.open(path, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+            for name, data in self._files():
                 member = tarfile.TarInfo(name)
                 member.size = len(data)
                 tar.addfile(member, io.BytesIO(data))
-        return packed.getvalue()
+
+    def _files(self) -> Iterator[tuple[str, bytes]]:
+        yield "model.pte", self._job.pte
+        lines = []
+        for line, call in enumerate(self._calls):
+            named = {f"input_{line}_{i}.raw": RawTensor.of(x).data for i, x in enumerate(self._job.calls[call])}
+            yield from named.items()
+            lines += [" ".join(named) + "\n"] * self._job.repetitions  # a blank line or a trailing space aborts it
+        yield "input_list.txt", "".join(lines).encode()
+        if self._resized:
+            yield "input_shape.txt", _shape_file([x.shape for x in self._job.calls[self._calls[0]]])
+            yield "output_shape.txt", _shape_file([spec.shape for spec in self._specs])
 
     def arguments(self, settings: Settings) -> list[str]:
         job = self._job

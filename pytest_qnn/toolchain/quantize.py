@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from pytest_qnn.compat import speedups
 from pytest_qnn.compat.internals import release_models
@@ -18,6 +18,7 @@ from pytest_qnn.errors import InputError, QnnError, QuantizeError
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, restored, state_of
 from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.layers import LayerPrecisions
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.precision import Precision
 from pytest_qnn.socs import Soc
@@ -53,10 +54,14 @@ class QuantConfig:
     qat: bool = False
     calibration: Iterable[Any] | None = None  # None: the calls themselves
     speed_up: bool = True
+    layers: LayerPrecisions = dataclasses.field(default_factory=LayerPrecisions)
 
     @property
     def custom(self) -> bool:
         return self.quantizer is not None
+
+    def precision_at(self, node: Node) -> Precision:
+        return self.layers.at(node) or self.precision
 
     def for_several_batches(self) -> QuantConfig:
         """The backend's default observer, a moving average, all but ignores every batch after the first."""
@@ -87,7 +92,7 @@ def quantize(captured: Captured, config: QuantConfig) -> Quantized:
         return Quantized(captured, config, captured.graph)
     signature, graph = captured.signature, copy_graph(captured.graph)
     if config.calibration is None:
-        batches: Iterable[Tensors] = [signature.finite(call, "the calibration data") for call in captured.calls]
+        batches: Iterable[Tensors] = (signature.finite(call, "the calibration data") for call in captured.calls)
     else:
         batches = signature.calibration(
             config.calibration, signature.keywords(captured.model), same_shapes=captured.dims is None
@@ -108,27 +113,33 @@ def prepared_for(prepared: object) -> PreparedFor | None:
 
 
 def _make_quantizer(config: QuantConfig) -> Any:
-    from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+    from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
     from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 
     if config.precision.weight_bits is None:
         raise InputError("fp16 is not quantized. Choose a quantized precision, or lower the module directly.")
     with _stage("making the quantizer"):
         quantizer = QnnQuantizer(soc_model=QcomChipset[config.soc.name])
-        quantizer.set_default_quant_config(
-            QuantDtype[f"use_{config.precision.name}"],
-            is_qat=config.qat,
-            is_conv_per_channel=config.per_channel,
-            is_linear_per_channel=config.per_channel,
-            act_observer=config.observer,
+        options = {"is_qat": config.qat, "act_observer": config.observer}
+        options |= {"is_conv_per_channel": config.per_channel, "is_linear_per_channel": config.per_channel}
+        quantizer.set_default_quant_config(QuantDtype[f"use_{config.precision.name}"], **options)
+        others = dict.fromkeys(precision for _, precision in config.layers.by_path)
+        quantizer.set_submodule_qconfig_list(
+            [
+                (
+                    lambda node, its=each: config.layers.at(node) == its,
+                    ModuleQConfig(QuantDtype[f"use_{each.name}"], **options),
+                )
+                for each in others
+            ]
         )
     return quantizer
 
 
-def _block_sizes(module: GraphModule, size: int) -> dict[str, tuple[int, ...]]:
-    """Blocks of `size` input channels for each linear and 2-D convolution, as the quantizer wants them."""
-    sizes = {}
-    for node in module.graph.nodes:
+def _block_sizes(module: GraphModule, config: QuantConfig) -> dict[str, tuple[int, ...]]:
+    """Blocks of input channels for each linear and 2-D convolution, as the quantizer wants them."""
+    sizes, size = {}, config.block_size
+    for node in (node for node in module.graph.nodes if config.precision_at(node).blockwise):
         if queries.op_name(node.target) in ("aten.linear.default", "aten.conv2d.default"):
             shape = queries.values(node.args[1])[0].shape
             if size < 1 or shape[1] % size:
@@ -145,10 +156,11 @@ def prepare(module: GraphModule, config: QuantConfig, keywords: tuple[str, ...] 
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
 
     quantizer = config.quantizer
+    if hasattr(quantizer, "annotate") and config.layers:
+        raise InputError("layer_precision cannot change a quantizer of your own. Drop one of the two.")
     if not hasattr(quantizer, "annotate"):
         quantizer = _make_quantizer(config)
-        if config.precision.blockwise:
-            quantizer.set_block_size_map(_block_sizes(module, config.block_size))
+        quantizer.set_block_size_map(_block_sizes(module, config))
         if config.quantizer is not None:
             with _stage("adjusting the quantizer"):
                 quantizer = config.quantizer(quantizer) or quantizer

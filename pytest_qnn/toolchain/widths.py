@@ -9,8 +9,11 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.errors import InputError, QuantizeError
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
+from pytest_qnn.graph.layers import LayerPrecisions
 from pytest_qnn.precision import Precision, Widths
 from pytest_qnn.records import Program
+
+_COMPUTING = (*queries.WEIGHTED, "aten.add", "aten.mul", "aten.matmul", "aten.layer_norm", "aten.gelu", "aten.softmax")
 
 
 def weight_bits(module: GraphModule) -> dict[Node, int | None]:
@@ -29,16 +32,25 @@ def activation_bits(module: GraphModule) -> set[int]:
     return {queries.quantized_bits(node) for node in varying if queries.is_quantize(node) and _is_activation(node)}
 
 
-def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, allow_float: Allowed) -> None:
+def check_quantized(
+    module: GraphModule,
+    precision: Precision,
+    *,
+    custom: bool,
+    allow_float: Allowed,
+    layers: LayerPrecisions | None = None,
+) -> None:
     """HTP runs whatever the quantizer passed over in fp16, and the test would be green for the wrong reason."""
     if precision.weight_bits is None:
         return check_module(module, precision)
+    layers = layers or LayerPrecisions()
+    check_layers(module, layers)
     weights, activations = weight_bits(module), activation_bits(module)
     problems, suspects = [], list[Node]()
     if precision.activation_bits is None:
         if not any(weights.values()):
             problems.append("it has no convolution or linear weight to quantize; use fp16")
-    elif activations and precision.activation_bits not in activations:
+    elif activations and precision.activation_bits not in activations and not layers:
         problems.append(f"its activations have {min(activations)} bits; pass the precision that the quantizer gives")
     elif (left := _float_ops(module, allow_float)) and not (custom and activations):
         suspects += left
@@ -47,7 +59,7 @@ def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, 
     if custom and (widths := set(filter(None, weights.values()))) and precision.weight_bits not in widths:
         problems.append(f"its weights have {min(widths)} bits; pass the precision that the quantizer gives")
     for node, bits in weights.items():
-        if not custom and bits != precision.weight_bits and not allow_float.covers_node(node):
+        if not custom and bits != (layers.at(node) or precision).weight_bits and not allow_float.covers_node(node):
             suspects.append(node)
             got = f"has {bits} bits" if bits else "stayed in float"
             problems.append(
@@ -56,6 +68,19 @@ def check_quantized(module: GraphModule, precision: Precision, *, custom: bool, 
     if problems:
         error = QuantizeError(f"the module was not quantized to {precision.name}: {'. Also, '.join(problems[:4])}.")
         raise error.blaming(next(iter(suspects), None))
+
+
+def check_layers(module: GraphModule, layers: LayerPrecisions) -> None:
+    """An op that computes has its result in its own layer's width. One that moves values hands on its input's."""
+    for node in sorted(queries.input_dependent(module)) if layers else ():
+        asked = layers.at(node)
+        if asked and asked.activation_bits and queries.op_name(node.target).startswith(_COMPUTING):
+            found = {queries.quantized_bits(user) for user in node.users if queries.is_quantize(user)}
+            if found and asked.activation_bits not in found:
+                raise QuantizeError(
+                    f"layer_precision gives {asked.name} to {queries.module_path(node)}, but the quantizer left its "
+                    f"result in {min(found)} bits. Give that precision to the layers beside it too."
+                ).blaming(node)
 
 
 def _is_activation(quantize: Node) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 FIRST_AFTER_SECONDS = 10.0
 _EVERY_SECONDS = 30.0
+_FEWEST_WITH_A_BAR, _ALWAYS_WITH_A_BAR = 10, 100
 
 
 def _to_stderr(line: str) -> None:
@@ -31,3 +32,18 @@ def progress(doing: str, write: Callable[[str], None] = _to_stderr) -> Iterator[
         yield
     finally:
         done.set()
+
+
+@contextlib.contextmanager
+def bar(doing: str, total: int, terminal: int = 2) -> Iterator[Callable[[int], object]]:
+    """Yields a function that is told of finished calls. A few quick ones show nothing."""
+    if total < _FEWEST_WITH_A_BAR:
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    with open(terminal, "w", errors="replace", closefd=False) as stream:
+        pause = 0.2 if stream.isatty() else _EVERY_SECONDS
+        delay = 0 if total >= _ALWAYS_WITH_A_BAR else FIRST_AFTER_SECONDS
+        with tqdm(desc=f"qnn: {doing}", total=total, unit="call", file=stream, mininterval=pause, delay=delay) as shown:
+            yield shown.update

@@ -23,7 +23,7 @@ def test_figures_reach_every_report_under_xdist(project, run_pytest):
     result = run_pytest("--profile", "--qnn-iterations=7", "-n1", "-rP", "--junitxml=junit.xml", "--html=page.html")
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(
-        ["measured on: emulator, not device latency; 7 runs after 5 warm-ups", "aten_relu_default *"]
+        ["measured on: emulator, not device latency; 7 runs after 5 warm-ups", "aten.relu.default *"]
     )
     result.stdout.fnmatch_lines(
         ["*qnn latency in ms, on the emulator: not device latency*", "*test_two_modules #2 *emulator*"]
@@ -37,7 +37,7 @@ def test_figures_reach_every_report_under_xdist(project, run_pytest):
     assert sum(first["op_cycles"].values()) == pytest.approx(first["accelerator_cycles"])
     assert 0 < first["accelerator_ms"] < first["p90_ms"]
     page = (project.path / "page.html").read_text()
-    assert "accuracy: target~float" in page and "latency: min" in page
+    assert "accuracy: HTP against float" in page and "latency: min" in page
 
 
 def test_profiling_still_verifies(project, run_pytest):

@@ -34,7 +34,7 @@ def _is_hadamard(linear: Site) -> bool:
 def _bias_outgrows_int32(layer: Site) -> bool:
     if layer["bias"] is None or not layer.config.per_channel or layer.varies("weight"):
         return False
-    precision, x = layer.config.precision, layer.value()
+    precision, x = layer.config.precision_at(layer.node), layer.value()
     input_step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 2 ** (precision.activation_bits or 0)
     weight_steps = layer.value("weight").flatten(1).abs().amax(1) / 2 ** ((precision.weight_bits or 0) - 1)
     return bool((layer.value("bias").abs() > input_step * weight_steps * 2**31).any())

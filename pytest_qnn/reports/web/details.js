@@ -92,20 +92,23 @@ function rerun(command) {
   return element("div", {}, element("h3", {}, "Run it again"), element("div", { className: "rerun" }, text, button));
 }
 
-function accuracy({ sqnr_db, backend_sqnr_db, quantization_sqnr_db }) {
+function accuracy({ sqnr_db, backend_sqnr_db, quantization_sqnr_db, top1_agreement }) {
   const figures = [["HTP against float", sqnr_db], ["HTP against the fake-quantized model", backend_sqnr_db], ["that model against float", quantization_sqnr_db]]
     .filter(([, db]) => typeof db === "number").map(([name, db]) => `${name} ${decibels(db)}`);
   const fake = figures.length > 1 ? " The fake-quantized model is yours with the rounding of quantization, run in PyTorch." : "";
-  return figures.length > 0 && element("div", {}, line("SQNR", figures.join("; ")), term(SQNR + fake));
+  return figures.length > 0 && element("div", {}, line("SQNR", figures.join("; ")), term(SQNR + fake),
+    typeof top1_agreement === "number" && line("Top-1 agreement", `the target picks float's top class at ${(100 * top1_agreement).toFixed(1)}% of the positions`));
 }
 
-function profile({ p50_ms, p90_ms, device, thermal, op_cycles }) {
+function profile({ p50_ms, p90_ms, device, thermal, op_cycles, layer_cycles }) {
   const where = device ? `on ${device}, thermal ${thermal}` : "on the emulator, not device latency";
-  const parts = Object.entries(op_cycles).sort(([, a], [, b]) => b - a);
+  const byLayer = Object.keys(layer_cycles ?? {}).length > 0;
+  const parts = Object.entries(byLayer ? layer_cycles : op_cycles).sort(([, a], [, b]) => b - a);
   const bars = parts.slice(0, 20).flatMap(([name, cycles]) =>
     [element("span", { title: name }, name), element("span", {}, bar(cycles / (parts[0][1] || 1))), element("span", {}, Math.round(cycles).toLocaleString("en"))]);
   return element("div", {},
     line("Latency", `median ${p50_ms.toFixed(3)} ms, 90th percentile ${p90_ms.toFixed(3)} ms (${where})`),
-    parts.length > 0 && element("h3", {}, "Cycles by op", parts.length > 20 && ` (the top 20 of ${parts.length})`),
+    parts.length > 0 && element("h3", {}, `${device ? "Cycles" : "Host time"} by ${byLayer ? "layer" : "op"}`, parts.length > 20 && ` (the top 20 of ${parts.length})`),
+    parts.length > 0 && !device && term("QNN calls these cycles. On the emulator they measure the host's time, and say little about a device."),
     element("div", { className: "chart" }, ...bars));
 }

@@ -1,0 +1,150 @@
+"""Checks of what a model is for, over all its calls together. They replace the floors on the outputs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch.fx import GraphModule
+
+from pytest_qnn.errors import InputError, summarize
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.tensors import Tensors, describe
+
+_SCORING = re.compile(r"aten\.(addmm|linear|matmul|mm|(log_)?softmax|mean|adaptive_avg_pool[12]d)\.")
+
+
+class TaskCheck:
+    """A figure of the target's outputs and float's, which must reach `needed`."""
+
+    reason: str
+
+    @property
+    def needed(self) -> float:
+        raise NotImplementedError
+
+    def measure(self, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float:
+        raise NotImplementedError
+
+    def show(self, value: float) -> str:
+        return f"{value:.4g}"
+
+
+@dataclass(frozen=True, repr=False)
+class Agreement(TaskCheck):
+    """At `share` or more of the positions, over all calls, the target picks float's top class.
+
+    Args:
+        share: From above 0 to 1.
+        top: Float's top class must be among this many of the target's.
+        dim: The dim of the classes.
+        output: Which output holds the scores. If it holds integers, they are the picks themselves.
+        reason: Why this share will do. Reports show it.
+
+    Example:
+        export_and_verify(model, images[0], more_inputs=images[1:], check=Agreement(0.98))
+    """
+
+    share: float
+    top: int = 1
+    dim: int = -1
+    _: KW_ONLY
+    output: int = 0
+    reason: str = ""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.share, int | float) and 0 < self.share <= 1):
+            raise InputError(f"Agreement's share must be above 0 and at most 1, such as 0.98, not {self.share!r}.")
+        if not all(isinstance(each, int) for each in (self.top, self.dim, self.output)) or self.top < 1:
+            raise InputError(
+                "Agreement's top must be a whole number of at least 1, and its dim and output whole numbers."
+            )
+
+    @property
+    def needed(self) -> float:
+        return self.share
+
+    def measure(self, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float:
+        if not 0 <= self.output < len(floats[0]):
+            raise InputError(f"Agreement is for output {self.output}, and the module has {len(floats[0])}.")
+        hits = [self._hits(got[self.output], want[self.output]) for got, want in zip(outputs, floats, strict=True)]
+        return sum(int(each.sum()) for each in hits) / sum(each.numel() for each in hits)
+
+    def show(self, value: float) -> str:
+        return f"{value:.1%}"
+
+    def __repr__(self) -> str:
+        others = [
+            f", {name}={getattr(self, name)}"
+            for name in ("top", "dim", "output")
+            if getattr(self, name) != getattr(Agreement, name)
+        ]
+        return f"Agreement({self.share:g}{''.join(others)})"
+
+    def _hits(self, got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+        if not want.is_floating_point():
+            return got == want
+        if not -want.dim() <= self.dim < want.dim() or want.shape[self.dim] <= self.top:
+            raise InputError(
+                f"{self!r} needs more than {self.top} classes along dim {self.dim}, or anything would agree. "
+                f"Output {self.output} is {describe(want)}. Pass the dim of its classes, or use Metric."
+            )
+        # Of equal scores, the first wins, as with argmax. Scores that are all equal, or NaN, pick nothing.
+        picks = got.argsort(dim=self.dim, descending=True, stable=True).narrow(self.dim, 0, self.top)
+        decided = (got.amax(self.dim) > got.amin(self.dim)) | (want.amax(self.dim) == want.amin(self.dim))
+        return (picks == want.argmax(self.dim, keepdim=True)).any(self.dim) & decided
+
+
+@dataclass(frozen=True, repr=False)
+class Metric(TaskCheck):
+    """Your own measure of the task reaches `at_least`.
+
+    Args:
+        function: Called as `function(target_outputs, float_outputs)`, each a list with a flat tuple for each call.
+            It returns a number, of which more is better. It may be called several times.
+        at_least: The lowest value that passes.
+        reason: Why this value will do. Reports show it.
+    """
+
+    function: Callable[[list[Tensors], list[Tensors]], float | torch.Tensor]
+    at_least: float
+    reason: str = ""
+
+    def __post_init__(self) -> None:
+        if not (callable(self.function) and isinstance(self.at_least, int | float) and math.isfinite(self.at_least)):
+            raise InputError("Metric takes a function and a finite number: Metric(accuracy, at_least=0.9).")
+
+    @property
+    def needed(self) -> float:
+        return self.at_least
+
+    def measure(self, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float:
+        copies = ([tuple(x.clone() for x in call) for call in calls] for calls in (outputs, floats))
+        try:
+            return float(self.function(*copies))
+        except Exception as error:
+            raise InputError(
+                f"{self!r} fails: {summarize(error)}. Its function gets two lists, with a tuple of outputs for each "
+                "call, and must return one number."
+            ) from error
+
+    def __repr__(self) -> str:
+        return f"Metric({getattr(self.function, '__name__', 'function')}, {self.at_least:g})"
+
+
+def first_unmet(tasks: Sequence[TaskCheck], outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> TaskCheck | None:
+    return next((task for task in tasks if not task.measure(outputs, floats) >= task.needed), None)  # NaN fails
+
+
+def top1_agreement(graph: GraphModule, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float | None:
+    """None unless the first output looks like class scores: a model's rows, straight from a layer that gives such."""
+    scores, node = floats[0][0], queries.outputs(graph)[0]
+    while queries.is_op(node) and queries.is_reshape(node):
+        node = node.all_input_nodes[0]
+    shaped = scores.is_floating_point() and scores.dim() in (2, 3) and scores.shape[-1] > 1
+    is_a_model = len(outputs) > 1 or not queries.single_op(graph)
+    scoring = _SCORING.match(queries.op_name(node.target))
+    return Agreement(1).measure(outputs, floats) if shaped and is_a_model and scoring else None

@@ -1,0 +1,64 @@
+"""From the names in a profile to the user's layers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pytest_qnn.records import HtpNode
+
+OVERHEAD = "(inputs, outputs and layout)"
+_PRODUCTS = ("aten.convolution.", "aten.linear.", "aten.matmul.", "aten.mm.", "aten.bmm.", "aten.add.")
+_MOVES = ("aten.view", "aten.permute", "aten.squeeze", "aten.unsqueeze")
+
+
+class Names(NamedTuple):
+    layer: str  # an op that lies in no layer goes by its own name
+    fused_from: tuple[tuple[str, str], ...]  # the name and layer of each op before it that HTP may fuse into it
+
+
+def layer_names(nodes: Sequence[HtpNode]) -> dict[str, Names]:
+    from pytest_qnn.graph.queries import users_path
+
+    before = {node.user: node for node in nodes}
+
+    def layer(node: HtpNode) -> str:
+        return users_path(node.layer) or node.op
+
+    def fused_from(node: HtpNode) -> tuple[tuple[str, str], ...]:
+        while (source := before.get(node.name)) and source.op.startswith(_MOVES):
+            node = source
+        return ((source.name, layer(source)), *fused_from(source)) if source and source.op.startswith(_PRODUCTS) else ()
+
+    return {node.name: Names(layer(node), fused_from(node)[:2]) for node in nodes}
+
+
+def by_layer(op_cycles: Mapping[str, float], names: Mapping[str, Names]) -> dict[str, float]:
+    """QNN counts a fused group on its last op, and shows 0 for the others. Here the first gets it."""
+    cycles: dict[str, float] = {}
+    idle = {key.partition("@")[0] for key, count in op_cycles.items() if not count}
+    for key, count in op_cycles.items() if names else ():
+        layer, earlier = names.get(key.partition("@")[0], (OVERHEAD, ()))
+        for name, other in earlier:
+            if name not in idle:
+                break
+            layer = other
+        if count:
+            cycles[layer] = cycles.get(layer, 0) + count
+    return cycles
+
+
+def to_trace(profiles: Iterable[Mapping[str, Any]]) -> str:
+    """For Perfetto: a track for each profile, on which the layers share the median latency by their cycles."""
+    events: list[dict[str, Any]] = []
+    for track, profile in enumerate(profiles, 1):
+        where = f"device {profile['device']}" if profile["device"] else "emulator, not device latency"
+        title = f"{profile['name']} on {profile['soc']} ({where}; shares, not a timeline)"
+        events.append({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": title}})
+        start, total = 0.0, sum(profile["layer_cycles"].values())
+        for layer, cycles in profile["layer_cycles"].items():
+            length = 1000 * profile["p50_ms"] * cycles / total
+            events.append({"ph": "X", "name": layer, "pid": 1, "tid": track, "ts": start, "dur": length})
+            start += length
+    return json.dumps({"traceEvents": events}) + "\n"
