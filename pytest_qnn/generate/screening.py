@@ -36,7 +36,7 @@ class _Member(NamedTuple):
     expectation: Expectation
 
 
-def screen(stages: Stages, calls: Mapping[str, Call]) -> Screened:
+def screen(stages: Stages, calls: Mapping[str, Call], *, catalogue: bool = True) -> Screened:
     """Each case is captured, quantized and judged by itself. Only its outputs are judged, by the floor of one op."""
     members, screened = {}, Screened([], {})
     for name, (module, args, kwargs) in calls.items():
@@ -44,7 +44,7 @@ def screen(stages: Stages, calls: Mapping[str, Call]) -> Screened:
             signature = Signature(args, kwargs)
             captured = stages.capture(module, signature, [signature.example])
             config = QuantConfig(stages.soc, stages.precision)
-            if any(not match.entry.may for match in find_matches(Scene(captured, config))):
+            if catalogue and any(not match.entry.may for match in find_matches(Scene(captured, config))):
                 continue  # it would spoil the batch
             quantized = stages.quantize(captured, config, Allowed())
             expectation = expect(captured.eager, quantized.graph, captured.calls, stages.precision, ())

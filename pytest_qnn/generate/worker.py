@@ -57,7 +57,7 @@ class Worker:
         made = {n: graphs.generate(self._seed, int(n.removeprefix(GRAPH))) for n in batch.names if n.startswith(GRAPH)}
         calls = {name: _call(made[name]) if name in made else opinfo.samples()[name] for name in batch.names}
         with self._context.stages(precision) as stages:
-            passed, on_the_cpu = screen(stages, calls if len(calls) > 1 else {})
+            passed, on_the_cpu = screen(stages, calls if len(calls) > 1 else {}, catalogue=self._catalogue)
         found = [Finding(name, precision, "passed") for name in passed]
         found += [Finding(name, precision, "not delegated", message=why) for name, why in on_the_cpu.items()]
         for name in (name for name in calls if name not in passed and name not in on_the_cpu):

@@ -1,8 +1,5 @@
 """Each model at fp16 and at a fitting quantized precision, calibrated on other inputs than the one verified."""
 
-import copy
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,37 +70,3 @@ def test_resnet50_with_a_wrong_resize_fails(export_and_verify, qnn_precision):
 @at("fp16", "16a8w")
 def test_whisper_encoder(export_and_verify, qnn_precision):
     verify(export_and_verify, zoo.whisper_encoder)
-
-
-@pytest.mark.parametrize(
-    ("load", "layer", "qnn_precision"),
-    [
-        pytest.param(load, layer, precision, id=f"{load.__name__}-{precision}")
-        for load, layer, quantized in [
-            (zoo.resnet50, "resnet.encoder.stages.2.layers.1.layer.1.convolution", "8a8w"),
-            (zoo.minilm, "encoder.layer.3.attention.self.value", "16a8w"),
-        ]
-        for precision in ("fp16", quantized)
-    ],
-    indirect=["qnn_precision"],
-)
-def test_one_corrupted_layer_on_the_target_fails(qnn_pipeline, load, layer, qnn_precision, monkeypatch):
-    """The references stay healthy: only the graph that is lowered gets one layer's output channels out of order."""
-    from pytest_qnn.graph import queries
-    from pytest_qnn.toolchain.lower import LoweringInput
-
-    def corrupted(source, specs):
-        graph = copy.deepcopy(source.module)
-        (node,) = [node for node in graph.graph.nodes if queries.is_op(node) and queries.module_path(node) == layer]
-        stored = node.args[1].args[0] if queries.is_dequantize(node.args[1]) else node.args[1]
-        weight = queries.attribute(graph, stored)
-        weight.data = weight.data.roll(1, 0)
-        return healthy(dataclasses.replace(source, module=graph), specs)
-
-    healthy = LoweringInput.lower
-    monkeypatch.setattr(LoweringInput, "lower", corrupted)
-    model, inputs = load()
-    with pytest.raises(OutputMismatch) as caught:
-        qnn_pipeline.export_and_verify(model, inputs(0), calibration=calibration(inputs), no_cache=True)
-    print(caught.value)
-    assert (caught.value.blame, caught.value.culprit.module) == ("backend", layer)

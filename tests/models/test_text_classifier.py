@@ -1,0 +1,51 @@
+"""DistilBERT, from `inspect` to mixed precision. docs/example-text-classifier.md explains this file."""
+
+import torch
+import transformers
+
+from pytest_qnn import Agreement
+from tests.models.zoo import REVIEWS, SENTENCES
+
+NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def model():
+    return transformers.AutoModelForSequenceClassification.from_pretrained(NAME).eval()
+
+
+def sentences(make_mask):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    for text in [*REVIEWS, *SENTENCES]:
+        tokens = tokenizer(text, max_length=16, truncation=True, padding="max_length", return_tensors="pt")
+        yield {"input_ids": tokens.input_ids, "attention_mask": make_mask(tokens.attention_mask)}
+
+
+def boolean(mask):
+    """Given a mask with four dimensions, transformers does not build one."""
+    return mask[:, None, None].bool()
+
+
+def additive(mask):
+    return torch.where(boolean(mask), 0.0, -50.0)
+
+
+def test_what_stands_in_the_way(qnn_pipeline):
+    found = qnn_pipeline.inspect(model(), next(sentences(lambda mask: mask)), precision="16a8w")
+    print(found)
+    assert "aten.index.Tensor" in [each.op for each in found.cpu_ops]
+
+    found = qnn_pipeline.inspect(model(), next(sentences(boolean)), precision="16a8w")
+    print(found)
+    assert not found.cpu_ops and {fault.id for fault in found.faults} == {"attention-boolean-mask"}
+
+
+def test_at_16_bits(export_and_verify):
+    first, *rest = sentences(boolean)
+    options = {"precision": "16a8w", "workarounds": True, "check": Agreement(1)}
+    result = export_and_verify(model(), first, more_inputs=rest, **options)
+    assert {fault.id for fault in result.workarounds} == {"attention-boolean-mask"}
+
+
+def test_at_8_bits(export_and_verify):
+    first, *rest = sentences(additive)
+    export_and_verify(model(), first, more_inputs=rest, precision="8a8w")
