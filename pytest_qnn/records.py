@@ -60,9 +60,8 @@ class Accuracy:
     quantization_sqnr_db: float | None = None  # the fake-quantized module against float
     max_error: float | None = None  # target against float
     max_steps: float | None = None  # target against the fake-quantized module
-    top1_agreement: float | None = (
-        None  # the share of positions with float's top class, if the output looks like scores
-    )
+    # The share of positions with float's top class, if the output looks like scores.
+    top1_agreement: float | None = None
 
     def __str__(self) -> str:
         figures = {

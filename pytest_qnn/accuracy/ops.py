@@ -143,7 +143,7 @@ def _pooled(values: Values, node: Node) -> torch.Tensor:
 
 def _within_range(node: Node, got: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """What fp16 cannot hold is not the op's fault. `ranges.py` decides whether it does harm."""
-    if queries.is_dequantize(node):
+    if _is_quantized(node):
         return got, expected
     held = (expected.abs() <= FP16_LARGEST) & (torch.maximum(expected.abs(), got.abs()).lt(FP16_SMALLEST).logical_not())
     return got.where(held, 0), expected.where(held, 0)
@@ -173,9 +173,14 @@ def _roundings(op: Node) -> int:
 
 def _activation_bits(nodes: Sequence[Node]) -> int | None:
     """The narrowest, or None if the result is float."""
-    if not queries.is_dequantize(nodes[-1]):
+    if not _is_quantized(nodes[-1]):
         return None
-    return min(queries.quantized_bits(node) for node in nodes if queries.is_dequantize(node))
+    sources = (*nodes, queries.before_reshapes(nodes[-1]))
+    return min(queries.quantized_bits(node) for node in sources if queries.is_dequantize(node))
+
+
+def _is_quantized(node: Node) -> bool:
+    return queries.is_dequantize(queries.before_reshapes(node))
 
 
 def _only_ties(node: Node, redo: Redo) -> bool:
@@ -191,7 +196,7 @@ def _only_ties(node: Node, redo: Redo) -> bool:
 
 def _is_fp16_sum(group: Group) -> bool:
     plain = all(is_product(op) or is_clamp(op) or _SUMS.match(queries.op_name(op.target)) for op in group.computing)
-    return plain and not queries.is_dequantize(group.tap.node)
+    return plain and not _is_quantized(group.tap.node)
 
 
 def _within_the_terms_rounding(node: Node, got: torch.Tensor, redo: Redo) -> bool:

@@ -62,7 +62,9 @@ def tolerances_of(graph: GraphModule) -> Tolerances:
 
 
 def step_of(node: Any) -> float | None:
-    scale = queries.arguments(node).get("scale") if isinstance(node, Node) and queries.is_dequantize(node) else None
+    if not (isinstance(node, Node) and queries.is_dequantize(node := queries.before_reshapes(node))):
+        return None
+    scale = queries.arguments(node).get("scale")
     return scale if isinstance(scale, float) else None
 
 

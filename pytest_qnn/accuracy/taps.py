@@ -6,6 +6,7 @@ nothing, or a transpose: as outputs, two in a row come back wrong. Such ops are 
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from pytest_qnn.accuracy.trace import Tap, Trace, is_folded_norm
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.tensors import Tensors
 
 _HIGHEST_RANK = 5
+_MISREAD_FROM = 8192  # elements
 _CLAMPS = re.compile(r"aten\.(clamp|clamp_min|hardtanh|relu|relu6)_?\.")
 _COPIES = re.compile(r"aten\.(cat|copy|expand_copy|pad|repeat|slice_copy)_?\.")
 _TAKES_A_SHAPE = re.compile(r"aten\.((empty|full|ones|zeros)_like|new_(empty|full|ones|zeros)|fill_?\.Scalar)")
@@ -100,6 +103,42 @@ def with_outputs(module: GraphModule, nodes: Iterable[Node], *, instead: bool = 
     graph.eliminate_dead_code()
     tapped.recompile()
     return tapped
+
+
+def for_reading(module: GraphModule, nodes: Iterable[Node]) -> GraphModule:
+    """As `with_outputs`, but a large 8-bit result that other ops use is returned flat, and `as_read` undoes that.
+
+    In its own shape, HTP can return such a tensor with every fourth level one step too high. The ops that use it get
+    the right values, so they would seem wrong.
+    """
+    tapped = with_outputs(module, nodes)
+    graph, outputs, shapes = tapped.graph, list(queries.outputs(tapped)), {}
+    for position, node in enumerate(outputs):
+        if shape := _shape_if_misread(node):
+            quantize, shapes[position] = node.all_input_nodes[0], shape
+            with graph.inserting_before(graph.output_node()):
+                flat = graph.call_function(torch.ops.aten.view.default, (node, [-1]))
+                for step in (quantize, node):
+                    flat = graph.create_node("call_function", step.target, (flat, *step.args[1:]), step.kwargs)
+            outputs[position] = flat
+    graph.output_node().args = (tuple(outputs),)
+    tapped.recompile()
+    tapped.meta = {**tapped.meta, "flattened": shapes}
+    return tapped
+
+
+def as_read(graph: GraphModule, outputs: Tensors) -> Tensors:
+    shapes = graph.meta["flattened"]
+    return tuple(x.view(shapes[at]) if at in shapes else x for at, x in enumerate(outputs))
+
+
+def _shape_if_misread(node: Node) -> tuple[int, ...] | None:
+    if not (queries.is_dequantize(node) and "per_tensor" in queries.op_name(node.target)):
+        return None
+    used = any(user.op != "output" for twin in twins(node) for user in twin.users)
+    shape = tuple(size for value in queries.values(queries.producer(node))[:1] for size in value.shape)
+    large = len(shape) > 1 and all(isinstance(size, int) for size in shape) and math.prod(shape) >= _MISREAD_FROM
+    return shape if used and large and queries.quantized_bits(node) <= 8 else None
 
 
 def is_curve(op: Node) -> bool:

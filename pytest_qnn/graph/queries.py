@@ -44,6 +44,11 @@ def dequantized(node: Node) -> Node:
     return next((read for user in node.users if is_quantize(user) for read in user.users), node)
 
 
+def before_reshapes(node: Node) -> Node:
+    """The node whose values this one only hands on. The quantizer puts nothing after a dropout, for one."""
+    return before_reshapes(node.all_input_nodes[0]) if is_reshape(node) else node
+
+
 def is_reshape(node: Node) -> bool:
     """Whether the op hands on its input's values, in their order."""
     name = op_name(node.target)

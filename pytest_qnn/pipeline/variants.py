@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from pytest_qnn.accuracy.judging import Inside
 from pytest_qnn.accuracy.ops import Unreadable, extra_nodes
-from pytest_qnn.accuracy.taps import plan, with_outputs
+from pytest_qnn.accuracy.taps import as_read, for_reading, plan
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.errors import ExecutionError, InputError, LoweringError, NotDelegated, QnnError
 from pytest_qnn.graph import queries
@@ -64,7 +64,7 @@ class Variants:
         if not nodes:
             yield
             return
-        graph = with_outputs(self.source.module, nodes)
+        graph = for_reading(self.source.module, nodes)
         with self.stages.session.lowering(self._source(graph), Request(self.compiler), self.stages.settings) as finish:
             yield
             try:
@@ -75,7 +75,7 @@ class Variants:
 
     def read(self, nodes: Sequence[Node], calls: Sequence[int]) -> list[Tensors]:
         """For each of these calls: the graph's outputs, and then the results of the nodes."""
-        graph, program = self._ready.get(tuple(nodes)) or (with_outputs(self.source.module, nodes), None)
+        graph, program = self._ready.get(tuple(nodes)) or (for_reading(self.source.module, nodes), None)
         try:
             if isinstance(program, QnnError):
                 raise program
@@ -84,7 +84,8 @@ class Variants:
                 moved = [node.op for node in program.cpu_nodes if not is_allowed(node, self.allow_cpu)]
                 if moved := [op for op in moved if "_to_" not in op]:  # an integer result is cast back on the CPU
                     raise Unreadable(f"reading the ops' results moves {moved[0]} to the CPU")
-                return self._run(graph, program, [self.calls[call] for call in calls], None)
+                answers = self._run(graph, program, [self.calls[call] for call in calls], None)
+                return [as_read(graph, answer) for answer in answers]
         except _FAULTS_OF_THE_GRAPH as error:
             problem = " ".join(error.message.split("\n")[:2]).strip()[:200]
             raise Unreadable(f"the program that returns each op's result failed ({problem})") from error

@@ -56,6 +56,14 @@ def test_a_wrong_op_fails_though_the_outputs_pass(export_and_verify):
     )
 
 
+def test_a_large_8_bit_result_is_read_exactly(export_and_verify):
+    """Read in its own shape, the norm's result is a step off in a quarter of its values, and the linear gets 33 dB."""
+    layers = nn.Sequential(nn.Embedding(50, 512), nn.LayerNorm(512), nn.Linear(512, 512), nn.GELU(), nn.Dropout())
+    result = export_and_verify(layers.eval(), torch.randint(50, (1, 16)))
+    assert all(layer.checked for layer in result.layers) and result.layers[2].sqnr_db > 38
+    assert result.accuracy.max_steps <= 8  # a dropout at the end does not hide that the output is quantized
+
+
 def test_the_table_has_a_row_for_each_op(export_and_verify):
     result = export_and_verify(*diluted(faulty=False))
     assert (result.notes, [layer.module for layer in result.layers]) == ((), ["0", "1", "2", "3", "4"])
