@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -25,6 +25,8 @@ Reader = Callable[[Sequence[Node], Sequence[int]], list[Tensors]]
 _SUMS = re.compile(r"aten\.(add|(adaptive_)?avg_pool[123]d|batch_norm|cumsum|einsum|mean|r?sub|sum)_?\.")
 # Six fp16 roundings are 50 dB below a value.
 _ROUNDINGS_IN_A_SUM = 6
+# At 16a8w, HTP drops the low bits of a sum of products and of its bias: up to 552 units were measured.
+_DROPPED_UNITS = 640
 _MOST_TERMS = 16  # the error of a longer running sum is no longer small
 
 
@@ -122,6 +124,8 @@ def _judge(group: Group, redo: Redo) -> OpResult:
             group, None, f"given the same inputs, {count} of its {got.numel()} values differ from PyTorch's"
         )
     rule, best = _rule(group), -float("inf")
+    if dropped := _accumulators_error(group, redo.constants):
+        rule = Rounding(rule.steps + round(dropped / (step_of(node) or 1)), rule.db)
     for reference in _references(group, redo):
         difference = Difference(*_within_range(node, got, reference), step_of(node))
         if rule.passes(difference):
@@ -161,6 +165,18 @@ def _rule(group: Group) -> Rounding:
         fused_curve=is_curve(group.op) and any(map(is_product, group.ops)),
         softmax=queries.op_name(group.op.target).startswith("aten.softmax"),
     )
+
+
+def _accumulators_error(group: Group, constants: Mapping[Node, Any]) -> float:
+    """It is a few steps of the result, unless an outlier has made the input's step large."""
+    weighted = [node for node in group.nodes if queries.op_name(node.target).startswith(queries.WEIGHTED)]
+    if len(weighted) != 1 or not step_of(group.tap.node):
+        return 0
+    operands = list(map(queries.before_reshapes, weighted[0].all_input_nodes[:2]))
+    if [queries.is_dequantize(node) and queries.quantized_bits(node) for node in operands] != [16, 8]:
+        return 0
+    x, weight = operands
+    return _DROPPED_UNITS * (step_of(x) or 0) * float(constants[weight].abs().max()) / 127
 
 
 def _roundings(op: Node) -> int:

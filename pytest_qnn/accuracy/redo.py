@@ -27,6 +27,7 @@ class Redo:
 
     def __init__(self, trace: Trace, calls: Sequence[Tensors], readings: Readings) -> None:
         self._trace, self._calls, self.readings = trace, calls, readings
+        self.constants = trace.values
         self._read_as = {twin: node for node in readings[0] for twin in twins(node)}
         unread = [node for node in trace.graph.graph.nodes if queries.is_dequantize(node) and node not in self._read_as]
         self._rounded = set(filter(queries.is_op, map(queries.producer, unread)))  # between the results that were read

@@ -117,7 +117,7 @@ def for_reading(module: GraphModule, nodes: Iterable[Node]) -> GraphModule:
         if shape := _shape_if_misread(node):
             quantize, shapes[position] = node.all_input_nodes[0], shape
             with graph.inserting_before(graph.output_node()):
-                flat = graph.call_function(torch.ops.aten.view.default, (node, [-1]))
+                flat = graph.call_function(torch.ops.aten.reshape.default, (node, [-1]))
                 for step in (quantize, node):
                     flat = graph.create_node("call_function", step.target, (flat, *step.args[1:]), step.kwargs)
             outputs[position] = flat

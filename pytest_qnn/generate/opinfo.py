@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ _COMPOSITE = """adaptive_avg_pool1d avg_pool1d batch_norm chunk clamp_max clamp_
 conv_transpose1d conv_transpose2d conv_transpose3d expand_as flatten grid_sample group_norm index_copy interpolate
 layer_norm leaky_relu masked_fill max_pool1d max_pool2d max_pool3d movedim narrow normalize relu6 reshape roll rsub
 scaled_dot_product_attention split square t tile transpose unflatten"""
+# In a model, all their tensors but the first are weights.
+_LAYERS = re.compile(r"conv|linear$|(batch|group|instance|layer|rms)_norm|prelu|embedding$")
 # They have no reference.
 _RANDOM = ("empty", "empty_strided", "rand", "rand_like", "randn", "randn_like")
 # torch has over a thousand for some pools, which differ in a few options.
@@ -49,6 +52,9 @@ def _call(info: Any, sample: Any) -> Call | None:
         copies, keywords = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         inputs, outputs = (_tensors(each) for each in ((args, kwargs), info.op(*copies, **keywords)))
         if inputs and outputs and all(x.numel() and x.isfinite().all() for x in inputs + outputs):
+            if _LAYERS.search(info.name):
+                weights, keywords = pytree.tree_map_only(torch.Tensor, torch.clone, (args[1:], kwargs))
+                return Call(lambda x: info.op(x, *weights, **keywords), args[:1], {})
             return Call(lambda *args, **kwargs: info.op(*args, **kwargs), args, kwargs)
     return None
 

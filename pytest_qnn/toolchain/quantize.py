@@ -100,10 +100,23 @@ def quantize(captured: Captured, config: QuantConfig) -> Quantized:
     quick = config.speed_up and not config.custom
     with speedups.quick_quantization(graph.graph) if quick else contextlib.nullcontext():
         converted = convert(prepare(graph, config), batches)
+    if config.layers:
+        _chain_widths(converted)
     for part in converted.modules():
         if isinstance(part, GraphModule):
             part.recompile()
     return Quantized(captured, config, converted)
+
+
+def _chain_widths(module: GraphModule) -> None:
+    """The backend gives a tensor one encoding. An input of layers of two widths gets the finer, and is converted."""
+    for node in list(module.graph.nodes):
+        quantizers = sorted(filter(queries.is_quantize, node.users), key=queries.quantized_bits, reverse=True)
+        if coarser := [q for q in quantizers if queries.quantized_bits(q) < queries.quantized_bits(quantizers[0])]:
+            min(quantizers).prepend(quantizers[0])
+            for quantizer in coarser:
+                with module.graph.inserting_before(quantizer):
+                    quantizer.replace_input_with(node, module.graph.node_copy(next(iter(quantizers[0].users))))
 
 
 def prepared_for(prepared: object) -> PreparedFor | None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.networks import Op
-from pytest_qnn import LoweringError, NotDelegated, OutputMismatch, QuantizeError, Sqnr
+from pytest_qnn import LoweringError, Metric, NotDelegated, OutputMismatch, QuantizeError, Sqnr
 from pytest_qnn.accuracy.defaults import Tolerances
 from pytest_qnn.accuracy.judging import Inside, judge
 from pytest_qnn.accuracy.taps import with_outputs
@@ -62,6 +62,20 @@ def test_a_large_8_bit_result_is_read_exactly(export_and_verify):
     result = export_and_verify(layers.eval(), torch.randint(50, (1, 16)))
     assert all(layer.checked for layer in result.layers) and result.layers[2].sqnr_db > 38
     assert result.accuracy.max_steps <= 8  # a dropout at the end does not hide that the output is quantized
+
+
+def test_a_large_result_that_is_not_contiguous_is_read(export_and_verify):
+    result = export_and_verify(lambda x: x.transpose(0, 1).sigmoid().tanh(), torch.randn(128, 64))
+    assert not result.notes and all(layer.checked for layer in result.layers)
+
+
+def test_an_outlier_excuses_the_sums_low_bits_and_no_more(export_and_verify, monkeypatch):
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Tanh()), torch.randn(32, 16) * 0.3
+    model[0].weight.data[:, 0], x[:, 0] = 0, 400
+    assert export_and_verify(model, x, precision="16a8w").layers[0].sqnr_db < 50
+    spoil_runs(monkeypatch, lambda call: ((call[1] + 0.02).tanh(), call[1] + 0.02) if call[1:] else call)
+    with pytest.raises(OutputMismatch, match="aten.linear.default in 0 .* is wrong"):
+        export_and_verify(model, x, precision="16a8w", no_diagnosis=True, check=Metric(lambda *_: 1, 1))
 
 
 def test_the_table_has_a_row_for_each_op(export_and_verify):

@@ -1,12 +1,14 @@
 """DistilBERT, from `inspect` to mixed precision. docs/example-text-classifier.md explains this file."""
 
+import pytest
 import torch
 import transformers
 
-from pytest_qnn import Agreement
+from pytest_qnn import Agreement, OutputMismatch
 from tests.models.zoo import REVIEWS, SENTENCES
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+RAISED = {"distilbert.transformer.layer.4": "16a8w"}
 
 
 def model():
@@ -46,6 +48,15 @@ def test_at_16_bits(export_and_verify):
     assert {fault.id for fault in result.workarounds} == {"attention-boolean-mask"}
 
 
-def test_at_8_bits(export_and_verify):
+def test_8_bits_are_too_few_for_one_layer(export_and_verify):
     first, *rest = sentences(additive)
-    export_and_verify(model(), first, more_inputs=rest, precision="8a8w")
+    with pytest.raises(OutputMismatch, match="blame: quantization") as caught:
+        export_and_verify(model(), first, more_inputs=rest, precision="8a8w")
+    print(caught.value)
+    assert f"try: layer_precision={RAISED!r}" in caught.value.message
+
+
+def test_mixed_precision(export_and_verify):
+    first, *rest = sentences(additive)
+    result = export_and_verify(model(), first, more_inputs=rest, precision="8a8w", layer_precision=RAISED)
+    assert all(layer.checked for layer in result.layers)

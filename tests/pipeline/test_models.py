@@ -59,6 +59,25 @@ def test_a_layer_gets_its_own_precision(export_and_verify, finer, achieved):
     assert result.program.achieved_precision == achieved and all(layer.checked for layer in result.layers)
 
 
+class Masked(nn.Module):
+    def forward(self, x, mask):
+        return (x + mask).tanh()
+
+
+class Blocks(nn.ModuleList):
+    def forward(self, x, mask):
+        for block in self:
+            x = block(x, mask)
+        return x
+
+
+@pytest.mark.parametrize("raised", "012")
+def test_layers_of_two_precisions_share_an_input(export_and_verify, raised):
+    model = Blocks([Masked(), Masked(), Masked()])
+    result = export_and_verify(model, tuple(torch.randn(2, 8, 16)), layer_precision={raised: "16a8w"})
+    assert all(layer.checked for layer in result.layers)
+
+
 def test_a_path_that_matches_nothing_lists_near_ones(export_and_verify):
     with pytest.raises(InputError, match=r"'haed', which is no layer.*Near ones: head"):
         export_and_verify(classifier(), torch.randn(8, 16), layer_precision={"haed": "16a8w"})
