@@ -23,8 +23,6 @@ scaled_dot_product_attention split square t tile transpose unflatten"""
 _LAYERS = re.compile(r"conv|linear$|(batch|group|instance|layer|rms)_norm|prelu|embedding$")
 # They have no reference.
 _RANDOM = ("empty", "empty_strided", "rand", "rand_like", "randn", "randn_like")
-# torch has over a thousand for some pools, which differ in a few options.
-_MOST_PER_OP = 64
 
 
 @functools.cache
@@ -35,11 +33,8 @@ def samples() -> dict[str, Call]:
     with quiet(), torch.no_grad():
         for info in op_infos():
             if info.name.rpartition(".")[2] in names and not info.name.startswith("masked."):
-                given = (
-                    list(info.sample_inputs("cpu", torch.float32)) if info.supports_dtype(torch.float32, "cpu") else []
-                )
-                stride = (len(given) - 1) // _MOST_PER_OP + 1 | 1
-                calls = {f"{info.full_name}:{n}": _call(info, given[n]) for n in range(0, len(given), stride)}
+                given = info.sample_inputs("cpu", torch.float32) if info.supports_dtype(torch.float32, "cpu") else []
+                calls = {f"{info.full_name}:{number}": _call(info, sample) for number, sample in enumerate(given)}
                 found |= {name: call for name, call in calls.items() if call}
     return found
 

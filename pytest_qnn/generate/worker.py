@@ -18,6 +18,7 @@ from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.pipeline.api import Pipeline
 from pytest_qnn.pipeline.context import Context
+from pytest_qnn.socs import find_soc
 
 GRAPH = "graph:"
 _SHRINKING_TRIALS = 6
@@ -75,6 +76,11 @@ class Worker:
             faults = tuple(dict.fromkeys(fault.id for fault in error.faults))
             if isinstance(error, OutputMismatch) and error.blame == "quantization":
                 outcome = "precision"
+            elif outcome == "left in float" and not faults and find_soc(self._soc).fp16 and precision != "fp16":
+                # The quantizer needs no rule for an op that the backend does not have.
+                unquantized = self._alone(name, call, "fp16")
+                if unquantized.outcome == "not delegated":
+                    return unquantized._replace(precision=precision)
             return Finding(
                 name, precision, outcome, error.culprit.op if error.culprit else "", error.message[:1500], faults
             )

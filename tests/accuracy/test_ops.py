@@ -74,7 +74,7 @@ def test_an_outlier_excuses_the_sums_low_bits_and_no_more(export_and_verify, mon
     model[0].weight.data[:, 0], x[:, 0] = 0, 400
     assert export_and_verify(model, x, precision="16a8w").layers[0].sqnr_db < 50
     spoil_runs(monkeypatch, lambda call: ((call[1] + 0.02).tanh(), call[1] + 0.02) if call[1:] else call)
-    with pytest.raises(OutputMismatch, match="aten.linear.default in 0 .* is wrong"):
+    with pytest.raises(OutputMismatch, match=r"linear.default in 0 .* is wrong"):
         export_and_verify(model, x, precision="16a8w", no_diagnosis=True, check=Metric(lambda *_: 1, 1))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch
+from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
 from pytest_qnn.faults.entry import QUANTIZED, Entry
 
 if TYPE_CHECKING:
@@ -28,6 +28,16 @@ def _unshuffles_an_oblong(site: Site) -> bool:
     """The pattern is view, permute, reshape, and the view is the first op that stays on the CPU."""
     permutes = [user for user in site.after if user.name == "permute" and list(user["dims"]) == [0, 1, 3, 5, 2, 4]]
     return bool(permutes) and site.shape_out[2] != site.shape_out[4]
+
+
+def _broadcasts_a_mask_in_five_dims(site: Site) -> bool:
+    mask = site.shape("condition" if site.name == "where" else "mask")
+    return len(site.shape_out) == 5 and site.shape_out[0] > 1 and len(mask) > 1 and mask != site.shape_out
+
+
+def _masks_beside_a_convolution(site: Site) -> bool:
+    mask = (0, 0) if site.name == "triu" else site.shape("condition" if site.name == "where" else "mask")
+    return 0 < len(mask) < len(site.shape_out) and any(each.channels_last for each in (*site.before, *site.after))
 
 
 ENTRIES = [
@@ -95,7 +105,7 @@ ENTRIES = [
         "its reshapes are left in float, and HTP rejects the mixed types; at fp16, HTP cannot build it",
         "write `x.index_select(dim, torch.arange(x.shape[dim]).repeat_interleave(n))`, with the index in a buffer",
         when=lambda s: s.overload == "self_int" and s["dim"] is not None and s.varies(),
-        errors=(NotDelegated, LoweringError),
+        errors=(NotDelegated, LoweringError, QuantizeError),
         may=True,
     ),
     Entry(
@@ -143,5 +153,65 @@ ENTRIES = [
         when=lambda s: s.is_last(s["dim"]) and any(use.dtype() != "int32" for use in s.uses_result(1)),
         errors=(OutputMismatch, ExecutionError),
         cause="probably builders/op_topk.py never casts them back",
+    ),
+    Entry(
+        "gather-rank-5",
+        "gather",
+        "with five dims it passes validation, and then HTP cannot build it",
+        "keep the tensors and the result in four dims: `x.flatten(-2).gather(1, index.flatten(-2))`",
+        when=lambda s: len(s.shape()) == 5,
+        errors=(LoweringError,),
+        no_rewrite="HTP undoes any reshape that gives the result its five dims back",
+    ),
+    Entry(
+        "pixel-unshuffle-rank-5",
+        "pixel_unshuffle",
+        "with five dims the builder fails an assertion",
+        "merge the leading dims: `F.pixel_unshuffle(x.flatten(0, 1), factor)`",
+        when=lambda s: len(s.shape()) == 5,
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "roll-negative-dim",
+        "roll",
+        "along a negative dim it rolls the wrong one: the shape is wrong, or a pass raises",
+        "count the dim from the front: `x.roll(1, x.dim() - 2)`",
+        when=lambda s: len(s.shape()) > 1 and min(s["dims"], default=0) < 0,
+        errors=(OutputMismatch, LoweringError, QuantizeError),
+        cause="_passes/decompose_roll.py repeats a slice `dim` times",
+    ),
+    Entry(
+        "where-rank-5",
+        "where masked_fill",
+        "with five dims, a mask that is broadcast over the batch picks the wrong values: 2 dB",
+        "give the mask the whole batch: `torch.cat([mask] * len(x))`",
+        when=_broadcasts_a_mask_in_five_dims,
+        may=True,
+    ),
+    Entry(
+        "narrow-negative-dim",
+        "narrow",
+        "beside a convolution, a negative dim makes the builder raise ValueError",
+        "count the dim from the front, or slice: `x[..., 1:5]`",
+        when=lambda s: s["dim"] < 0 and any(each.channels_last for each in (*s.before, *s.after)),
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "mask-beside-convolution",
+        "where masked_fill triu",
+        "beside a convolution or a pool, a mask with fewer dims than the tensor makes the builder raise",
+        "give the mask all dims: `torch.where(mask[None, None], x, 0.0)`",
+        when=_masks_beside_a_convolution,
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "tile-function",
+        "tile",
+        "x.tile() stays in float",
+        "write `x.repeat(1, 2)`, with a number for each dim",
+        precisions=QUANTIZED,
+        errors=(QuantizeError,),
+        cause="the quantizer has no rule for it; between two quantized ops it goes unnoticed",
+        may=True,
     ),
 ]

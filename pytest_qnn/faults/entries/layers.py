@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_qnn.errors import LoweringError, NotDelegated, QuantizeError
+from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, QuantizeError
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
 
 if TYPE_CHECKING:
@@ -46,6 +46,16 @@ def _masks(attention: Site) -> bool:
 
 def _splits_a_weight(linear: Site) -> bool:
     return linear.is_computed("weight") and not linear.varies("weight")
+
+
+def _is_depthwise(layer: Site) -> bool:
+    return bool(layer["groups"] == layer.shape()[-3] > 1)
+
+
+def _multiplies_without_a_batch(einsum: Site) -> bool:
+    operands, _, result = einsum["equation"].replace(" ", "").partition("->")
+    first, second, *_ = *map(set, operands.split(",")), set[str]()
+    return bool(first & second) and not first & second & set(result) and min(len(first), len(second)) > 1
 
 
 ENTRIES = [
@@ -166,10 +176,10 @@ ENTRIES = [
     Entry(
         "conv-transpose-groups",
         "conv_transpose2d",
-        "with groups, some channels are off by 700 steps: 36 dB",
+        "with groups, some channels are off by 700 steps at 16 bits: 25 to 36 dB",
         "pass `per_channel=False`, or use one layer for each group and `torch.cat` their results",
         when=lambda s: s["groups"] > 1 and s.config.per_channel,
-        precisions=SIXTEEN_BITS,
+        precisions=QUANTIZED,
         may=True,
     ),
     Entry(
@@ -192,7 +202,7 @@ ENTRIES = [
     ),
     Entry(
         "conv1d-padding-word",
-        "conv1d",
+        "conv1d conv3d",
         "with padding='same' or 'valid' it stays in float",
         "give the padding as a number: `padding=1` for a kernel of 3",
         when=lambda s: s.overload == "padding",
@@ -211,9 +221,9 @@ ENTRIES = [
     Entry(
         "group-norm-3d-input",
         "group_norm",
-        "a batch of 3-D inputs is normalized wrongly: 12 to 17 dB",
+        "a batch of 2-D or 3-D inputs is normalized wrongly: 12 to 17 dB",
         "write `norm(x.unsqueeze(-1)).squeeze(-1)`",
-        when=lambda s: len(s.shape()) == 3 and s.shape()[0] > 1,
+        when=lambda s: len(s.shape()) < 4 and s.shape()[0] > 1,
     ),
     Entry(
         "hadamard-8-bits",
@@ -253,9 +263,9 @@ ENTRIES = [
     Entry(
         "linear-computed-weight",
         "linear",
-        "a weight that is an input or a slice, as in cross-attention, makes a pass raise KeyError: 'scale'",
+        "a weight or bias that is an input or a slice, as in cross-attention, makes a pass raise KeyError: 'scale'",
         "write `x @ weight.transpose(0, 1) + bias`, or give each slice an `nn.Linear` of its own",
-        when=lambda s: s.config.per_channel and (s.varies("weight") or _splits_a_weight(s)),
+        when=lambda s: s.config.per_channel and (s.varies("weight") or s.varies("bias") or _splits_a_weight(s)),
         precisions=QUANTIZED,
         errors=(LoweringError,),
     ),
@@ -308,5 +318,68 @@ ENTRIES = [
         precisions=FP16,
         htp=">=v73",
         may=True,
+    ),
+    Entry(
+        "attention-without-heads",
+        "scaled_dot_product_attention",
+        "with three dims, queries and keys of different lengths make a pass raise",
+        "add a dim for the heads: `F.scaled_dot_product_attention(q[:, None], k[:, None], v[:, None])[:, 0]`",
+        when=lambda s: len(s.shape()) == 3 and s.shape()[1] != s.shape("key")[1],
+        errors=(LoweringError, QuantizeError),
+        cause="the pass takes the lengths for the numbers of heads",
+    ),
+    Entry(
+        "conv-transpose-depthwise",
+        "conv_transpose2d",
+        f"depthwise, with a stride or with more outputs than inputs, {_CANNOT_BUILD}",
+        "use `groups=1`, with zeros in the weight between the channels",
+        when=lambda s: _is_depthwise(s) and (max(s.each("stride")) > 1 or s.shape("weight")[1] > 1),
+        precisions=QUANTIZED,
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "conv-transpose-output-padding",
+        "conv_transpose2d",
+        "depthwise and with output_padding, the result is noise: -2 dB",
+        "use an even kernel that needs no `output_padding`, or `groups=1`",
+        when=lambda s: _is_depthwise(s) and any(s.each("output_padding")),
+        precisions=FP16,
+    ),
+    Entry(
+        "einsum-without-a-batch",
+        "einsum",
+        "a product with no batch dim, such as 'ij,jk->ik', is noise: about 0 dB",
+        "write `a @ b`",
+        when=_multiplies_without_a_batch,
+        precisions=FP16,
+        may=True,
+    ),
+    Entry(
+        "instance-norm-eps",
+        "instance_norm",
+        "eps is ignored: 26 dB for an eps of 0.1, and worse for a faint channel",
+        "write `F.group_norm(x, x.shape[1], weight, bias, eps)`",
+        when=lambda s: s["use_input_stats"] and s["eps"] > 0.003 * s.value().flatten(2).var(-1).min(),
+        cause="builders/op_instance_norm.py does not pass it on",
+        may=True,
+    ),
+    Entry(
+        "linear-rank-5",
+        "linear",
+        "on an input with five dims it gives noise, or HTP cannot build it",
+        "write `x @ linear.weight.T + linear.bias`",
+        when=lambda s: len(s.shape()) == 5,
+        precisions=QUANTIZED,
+        errors=(OutputMismatch, LoweringError),
+    ),
+    Entry(
+        "conv-transpose3d-output-padding",
+        "conv_transpose3d",
+        "with output_padding the compiler crashes, or HTP cannot build it",
+        "use an even kernel that needs no `output_padding`",
+        when=lambda s: any(s.each("output_padding")),
+        errors=(LoweringError,),
+        may=True,
+        no_rewrite="no form of it in 2-D ops has been worked out",
     ),
 ]

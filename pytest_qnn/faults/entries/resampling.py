@@ -16,8 +16,11 @@ def _uneven(larger: tuple[int, ...], smaller: tuple[int, ...]) -> bool:
 
 
 def _rounds_up(pool: Site) -> bool:
-    sizes = zip(pool.shape()[-2:], pool.each("kernel_size"), pool.each("stride"), pool.each("padding"), strict=True)
-    return tuple((size + 2 * pad - kernel) // stride + 1 for size, kernel, stride, pad in sizes) != pool.shape_out[-2:]
+    dims = len(pool.each("stride"))
+    sizes = zip(pool.shape()[-dims:], pool.each("kernel_size"), pool.each("stride"), pool.each("padding"), strict=True)
+    return (
+        tuple((size + 2 * pad - kernel) // stride + 1 for size, kernel, stride, pad in sizes) != pool.shape_out[-dims:]
+    )
 
 
 def _fractional(resize: Site) -> bool:
@@ -30,6 +33,12 @@ def _pads_outside(pad: Site) -> bool:
     return pad["mode"] in (None, "constant") and bool(value) and not pad.value().min() <= value <= pad.value().max()
 
 
+def _pads_right_and_below(pad: Site) -> bool:
+    left, right, _, below = pad["pad"][:4] if len(pad["pad"]) > 2 else (0, 0, 0, 0)
+    constant = pad["mode"] in (None, "constant")
+    return bool(constant and len(pad.shape()) < 5 and not left and right > 0 and below > 0)
+
+
 ENTRIES = [
     Entry(
         "adaptive-max-pool-uneven",
@@ -40,7 +49,7 @@ ENTRIES = [
     ),
     Entry(
         "avg-pool-ceil-mode",
-        "avg_pool2d",
+        "avg_pool1d avg_pool2d",
         "with ceil_mode, the last row and column are wrong, and vary from run to run",
         "use `ceil_mode=False`, after `F.pad(x, (0, 1, 0, 1))` if you need the size; that averages in the zeros",
         when=_rounds_up,
@@ -64,14 +73,14 @@ ENTRIES = [
     ),
     Entry(
         "bilinear-fractional-scale",
-        "upsample_bilinear2d",
+        "upsample_bilinear2d upsample_bicubic2d",
         "a scale_factor that gives no whole size, such as 1.7, samples at other positions than PyTorch: 7 dB",
         "pass `size=` or `recompute_scale_factor=True`, in training too",
         when=_fractional,
     ),
     Entry(
         "max-pool3d-fp16",
-        "max_pool3d",
+        "max_pool3d adaptive_max_pool3d",
         "a batch dimension of 1 is dropped from the result, and with a batch of 2 the process dies",
         "pool in 2-D, and then over depth: `F.max_pool2d(x.flatten(1, 2), k, k)`, a view, and `.amax(3)`",
         precisions=FP16,
@@ -143,5 +152,84 @@ ENTRIES = [
         precisions=QUANTIZED,
         errors=(QuantizeError,),
         may=True,
+    ),
+    Entry(
+        "avg-pool-padding-without-overlap",
+        "avg_pool1d avg_pool2d",
+        "with padding, and a stride as large as the kernel, the result is noise: about 0 dB",
+        "pool with a stride of 1, and slice: `F.avg_pool2d(x, 3, 1, 1)[..., ::3, ::3]`",
+        when=lambda s: any(s.each("padding")) and s["count_include_pad"] and s.each("stride") == s.each("kernel_size"),
+        precisions=QUANTIZED,
+    ),
+    Entry(
+        "avg-pool3d-divisor",
+        "avg_pool3d",
+        "divisor_override is ignored",
+        "scale the average yourself: `F.avg_pool3d(x, 2, 2) * (8 / divisor)`",
+        when=lambda s: s["divisor_override"],
+    ),
+    Entry(
+        "interpolate-linear",
+        "upsample_linear1d",
+        "mode='linear' stays in float, and at fp16 it is wrong: 5 dB",
+        "write `F.interpolate(x[:, :, None], (1, size), mode='bilinear')[:, :, 0]`",
+        errors=(OutputMismatch, QuantizeError),
+    ),
+    Entry(
+        "max-pool-padding-even-kernel",
+        "max_pool2d",
+        "with padding, an even kernel and a stride of 2, negative maxima at the border are wrong: 13 dB",
+        "pool with a stride of 1, and slice: `F.max_pool2d(x, 2, 1, 1)[..., ::2, ::2]`",
+        when=lambda s: (
+            any(s.each("padding"))
+            and 2 in s.each("stride")
+            and not s.each("kernel_size")[0] % 2
+            and s.value().min() < 0
+        ),
+        precisions=FP16,
+        may=True,
+    ),
+    Entry(
+        "one-dim-stays-float",
+        "max_pool1d upsample_nearest1d",
+        "the 1-D op stays in float",
+        "use the 2-D op on `x[:, :, None]`",
+        precisions=QUANTIZED,
+        errors=(QuantizeError,),
+        cause="the quantizer has no rule for it; between two quantized ops it goes unnoticed",
+        may=True,
+    ),
+    Entry(
+        "pad-replicate",
+        "pad",
+        "mode='replicate' in two or three dims, also as a convolution's padding_mode, makes a builder raise",
+        "repeat the edges yourself, for each dim: `torch.cat([x[..., :1], x, x[..., -1:]], -1)`",
+        when=lambda s: s["mode"] == "replicate" and len(s["pad"]) > 2,
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "pad-right-and-below",
+        "pad constant_pad_nd",
+        "padded right and below but not left, as by (0, 1, 0, 1), the right border is left unwritten",
+        "add the right border with `torch.cat([x, x[..., :1] * 0], -1)`, after the other pads",
+        when=_pads_right_and_below,
+        may=True,
+    ),
+    Entry(
+        "pad-without-a-value",
+        "constant_pad_nd",
+        "with the default value, the builder raises IndexError; and the quantizer leaves this op in float",
+        "write `F.pad(x, pad)`",
+        when=lambda s: len(s.node.args) < 3,
+        errors=(LoweringError, QuantizeError),
+    ),
+    Entry(
+        "stft-real-output",
+        "stft",
+        "with return_complex=False the result is noise: -3 dB",
+        "write `torch.view_as_real(torch.stft(x, n_fft, return_complex=True))`",
+        when=lambda s: s["return_complex"] is False,
+        precisions=FP16,
+        no_rewrite="PyTorch has deprecated that form",
     ),
 ]

@@ -106,3 +106,25 @@ def both_branches(site: Site) -> Replacement:
         return [torch.where(condition, *pair) for pair in zip(one(*operands), other(*operands), strict=True)]
 
     return choose
+
+
+@rewrites("asinh-negative")
+def by_symmetry(site: Site) -> Replacement:
+    return lambda input: torch.where(input < 0, -(positive := input.abs().asinh()), positive)
+
+
+@rewrites("keepdim-without-dim")
+def flattened(site: Site) -> Replacement:
+    dim = [0] if site.name == "linalg_vector_norm" else 0
+    return lambda input, **rest: again(site, dim=dim)(input=input.flatten(), **rest).view(site.shape_out)
+
+
+@rewrites("max-of-a-vector")
+def keeping_the_dim(site: Site) -> Replacement:
+    apart = values_and_indices_apart(site)
+    return lambda input, **_: tuple(each.view(()) for each in apart(input, 0, True))
+
+
+@rewrites("rsub-alpha")
+def subtracted(site: Site) -> Replacement:
+    return lambda input, other, alpha: other - input * alpha

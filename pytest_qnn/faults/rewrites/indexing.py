@@ -93,3 +93,50 @@ def spliced(x: Tensor, source: Tensor, dim: int, start: int | None, end: int | N
     start, end, _ = slice(start, end).indices(size := x.shape[dim])
     parts = [x.narrow(dim, 0, start)] if start else []
     return torch.cat([*parts, source, *([x.narrow(dim, end, size - end)] if end < size else [])], dim)
+
+
+@rewrites("pixel-unshuffle-rank-5")
+def with_one_batch_dim(site: Site) -> Replacement:
+    return lambda input, **rest: again(site)(input=input.flatten(0, 1), **rest).reshape(site.shape_out)
+
+
+@rewrites("roll-negative-dim")
+def from_the_front(site: Site) -> Replacement:
+    return again(site, dims=[dim % len(site.shape()) for dim in site["dims"]])
+
+
+@rewrites("where-rank-5")
+def with_the_batch_merged(site: Site) -> Replacement:
+    def merged(x: Any) -> Any:
+        if not (isinstance(x, Tensor) and x.dim()):
+            return x
+        x = x.reshape(*[1] * (5 - x.dim()), *x.shape)
+        repeats = [whole // own for whole, own in zip(site.shape_out[:2], x.shape, strict=False)]
+        return x.flatten(2, 3).repeat(*repeats, 1, 1).reshape(-1, *x.shape[2:]) if max(repeats) > 1 else x.flatten(0, 1)
+
+    if site.name == "masked_fill":
+        return lambda input, mask, value: merged(input).masked_fill(merged(mask), value).reshape(site.shape_out)
+    return lambda **given: torch.where(*map(merged, given.values())).reshape(site.shape_out)
+
+
+@rewrites("narrow-negative-dim")
+def with_the_dim_from_the_front(site: Site) -> Replacement:
+    return again(site, dim=site["dim"] % len(site.shape()))
+
+
+@rewrites("mask-beside-convolution")
+def with_a_mask_of_full_rank(site: Site) -> Replacement:
+    rank = len(site.shape_out)
+
+    def lifted(x: Any) -> Any:
+        return x.reshape(*[1] * (rank - x.dim()), *x.shape) if isinstance(x, Tensor) and x.dim() else x
+
+    if site.name == "triu":
+        kept = lifted(torch.ones(site.shape()[-2:]).triu(site["diagonal"]).bool())
+        return lambda input, **_: torch.where(kept, input, 0.0)
+    return lambda **given: site.node.target(*map(lifted, given.values()))  # type: ignore[operator]
+
+
+@rewrites("tile-function")
+def repeat(site: Site) -> Replacement:
+    return lambda input, dims: input.repeat(*[1] * (input.dim() - len(dims)), *dims)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import re
 from typing import Any
 
 import torch
@@ -116,7 +117,7 @@ def padded_first(site: Site) -> Replacement:
     return lambda input, padding, **rest: convolve(F.pad(input, pad), **rest)
 
 
-@rewrites("conv-transpose-groups")
+@rewrites("conv-transpose-groups", "conv-transpose-depthwise", "conv-transpose-output-padding")
 def without_groups(site: Site) -> Replacement:
     groups = constant(site, "weight").chunk(site["groups"])
     count, width = len(groups), groups[0].shape[1]
@@ -143,7 +144,7 @@ def depth_as_channels(site: Site) -> Replacement:
 
 @rewrites("group-norm-3d-input")
 def in_four_dims(site: Site) -> Replacement:
-    return lambda input, **rest: again(site)(input=input.unsqueeze(-1), **rest).squeeze(-1)
+    return lambda input, **rest: again(site)(input=input.reshape(*input.shape[:2], -1, 1), **rest).view(input.shape)
 
 
 @rewrites("hadamard-8-bits")
@@ -212,3 +213,45 @@ def by_exponentials(site: Site) -> Replacement:
 @rewrites("tanh-after-linear")
 def kept_apart(site: Site) -> Replacement:
     return lambda input: -(-input).tanh()
+
+
+@rewrites("attention-without-heads")
+def with_one_head(site: Site) -> Replacement:
+    def attend(**given: Any) -> Any:
+        lifted = {name: x.unsqueeze(1) for name, x in given.items() if isinstance(x, Tensor) and x.dim() == 3}
+        return again(site)(**given | lifted).squeeze(1)
+
+    return attend
+
+
+@rewrites("einsum-without-a-batch")
+def as_a_matmul(site: Site) -> Replacement:
+    if not (found := re.fullmatch(r"(\w\w),(\w\w)->(\w)(\w)", site["equation"].replace(" ", ""))):
+        raise Unsupported("it is no product of two matrices")
+    first, second, row, column = found.groups()
+
+    def multiply(tensors: list[Tensor], **_: Any) -> Tensor:
+        (left, a), (right, b) = sorted(zip((first, second), tensors, strict=True), key=lambda each: row not in each[0])
+        return (a if left[0] == row else a.transpose(0, 1)) @ (b if right[1] == column else b.transpose(0, 1))
+
+    return multiply
+
+
+@rewrites("instance-norm-eps")
+def one_group_for_each_channel(site: Site) -> Replacement:
+    batch, channels, *_ = site.shape()
+    return lambda input, weight, bias, eps, **_: F.group_norm(
+        input.reshape(batch, channels, -1, input.shape[-1]), channels, weight, bias, eps
+    ).reshape(site.shape_out)
+
+
+@rewrites("linear-rank-5")
+def on_a_matrix(site: Site) -> Replacement:
+    """Without an op between, HTP would merge the linear with the reshape after it."""
+    weight, bias = (None if x is None else -x for x in (constant(site, "weight"), constant(site, "bias")))
+    return lambda input, **_: (-F.linear(input.flatten(0, -2), weight, bias)).view(site.shape_out)
+
+
+@rewrites("weight-computed")
+def with_the_weight_stored(site: Site) -> Replacement:
+    return again(site, weight=constant(site, "weight"))

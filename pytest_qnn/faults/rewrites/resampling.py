@@ -31,14 +31,14 @@ def window_by_window(site: Site) -> Replacement:
     return lambda input, **_: (pool(pool(input, -1), -2), None)
 
 
-@rewrites("avg-pool-ceil-mode", "avg-pool3d-padding")
+@rewrites("avg-pool-ceil-mode", "avg-pool3d-divisor", "avg-pool3d-padding")
 def padded_first(site: Site) -> Replacement:
     kernel, stride, padding = map(site.each, ("kernel_size", "stride", "padding"))
     sizes = zip(site.shape()[-len(kernel) :], site.shape_out[-len(kernel) :], kernel, stride, padding, strict=True)
     pad = [side for old, new, k, s, p in reversed([*sizes]) for side in (p, max(0, (new - 1) * s + k - old - p))]
 
     def pool(x: Tensor) -> Any:
-        return getattr(F, site.name)(F.pad(x, pad), kernel, stride)
+        return getattr(F, site.name)(F.pad(x, pad) if any(pad) else x, kernel, stride)
 
     # PyTorch divides a window at the edge by another count than the whole kernel's.
     ones = torch.ones(1, 1, *site.shape()[-len(kernel) :])
@@ -59,6 +59,8 @@ def by_two_matrices(site: Site) -> Replacement:
 
 @rewrites("max-pool3d-fp16")
 def planes_and_then_depth(site: Site) -> Replacement:
+    if site.name != "max_pool3d":
+        raise Unsupported("it is adaptive")
     (kernel, *kernels), (stride, *strides), (pad, *pads) = map(site.each, ("kernel_size", "stride", "padding"))
     if site["ceil_mode"] or max(site.each("dilation")) > 1 or len(site.shape()) != 5:
         raise Unsupported("it has ceil_mode, a dilation or no batch")
@@ -111,3 +113,63 @@ def with_a_stride(site: Site) -> Replacement:
 def interpolate(site: Site) -> Replacement:
     mode = {"mode": "bilinear", "align_corners": site["align_corners"]} if "bilinear" in site.name else {}
     return lambda input, output_size, **_: F.interpolate(input, output_size, **mode)
+
+
+@rewrites("interpolate-linear")
+def by_a_matrix(site: Site) -> Replacement:
+    matrix = _on(site, torch.eye(site.shape()[-1])[:, None])[:, 0].t().contiguous()
+    return lambda input, **_: F.linear(input, matrix)
+
+
+@rewrites("avg-pool-padding-without-overlap", "max-pool-padding-even-kernel")
+def without_a_stride(site: Site) -> Replacement:
+    picks = [slice(None, None, stride) for stride in site.each("stride")]
+    return lambda input, **_: _on(site, input, stride=[1] * len(picks))[..., *picks]
+
+
+@rewrites("pad-right-and-below")
+def with_the_right_border_joined(site: Site) -> Replacement:
+    def pad(input: Tensor, pad: list[int], **_: Any) -> Tensor:
+        x = _on(site, input, pad=[0, 0, *pad[2:]])
+        return torch.cat([x, *[x[..., :1] * 0 + (site["value"] or 0)] * pad[1]], x.dim() - 1)
+
+    return pad
+
+
+@rewrites("one-dim-stays-float")
+def in_two_dims(site: Site) -> Replacement:
+    if site.name == "upsample_nearest1d":
+        sources = _on(site, torch.arange(float(site.shape()[-1]))[None, None]).long()[0, 0]
+        return lambda input, **_: input.index_select(2, sources)
+    kernel, stride, padding, dilation = (site.each(n)[0] for n in ("kernel_size", "stride", "padding", "dilation"))
+    return lambda input, ceil_mode, **_: F.max_pool2d(
+        input.reshape(-1, input.shape[-2], 1, input.shape[-1]),
+        (1, kernel),
+        (1, stride),
+        (0, padding),
+        (1, dilation),
+        ceil_mode,
+    ).reshape(site.shape_out)
+
+
+@rewrites("pad-replicate")
+def with_the_edges_repeated(site: Site) -> Replacement:
+    def pad(input: Tensor, pad: list[int], **_: Any) -> Tensor:
+        for dim, before, after in zip(reversed(range(input.dim())), pad[::2], pad[1::2], strict=False):
+            edges = [input.narrow(dim, 0, 1)] * before, [input.narrow(dim, input.shape[dim] - 1, 1)] * after
+            input = torch.cat([*edges[0], input, *edges[1]], dim) if before or after else input
+        return input
+
+    return pad
+
+
+@rewrites("pad-without-a-value")
+def as_the_function(site: Site) -> Replacement:
+    return lambda input, pad, **_: F.pad(input, pad)
+
+
+@rewrites("padding-without-a-batch")
+def with_a_batch(site: Site) -> Replacement:
+    if site.name.endswith("_with_indices"):
+        raise Unsupported("it returns indices")
+    return lambda input, **_: _on(site, input.unsqueeze(0)).squeeze(0)

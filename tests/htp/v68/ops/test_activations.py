@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_qnn.cases import among, cases, fault, given, randn, ranks, refusal
+from pytest_qnn.cases import among, cases, fault, given, randn, ranks, refusal, uniform
 from tests.htp.shared import IMAGE, QUANTIZED, X
 
 WIDE = randn(2, 3, 4, 5, scale=3)
@@ -63,7 +63,8 @@ def test_prelu(case):
     case.verify(nn.PReLU)
 
 
-@cases(main=X, **ranks(randn, 1, 2, 3, 5))
+@cases(main=X, always_zero=given(uniform(-3, -0.1, 4, 8)), **ranks(randn, 1, 2, 3, 5))
+@fault("always_zero", "relu-always-zero")
 def test_relu(case):
     case.verify(torch.relu)
 
@@ -74,7 +75,8 @@ def test_relu6(case):
     case.verify(F.relu6)
 
 
-@cases(main=WIDE, saturated=randn(4, 16, scale=10), **ranks(randn, 5))
+@cases(main=WIDE, saturated=randn(4, 16, scale=10), tail=given(uniform(-10, -6, 4, 16)).at("fp16"), **ranks(randn, 5))
+@fault("tail", "sigmoid-tail")
 def test_sigmoid(case):
     case.verify(torch.sigmoid)
 
@@ -91,7 +93,9 @@ def test_silu(case):
     long_rows=given(randn(4, 1000, scale=0.3), -1),
     rank1=given(randn(9), 0),
     rank5=given(randn(2, 1, 3, 5, 3), -2),
+    rank0=given(randn(), 0).at("fp16"),
 )
+@fault("rank0", "dim-of-a-scalar")
 @fault("long_rows", "softmax-long-rows")
 @refusal("dim0 rank5", "Softmax only supports channel axis")
 def test_softmax(case):

@@ -106,7 +106,8 @@ def test_remainder(case):
     case.verify(torch.remainder)
 
 
-@cases(main=given(X, 1.0))
+@cases(main=given(X, 1.0), alpha=given(X, X, alpha=2))
+@fault("alpha", "rsub-alpha")
 def test_rsub(case):
     case.verify(torch.rsub)
 

@@ -1,5 +1,6 @@
 """Convolutions."""
 
+import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import (
@@ -18,6 +19,17 @@ class FaintChannel(nn.Conv2d):
         super().__init__(**arguments)
         self.weight.data[2] *= 1e-3
         self.bias.data[2] = 1.0
+
+
+class Narrowed(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).narrow(-1, 1, 4)
+
+
+class WeightNorm(nn.Conv2d):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        nn.utils.parametrizations.weight_norm(self)
 
 
 def but(case, *inputs, **changes):
@@ -57,8 +69,16 @@ def test_conv1d(case):
     stride=but(CONV2D, kernel_size=(2, 3), stride=(2, 3), padding=(0, 1)),
     wide_dilation=but(CONV2D, randn(1, 2048, 2, 2), in_channels=2048, dilation=24, padding=24).at("fp16"),
     without_bias=but(CONV2D, kernel_size=1, bias=False).at("fp16a8w"),
+    replicate_padding=but(CONV2D, padding=1, padding_mode="replicate"),
+    weight_as_input=given(IMAGE, randn(6, 4, 3, 3)).of(F.conv2d).at("fp16"),
+    narrowed=but(CONV2D).of(Narrowed),
+    weight_norm=but(CONV2D).of(WeightNorm),
     **weights(CONV2D),
 )
+@fault("narrowed", "narrow-negative-dim")
+@fault("weight_norm", "weight-computed")
+@fault("replicate_padding", "pad-replicate")
+@fault("weight_as_input", "weight-as-input")
 @fault("per_channel", "conv-fp16a8w")
 @fault("faint_channel", "bias-beyond-int32")
 @fault("padding_same_even", "conv-same-padding-even-kernel")
@@ -69,7 +89,13 @@ def test_conv2d(case):
     case.verify(nn.Conv2d)
 
 
-@cases(main=CONV3D, stride=but(CONV3D, stride=(1, 2, 2), padding=1), **weights(CONV3D))
+@cases(
+    main=CONV3D,
+    stride=but(CONV3D, stride=(1, 2, 2), padding=1),
+    padding_valid=but(CONV3D, padding="valid"),
+    **weights(CONV3D),
+)
+@fault("padding_valid", "conv1d-padding-word")
 @fault("per_channel", "conv-fp16a8w")
 @fault("per_channel per_tensor", "conv3d-few-bits", precision=("8a4w", "16a4w"), match="could not build")
 @fault("per_channel", "conv3d-few-bits", precision="16a2w", match="could not build")
@@ -93,16 +119,25 @@ def test_conv_transpose1d(case):
     dilation=but(CONV2D, dilation=2),
     groups=but(CONV2D, groups=2),
     stride=but(CONV2D, stride=2, padding=1, output_padding=1),
+    depthwise=but(CONV2D, out_channels=4, groups=4, stride=2, padding=1, output_padding=1),
     **weights(CONV2D),
 )
+@fault("depthwise", "conv-transpose-depthwise")
+@fault("depthwise", "conv-transpose-output-padding")
 @fault("per_channel", "conv-fp16a8w")
-@fault("groups", "conv-transpose-groups")
+@fault("groups", "conv-transpose-groups", precision="16a8w")
 @needs_per_channel
 def test_conv_transpose2d(case):
     case.verify(nn.ConvTranspose2d)
 
 
-@cases(main=CONV3D, stride=but(CONV3D, stride=2, padding=1), **weights(CONV3D))
+@cases(
+    main=CONV3D,
+    stride=but(CONV3D, stride=2, padding=1),
+    output_padding=but(CONV3D, kernel_size=2, stride=2, output_padding=1),
+    **weights(CONV3D),
+)
+@fault("output_padding", "conv-transpose3d-output-padding")
 @fault("per_channel", "conv-fp16a8w")
 @fault("per_channel per_tensor", "conv-transpose3d-few-bits", precision=("8a4w", "16a4w"), match="could not build")
 @fault("per_channel", "conv-transpose3d-few-bits", precision="16a2w", match="could not build")

@@ -62,7 +62,8 @@ def test_full(case):
     case.verify(lambda x: x + torch.full((4, 5), 0.5))
 
 
-@cases(main=X)
+@cases(main=X, alone=given(X, 3.0).of(torch.full_like).at("fp16"))
+@fault("alone", "input-only-for-its-shape")
 def test_full_like(case):
     case.verify(lambda x: x * torch.full_like(x, -1.5))
 

@@ -28,7 +28,9 @@ def test_embedding(case):
     main=given(randn(3, 6), 1, indices(6, 3, 4)),
     dim0=given(X, 0, indices(2, 2, 3, 4, 5)),
     negative_dim=given(randn(2, 3, 6), -1, indices(6, 2, 3, 2)),
+    rank5=given(randn(1, 2, 4, 6, 6), 1, indices(2, 1, 2, 4, 6, 6)),
 )
+@fault("rank5", "gather-rank-5")
 def test_gather(case):
     case.verify(torch.gather)
 

@@ -1,6 +1,7 @@
 """Comparisons, and ops on booleans and bits."""
 
 import torch
+import torch.nn.functional as F
 
 from pytest_qnn.cases import among, bools, cases, fault, given, integers, randn, refusal, uniform
 from tests.htp.shared import NO_SUCH_TYPES, X
@@ -15,7 +16,9 @@ MASK = bools(4, 10)
     main=given(among([True, False, False, False], 8, 3), 1),
     keepdim=given(among([True, False, False, False], 3, 8), 0, keepdim=True),
     negative_dim=given(among([True, False, False, False], 8, 3), -1),
+    whole=given(among([True, False, False, False], 8, 3)),
 )
+@fault("whole", "any-to-a-scalar")
 def test_any(case):
     case.verify(torch.any)
 
@@ -118,6 +121,12 @@ def test_ne(case):
     different_ranges=given(MASK, uniform(0, 1, 4, 10), randn(4, 10, scale=8)),
     int32=given(MASK, INTS, INTS),
     scalar=given(MASK, randn(4, 10), 0.25),
+    rank5=given(bools(1, 4, 1, 1, 1), randn(2, 4, 4, 4, 4), 0.0),
+    after_pool=given(bools(8, 8), randn(1, 4, 8, 8)).of(
+        lambda mask, x: torch.where(mask, F.avg_pool2d(x, 3, 1, 1), 0.0)
+    ),
 )
+@fault("after_pool", "mask-beside-convolution")
+@fault("rank5", "where-rank-5")
 def test_where(case):
     case.verify(torch.where)

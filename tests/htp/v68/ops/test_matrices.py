@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from pytest_qnn import LoweringError, QuantizeError
 from pytest_qnn.cases import Draw, among, cases, fault, given, randn, refusal, weights
-from tests.htp.shared import X, needs_per_channel, needs_v73
+from tests.htp.shared import QUANTIZED, X, needs_per_channel, needs_v73
 
 LINEAR = given(randn(4, 32), in_features=32, out_features=16)
 HEADS = randn(1, 2, 6, 8)
@@ -52,7 +53,12 @@ def test_bmm(case):
     case.verify(torch.bmm)
 
 
-@cases(main=given("bij,bjk->bik", randn(2, 4, 8), randn(2, 8, 5)), outer=given("i,j->ij", randn(5), randn(7)))
+@cases(
+    main=given("bij,bjk->bik", randn(2, 4, 8), randn(2, 8, 5)),
+    outer=given("i,j->ij", randn(5), randn(7)),
+    matrices=given("ij,kj->ik", randn(2, 3), randn(4, 3)).at("fp16"),
+)
+@fault("matrices", "einsum-without-a-batch")
 @needs_v73("main")
 def test_einsum(case):
     case.verify(torch.einsum)
@@ -71,8 +77,10 @@ def test_hadamard(case):
     rank4=given(X, in_features=5, out_features=3),
     shared_weight=given(randn(4, 8), in_features=8, out_features=8).of(UsedTwice),
     weight_as_input=given(randn(4, 8), randn(6, 8), randn(6)).of(F.linear),
+    rank5=given(randn(1, 2, 4, 6, 6), in_features=6, out_features=6),
     **weights(LINEAR),
 )
+@fault("rank5", "linear-rank-5")
 @fault("per_channel", "linear-2-bits-before-v73")
 @fault("shared_weight", "linear-used-twice")
 @fault("weight_as_input", "linear-computed-weight")
@@ -112,7 +120,10 @@ def test_multi_head_attention(case):
     boolean_mask=given(HEADS, HEADS, HEADS, Draw(lambda: torch.ones(6, 6).tril().bool(), False)).at("16a8w"),
     causal=given(HEADS, HEADS, HEADS, is_causal=True),
     scale=given(HEADS, HEADS, HEADS, scale=0.1),
+    without_heads=given(randn(4, 3, 8), randn(4, 6, 8), randn(4, 6, 8)).at("8a8w", "fp16"),
 )
+@fault("without_heads", "attention-without-heads", raises=QuantizeError, precision=QUANTIZED)
+@fault("without_heads", "attention-without-heads", raises=LoweringError, precision="fp16")
 @fault("boolean_mask", "attention-boolean-mask", htp=">=v73")
 @needs_v73("main additive_mask boolean_mask scale")
 @refusal("causal", "aten.le.Scalar: Skipped")

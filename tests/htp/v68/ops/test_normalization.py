@@ -1,5 +1,6 @@
 """Normalization."""
 
+import torch
 from torch import nn
 
 from pytest_qnn.cases import cases, fault, given, randn, refusal
@@ -37,7 +38,9 @@ def test_batch_norm(case):
     main=given(IMAGE, num_groups=2, num_channels=4),
     no_affine=given(IMAGE, num_groups=1, num_channels=4, affine=False),
     rank3=given(randn(2, 6, 9), num_groups=3, num_channels=6),
+    rank2=given(randn(2, 40), num_groups=2, num_channels=40),
 )
+@fault("rank2", "group-norm-3d-input")
 @fault("rank3", "group-norm-3d-input")
 def test_group_norm(case):
     case.verify(nn.GroupNorm)
@@ -47,7 +50,9 @@ def test_group_norm(case):
     main=given(IMAGE, num_features=4, affine=True),
     batch=given(randn(3, 4, 5, 7), num_features=4),
     running_stats=given(IMAGE, num_features=4, track_running_stats=True),
+    large_eps=given(IMAGE, num_features=4, eps=0.1),
 )
+@fault("large_eps", "instance-norm-eps")
 @fault("running_stats", "instance-norm-running-statistics")
 def test_instance_norm(case):
     case.verify(nn.InstanceNorm2d)
@@ -58,7 +63,9 @@ def test_instance_norm(case):
     large_eps=given(randn(2, 5, 16), normalized_shape=16, eps=0.5),
     no_affine=given(randn(5, 16), normalized_shape=16, elementwise_affine=False),
     two_dims=given(X, normalized_shape=(4, 5)),
+    statistics=given(randn(2, 16), [16], None, None, 1e-5).of(torch.native_layer_norm).at("fp16"),
 )
+@fault("statistics", "norm-returns-its-statistics")
 @fault("no_affine", "layer-norm-no-weight")
 @needs_v73("main large_eps no_affine")
 @refusal("two_dims", "Only supports normalization with last input dimension")

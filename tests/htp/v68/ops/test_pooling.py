@@ -39,7 +39,12 @@ def test_adaptive_max_pool2d(case):
     case.verify(F.adaptive_max_pool2d)
 
 
-@cases(main=given(SEQUENCE, 2), padding=given(SEQUENCE, 3, 2, 1))
+@cases(
+    main=given(SEQUENCE, 2),
+    padding=given(SEQUENCE, 3, 2, 1),
+    ceil_mode=given(randn(1, 2, 9), 7, 3, ceil_mode=True).at("fp16"),
+)
+@fault("ceil_mode", "avg-pool-ceil-mode")
 def test_avg_pool1d(case):
     case.verify(F.avg_pool1d)
 
@@ -50,14 +55,22 @@ def test_avg_pool1d(case):
     divisor=given(IMAGE, 2, divisor_override=3),
     padding=given(IMAGE, 3, 2, 1),
     padding_not_counted=given(IMAGE, 3, 1, 1, count_include_pad=False),
+    padding_without_overlap=given(IMAGE, 3, 3, 1),
 )
+@fault("padding_without_overlap", "avg-pool-padding-without-overlap")
 @fault("ceil_mode", "avg-pool-ceil-mode")
 @refusal("divisor", "Not support divisor_override")
 def test_avg_pool2d(case):
     case.verify(F.avg_pool2d)
 
 
-@cases(main=given(VOLUME, 2, 2), default_stride=given(VOLUME, 2), padding=given(VOLUME, 3, 2, 1))
+@cases(
+    main=given(VOLUME, 2, 2),
+    default_stride=given(VOLUME, 2),
+    padding=given(VOLUME, 3, 2, 1),
+    divisor=given(VOLUME, 2, 2, divisor_override=3),
+)
+@fault("divisor", "avg-pool3d-divisor")
 @fault("default_stride", "pool-without-stride", match="IndexError")
 @fault("padding", "avg-pool3d-padding")
 def test_avg_pool3d(case):
@@ -71,7 +84,13 @@ def test_avg_pool3d(case):
     dilation=given(IMAGE, 2, 1, dilation=2),
     padding_of_negatives=given(uniform(-3, -1, 1, 4, 8, 8), 3, 2, 1),
     rectangular=given(randn(2, 3, 7, 9), (2, 3), (1, 2)),
+    even_kernel=given(IMAGE, 2, 2, 1),
+    no_batch=given(randn(4, 8, 8), 3, 2, 1),
+    one_dim=given(SEQUENCE, 2, 2).of(F.max_pool1d),
 )
+@fault("even_kernel", "max-pool-padding-even-kernel")
+@fault("no_batch", "padding-without-a-batch")
+@fault("one_dim", "one-dim-stays-float")
 @fault("default_stride", "pool-without-stride", match="IndexError")
 @refusal("dilation", "Not support dilation")
 def test_max_pool2d(case):

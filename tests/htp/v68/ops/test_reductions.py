@@ -3,8 +3,9 @@
 import torch
 import torch.nn.functional as F
 
+from pytest_qnn import OutputMismatch, QuantizeError
 from pytest_qnn.cases import cases, distinct, fault, given, integers, randn, refusal
-from tests.htp.shared import X, aten
+from tests.htp.shared import QUANTIZED, X, aten
 
 RANKED = distinct(2, 4, 6)
 
@@ -23,7 +24,14 @@ def test_amin(case):
     case.verify(torch.amin)
 
 
-@cases(main=given(RANKED, 1), flattened=RANKED, keepdim=given(RANKED, -1, keepdim=True))
+@cases(
+    main=given(RANKED, 1),
+    flattened=RANKED,
+    keepdim=given(RANKED, -1, keepdim=True),
+    flattened_keepdim=given(RANKED, keepdim=True),
+)
+@fault("flattened_keepdim", "keepdim-without-dim", raises=QuantizeError, precision=QUANTIZED)
+@fault("flattened_keepdim", "keepdim-without-dim", raises=OutputMismatch, precision="fp16")
 def test_argmax(case):
     case.verify(torch.argmax)
 
@@ -36,7 +44,9 @@ def test_argmin(case):
 @cases(
     main=given(randn(2, 5, 8), randn(2, 6, 8)),
     internal=given(randn(5, 8), randn(6, 8), 2.0, None).of(aten._cdist_forward.default),
+    l1=given(randn(5, 8), randn(6, 8), 1.0).at("fp16"),
 )
+@fault("l1", "norm-of-another-order")
 def test_cdist(case):
     case.verify(torch.cdist)
 
@@ -52,7 +62,13 @@ def test_linalg_vector_norm(case):
     case.verify(torch.linalg.vector_norm)
 
 
-@cases(main=given(RANKED, 1), keepdim=given(RANKED, -1, keepdim=True), one_row=given(distinct(1, 24), 1))
+@cases(
+    main=given(RANKED, 1),
+    keepdim=given(RANKED, -1, keepdim=True),
+    one_row=given(distinct(1, 24), 1),
+    vector=given(distinct(24), 0),
+)
+@fault("vector", "max-of-a-vector")
 @fault("main keepdim", "max-dim-of-two")
 def test_max(case):
     case.verify(torch.max)

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from pytest_qnn import LoweringError
+from pytest_qnn import LoweringError, OutputMismatch, QuantizeError
 from pytest_qnn.cases import bools, cases, distinct, fault, given, indices, integers, randn, refusal, uniform
 from tests.htp.common import CatConstant
 from tests.htp.shared import IMAGE, QUANTIZED, X
@@ -118,13 +118,20 @@ def test_pixel_shuffle(case):
     main=given(randn(1, 2, 4, 6), 2),
     spelled_out=given(randn(1, 2, 6, 6), 3, 3).of(unshuffle_by_hand),
     spelled_out_oblong=given(randn(1, 2, 4, 6), 2, 3).of(unshuffle_by_hand),
+    rank5=given(randn(2, 4, 4, 4, 4), 2),
 )
+@fault("rank5", "pixel-unshuffle-rank-5")
 @fault("spelled_out_oblong", "pixel-unshuffle-by-hand")
 def test_pixel_unshuffle(case):
     case.verify(F.pixel_unshuffle)
 
 
-@cases(main=given(randn(2, 3, 4), (1, 2, 3)), new_dims=given(randn(3, 4), (2, 1, 2)))
+@cases(
+    main=given(randn(2, 3, 4), (1, 2, 3)),
+    new_dims=given(randn(3, 4), (2, 1, 2)),
+    tile=given(randn(3, 4), [2]).of(torch.tile),
+)
+@fault("tile", "tile-function")
 @fault("new_dims", "repeat-new-dims")
 def test_repeat(case):
     case.verify(torch.Tensor.repeat)
@@ -142,7 +149,14 @@ def test_reshape(case):
     case.verify(torch.reshape)
 
 
-@cases(main=given(X, 1, 2), flattened=given(randn(4, 5), 3), two_dims=given(X, (-2, 1), (3, 1)))
+@cases(
+    main=given(X, 1, 2),
+    flattened=given(randn(4, 5), 3),
+    two_dims=given(X, (-2, 1), (3, 1)),
+    negative_dim=given(randn(2, 4, 6), 1, -2),
+)
+@fault("negative_dim", "roll-negative-dim", raises=QuantizeError, precision=QUANTIZED)
+@fault("negative_dim", "roll-negative-dim", raises=OutputMismatch, precision="fp16")
 def test_roll(case):
     case.verify(torch.roll)
 

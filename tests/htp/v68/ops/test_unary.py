@@ -5,7 +5,18 @@ import torch
 from pytest_qnn import (
     Sqnr,
 )
-from pytest_qnn.cases import among, cases, fault, given, integers, randn, ranks, refusal, tensor, uniform
+from pytest_qnn.cases import (
+    among,
+    cases,
+    fault,
+    given,
+    integers,
+    randn,
+    ranks,
+    refusal,
+    tensor,
+    uniform,
+)
 from tests.htp.shared import NO_SUCH_TYPES, X
 
 POSITIVE = uniform(0.25, 4, 2, 3, 4, 5)
@@ -37,7 +48,8 @@ def test_asin(case):
     case.verify(torch.asin)
 
 
-@cases(main=uniform(-2, 2, 2, 3, 4, 5))
+@cases(main=uniform(-2, 2, 2, 3, 4, 5), negative=given(uniform(-10, -1, 4, 16)).at("fp16"))
+@fault("negative", "asinh-negative")
 @fault("main", "log-of-small-values")
 def test_asinh(case):
     case.verify(torch.asinh)
@@ -186,7 +198,9 @@ def test_square(case):
     second_period=given(uniform(2.2, 4, 4, 16)).checked(
         "fp16", Sqnr(46, reason="49 dB: fp16 has steps of 0.002 here, and the slope is up to 3")
     ),
+    near_a_pole=given(tensor([-7.8984375, -4.59375, 0.5, 4.59375, 7.8984375])).at("fp16"),
 )
+@fault("near_a_pole", "tan-near-a-pole")
 def test_tan(case):
     case.verify(torch.tan)
 

@@ -1,0 +1,80 @@
+"""Forms of an op that PyTorch takes, and on which the backend raises where it should decline them."""
+
+from __future__ import annotations
+
+from pytest_qnn.errors import ExecutionError, LoweringError, OutputMismatch, QuantizeError
+from pytest_qnn.faults.entry import FP16, Entry
+
+_CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+_NORMS = "batch_norm group_norm instance_norm layer_norm rms_norm"
+
+ENTRIES = [
+    Entry(
+        "dim-of-a-scalar",
+        "amax amin any argmax argmin gather index_select linalg_vector_norm log_softmax max mean min softmax sort sum",
+        "on a tensor without dims, a builder or a pass raises",
+        "give the tensor a dim first: `x.view(1)`",
+        when=lambda s: not s.shape() and s.varies(),
+        errors=(LoweringError,),
+        may=True,
+        no_rewrite="no model has been seen to need it",
+    ),
+    Entry(
+        "input-only-for-its-shape",
+        "full_like",
+        "if nothing else uses the input, the compiled graph lacks it, and lowering raises",
+        "drop the input, and write the shape out: `torch.full((4, 5), value)`",
+        when=lambda s: s.before[0].is_input and len(s.before[0].after) == 1,
+        errors=(LoweringError,),
+        no_rewrite="it takes other inputs, which are the caller's to change",
+    ),
+    Entry(
+        "norm-returns-its-statistics",
+        "native_group_norm native_layer_norm",
+        "if the mean or the deviation is used as well, lowering raises or crashes",
+        "call `F.group_norm` or `F.layer_norm`, and take `x.mean(-1)` yourself",
+        when=lambda s: s.uses_result(1) or s.uses_result(2),
+        errors=(LoweringError, ExecutionError, OutputMismatch, QuantizeError),
+        no_rewrite="no model has been seen to need it",
+    ),
+    Entry(
+        "norm-of-another-order",
+        "cdist pdist linalg_vector_norm",
+        "cdist or pdist with any p but 2, and a vector norm of order 0, make a pass raise",
+        "spell it out: `(a[:, None] - b).abs().sum(-1)` for p=1, and `(x != 0).sum()` for order 0",
+        when=lambda s: s["p"] not in (None, 2) or s["ord"] == 0,
+        errors=(LoweringError, QuantizeError),
+        no_rewrite="each order needs other ops",
+    ),
+    Entry(
+        "padding-without-a-batch",
+        "max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices pad",
+        "without a batch dim, a max pool with padding and a 3-D reflection pad make a pass raise",
+        "add the dim: `layer(x[None])[0]`",
+        when=lambda s: (
+            s["mode"] == "reflect" and (len(s["pad"]), len(s.shape())) == (6, 4)
+            if s.name == "pad"
+            else any(s["padding"]) and len(s.shape()) == (2 if "1d" in s.name else 3)
+        ),
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "weight-as-input",
+        f"{_CONVOLUTIONS} {_NORMS} embedding prelu",
+        "a weight that is an input, or that max_norm rewrites, fails an assertion",
+        "keep the weight in the module: `self.weight = nn.Parameter(weight)`",
+        when=lambda s: s.varies("weight"),
+        errors=(LoweringError,),
+        no_rewrite="HTP compiles the weight in, so it cannot vary",
+    ),
+    Entry(
+        "weight-computed",
+        _CONVOLUTIONS,
+        "a weight that is computed from parameters, as under weight_norm, fails an assertion",
+        "compute it once, before the test: `torch.nn.utils.parametrize.remove_parametrizations(layer, 'weight')`",
+        when=lambda s: s.is_computed("weight") and not s.varies("weight"),
+        precisions=FP16,
+        errors=(LoweringError,),
+        may=True,
+    ),
+]
