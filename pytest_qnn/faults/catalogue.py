@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from pytest_qnn.faults.entries import arithmetic, forms, indexing, layers, resampling, utilities
+from pytest_qnn.faults.entries import arithmetic, convolutions, forms, indexing, layers, resampling, utilities
 from pytest_qnn.faults.entry import Entry
 
-_FAMILIES = (arithmetic, forms, indexing, layers, resampling, utilities)
+_FAMILIES = (arithmetic, convolutions, forms, indexing, layers, resampling, utilities)
 CATALOGUE: dict[str, Entry] = dict(sorted((entry.id, entry) for family in _FAMILIES for entry in family.ENTRIES))
 
 

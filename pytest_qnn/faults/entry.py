@@ -21,6 +21,7 @@ QUANTIZED = tuple(name for name, each in PRECISIONS.items() if each.activation_b
 EIGHT_BITS, SIXTEEN_BITS, FP16 = (
     tuple(name for name, each in PRECISIONS.items() if each.activation_bits == bits) for bits in (8, 16, None)
 )
+CANNOT_BUILD = "it passes validation, and then HTP cannot build it"
 
 
 @dataclass(frozen=True)

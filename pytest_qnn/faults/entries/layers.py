@@ -1,4 +1,4 @@
-"""Faults of weighted layers, normalization, activations and attention."""
+"""Faults of linear layers, weights, normalization, activations and attention."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
 
 _SCALE_AND_SHIFT = "write `x * k + c`, with `k = weight / (running_var + eps).sqrt()` and `c = bias - running_mean * k`"
-_CANNOT_BUILD = "it passes validation, and then HTP cannot build it"
 
 
 def _unfolded(norm: Site) -> bool:
@@ -46,10 +45,6 @@ def _masks(attention: Site) -> bool:
 
 def _splits_a_weight(linear: Site) -> bool:
     return linear.is_computed("weight") and not linear.varies("weight")
-
-
-def _is_depthwise(layer: Site) -> bool:
-    return bool(layer["groups"] == layer.shape()[-3] > 1)
 
 
 def _multiplies_without_a_batch(einsum: Site) -> bool:
@@ -151,72 +146,6 @@ ENTRIES = [
         when=lambda s: s.shape("weight")[0] > 64,
         precisions=("16a4w_block",),
         may=True,
-    ),
-    Entry(
-        "conv-fp16a8w",
-        "conv1d conv2d conv3d conv_transpose2d conv_transpose3d",
-        "HTP refuses all but a 1x1 conv2d; left on the CPU, the bias is declared fp16 and stored as float32",
-        "use `precision='16a8w'`",
-        when=lambda s: s.config.per_channel and (s.name != "conv2d" or s.shape("weight")[2:] != (1, 1)),
-        precisions=("fp16a8w",),
-        errors=(NotDelegated, LoweringError),
-        no_rewrite="a sum of 1x1 convolutions would give up what this precision saves",
-    ),
-    Entry(
-        "conv-same-padding-even-kernel",
-        "conv1d conv2d",
-        "padding='same' with an even kernel makes the pad's builder raise IndexError",
-        "pad first, and use `padding=0`: `nn.ZeroPad2d((1, 2, 1, 2))` for a kernel of 4",
-        when=lambda s: (
-            s["padding"] == "same"
-            and any(d * (k - 1) % 2 for d, k in zip(s.each("dilation"), s.shape("weight")[2:], strict=True))
-        ),
-        errors=(LoweringError,),
-    ),
-    Entry(
-        "conv-transpose-groups",
-        "conv_transpose2d",
-        "with groups, some channels are off by 700 steps at 16 bits: 25 to 36 dB",
-        "pass `per_channel=False`, or use one layer for each group and `torch.cat` their results",
-        when=lambda s: s["groups"] > 1 and s.config.per_channel,
-        precisions=QUANTIZED,
-        may=True,
-    ),
-    Entry(
-        "conv-transpose3d-few-bits",
-        "conv_transpose3d",
-        _CANNOT_BUILD,
-        "use 8-bit weights: `precision='16a8w'`",
-        precisions=("8a4w", "16a4w", "16a2w"),
-        errors=(LoweringError,),
-        no_rewrite="no form of it in 2-D ops has been worked out",
-    ),
-    Entry(
-        "conv-wide-dilation",
-        "conv2d",
-        "2048 channels of small weights at a dilation of 24 give 31 dB; undilated they pass",
-        "add up 1x1 convolutions of the shifted input: `sum(conv(x[..., i:, j:]) ...)`",
-        when=lambda s: min(s.each("dilation")) >= 12 and s.shape()[1] >= 1024,
-        precisions=FP16,
-        may=True,
-    ),
-    Entry(
-        "conv1d-padding-word",
-        "conv1d conv3d",
-        "with padding='same' or 'valid' it stays in float",
-        "give the padding as a number: `padding=1` for a kernel of 3",
-        when=lambda s: s.overload == "padding",
-        precisions=QUANTIZED,
-        errors=(QuantizeError,),
-        cause="the quantizer has no rule for this overload",
-    ),
-    Entry(
-        "conv3d-few-bits",
-        "conv3d",
-        _CANNOT_BUILD,
-        "use `precision='16a8w'`, or add up a 2-D convolution for each depth of the kernel",
-        precisions=("8a4w", "16a4w", "16a2w"),
-        errors=(LoweringError,),
     ),
     Entry(
         "group-norm-3d-input",
@@ -329,23 +258,6 @@ ENTRIES = [
         cause="the pass takes the lengths for the numbers of heads",
     ),
     Entry(
-        "conv-transpose-depthwise",
-        "conv_transpose2d",
-        f"depthwise, with a stride or with more outputs than inputs, {_CANNOT_BUILD}",
-        "use `groups=1`, with zeros in the weight between the channels",
-        when=lambda s: _is_depthwise(s) and (max(s.each("stride")) > 1 or s.shape("weight")[1] > 1),
-        precisions=QUANTIZED,
-        errors=(LoweringError,),
-    ),
-    Entry(
-        "conv-transpose-output-padding",
-        "conv_transpose2d",
-        "depthwise and with output_padding, the result is noise: -2 dB",
-        "use an even kernel that needs no `output_padding`, or `groups=1`",
-        when=lambda s: _is_depthwise(s) and any(s.each("output_padding")),
-        precisions=FP16,
-    ),
-    Entry(
         "einsum-without-a-batch",
         "einsum",
         "a product with no batch dim, such as 'ij,jk->ik', is noise: about 0 dB",
@@ -371,15 +283,5 @@ ENTRIES = [
         when=lambda s: len(s.shape()) == 5,
         precisions=QUANTIZED,
         errors=(OutputMismatch, LoweringError),
-    ),
-    Entry(
-        "conv-transpose3d-output-padding",
-        "conv_transpose3d",
-        "with output_padding the compiler crashes, or HTP cannot build it",
-        "use an even kernel that needs no `output_padding`",
-        when=lambda s: any(s.each("output_padding")),
-        errors=(LoweringError,),
-        may=True,
-        no_rewrite="no form of it in 2-D ops has been worked out",
     ),
 ]

@@ -106,7 +106,7 @@ def narrow_linears(site: Site) -> Replacement:
     return lambda input, **_: torch.cat([F.linear(input, *each) for each in zip(weights, biases, strict=True)], -1)
 
 
-@rewrites("conv-same-padding-even-kernel", "conv1d-padding-word")
+@rewrites("conv-same-padding-even-kernel", "conv1d-padding-word", "conv3d-padding-word")
 def padded_first(site: Site) -> Replacement:
     totals = [d * (k - 1) for d, k in zip(site.each("dilation"), site.shape("weight")[2:], strict=True)]
     pad = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]

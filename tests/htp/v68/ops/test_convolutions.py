@@ -5,6 +5,7 @@ from torch import nn
 
 from pytest_qnn import (
     LoweringError,
+    OutputMismatch,
 )
 from pytest_qnn.cases import cases, fault, given, randn, refusal, weights
 from tests.htp.shared import IMAGE, NO_SUCH_TYPES, VOLUME, needs_per_channel, needs_v73
@@ -96,6 +97,7 @@ def test_conv2d(case):
     **weights(CONV3D),
 )
 @fault("padding_valid", "conv1d-padding-word")
+@fault("padding_valid", "conv3d-padding-word")
 @fault("per_channel", "conv-fp16a8w")
 @fault("per_channel per_tensor", "conv3d-few-bits", precision=("8a4w", "16a4w"), match="could not build")
 @fault("per_channel", "conv3d-few-bits", precision="16a2w", match="could not build")
@@ -137,7 +139,7 @@ def test_conv_transpose2d(case):
     output_padding=but(CONV3D, kernel_size=2, stride=2, output_padding=1),
     **weights(CONV3D),
 )
-@fault("output_padding", "conv-transpose3d-output-padding")
+@fault("output_padding", "conv-transpose3d-output-padding", raises=OutputMismatch)
 @fault("per_channel", "conv-fp16a8w")
 @fault("per_channel per_tensor", "conv-transpose3d-few-bits", precision=("8a4w", "16a4w"), match="could not build")
 @fault("per_channel", "conv-transpose3d-few-bits", precision="16a2w", match="could not build")
