@@ -73,3 +73,13 @@ def gigabytes(pid: object) -> float:
     except OSError:  # it has just ended
         return 0
     return own + sum(map(gigabytes, children))
+
+
+def cpu_seconds(pid: object) -> float:
+    """A process with its children, both those that have ended and those that live."""
+    try:
+        ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    except OSError:  # it has just ended
+        return 0
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children))

@@ -10,6 +10,7 @@ from unittest import mock
 from torch.fx import Node
 
 from pytest_qnn.compat.probes import Speedup, is_on
+from pytest_qnn.graph.queries import is_op
 
 
 @contextlib.contextmanager
@@ -48,3 +49,53 @@ def after_partitioning(
         mock.patch.object(QnnOperatorSupport, "is_node_supported", tolerant),
     ):
         yield
+
+
+class _Refused(BaseException):
+    """Its argument is the ops that would stay on the CPU."""
+
+
+@contextlib.contextmanager
+def without_refused_parts(
+    dropped: Callable[[Node, Node], None], on_raise: Callable[[Node, Exception], None]
+) -> Iterator[None]:
+    """For a graph of unconnected parts: a part with an op on the CPU returns one of its inputs, and computes nothing.
+
+    `dropped` is told each such op, and that input. The passes before the partitioner are not run again.
+    """
+    from executorch.exir import EdgeProgramManager
+
+    to_backend = EdgeProgramManager.to_backend
+
+    def look(left: list[Node], _: int) -> None:
+        if ops := {node.name for node in left if is_op(node)}:
+            raise _Refused(ops)
+
+    def pruned(edge: Any, partitioners: dict[str, Any]) -> Any:
+        try:
+            with after_partitioning(look, on_raise):
+                return to_backend(edge, partitioners)
+        except _Refused as refused:
+            _drop(edge.exported_program(), refused.args[0], dropped)
+        partitioners["forward"].partition_tags.clear()
+        return to_backend(edge, partitioners)
+
+    with mock.patch.object(EdgeProgramManager, "to_backend", pruned):
+        yield
+
+
+def _drop(program: Any, names: set[str], dropped: Callable[[Node, Node], None]) -> None:
+    graph, signature = program.graph, program.graph_signature
+    results = list(graph.output_node().args[0])
+    for op in (node for node in graph.nodes if node.name in names):
+        part = [op]
+        for node in part:
+            part += [near for near in (*node.all_input_nodes, *node.users) if near not in part and near.op != "output"]
+        given = next(node for node in part if node.name in signature.user_inputs)
+        dropped(op, given)
+        results = [given if result in part else result for result in results]
+    graph.output_node().args = (type(graph.output_node().args[0])(results),)
+    for spec, result in zip(signature.output_specs, results, strict=True):
+        spec.arg = type(spec.arg)(result.name)
+    graph.eliminate_dead_code()
+    program.graph_module.recompile()

@@ -22,6 +22,7 @@ from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.toolchain import nativelog
 from pytest_qnn.toolchain.lower import LoweringInput
 from pytest_qnn.toolchain.quantize import QuantConfig, Quantized
+from pytest_qnn.toolchain.worker import RAISES, Request
 
 
 class Screened(NamedTuple):
@@ -62,23 +63,25 @@ def _run_together(stages: Stages, members: dict[str, _Member], screened: Screene
         return
     graph, owners = _merged(members)
     inputs = tuple(x for member in members.values() for x in member.quantized.captured.calls[0])
+    request, suspects = Request(stages.compiler(), prune=True), set[str]()
     try:
-        program = stages.session.lower(LoweringInput(graph, inputs), stages.compiler(), stages.settings, Allowed())
-        if program.cpu_nodes:
-            reasons = nativelog.rejections(program.log)
-            # Only the partitioner's own refusals count: the other ops on the CPU merely follow from those.
-            refused = {owners[n.source]: n.op for n in program.cpu_nodes if n.source in owners and n.op in reasons}
-            screened.on_the_cpu.update({name: f"{op}: {reasons[op]}" for name, op in refused.items()})
-            suspects = {owners[node.source] for node in program.cpu_nodes if node.source in owners}
+        with stages.session.lowering(LoweringInput(graph, inputs), request, stages.settings) as finish:
+            program = finish()
+        reasons = {op: why for op, why in nativelog.rejections(program.log).items() if not why.startswith(RAISES)}
+        # Only the partitioner's own refusals count: the other ops on the CPU merely follow from those.
+        refused = {owners[n.source]: n.op for n in program.cpu_nodes if n.source in owners and n.op in reasons}
+        screened.on_the_cpu.update({name: f"{op}: {reasons[op]}" for name, op in refused.items()})
+        suspects = {owners[node.source] for node in program.cpu_nodes if node.source in owners}
+        if not program.partitions or any(node.source not in owners for node in program.cpu_nodes):
             return _go_on(stages, members, suspects, screened)
         outputs = iter(stages.run(stages.job(program, "forward", [inputs])).outputs[0])
     except QnnError as error:
         blamed = owners.get(error.suspect) if isinstance(error.suspect, str) else None
-        suspects = {name for name in members if blamed and _ops(members[name]) == _ops(members[blamed])}
+        suspects |= {name for name in members if blamed and _ops(members[name]) == _ops(members[blamed])}
         return _go_on(stages, members, suspects, screened)
     for name, (_, expectation) in members.items():
         own = tuple(tensor for _, tensor in zip(expectation.floats[0], outputs, strict=False))
-        if not judge(expectation, [own]).mismatch:
+        if name not in suspects and not judge(expectation, [own]).mismatch:
             screened.passed.append(name)
     return None
 

@@ -67,7 +67,7 @@ class Session:
             source.check()
             # The saver writes to the working directory, which a child that was kept may no longer share.
             graph_key = source_key(source) if builders_are_stock() and not compiler.options.get("saver") else None
-        key = None if settings.no_cache else program_key(graph_key, compiler, toolchain_fingerprint())
+        key = None if settings.no_cache or request.prune else program_key(graph_key, compiler, toolchain_fingerprint())
         cached = self.cache.get(key) if key else None
         started = [self.lowerer.start(source, request, graph_key)] if _has_a_free_core() and not cached else []
 
