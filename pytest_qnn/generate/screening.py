@@ -12,7 +12,8 @@ from pytest_qnn.accuracy.judging import judge
 from pytest_qnn.accuracy.references import expect
 from pytest_qnn.accuracy.verdict import Expectation
 from pytest_qnn.cases.values import Call
-from pytest_qnn.errors import QnnError
+from pytest_qnn.errors import ExecutionError, LoweringError, QnnError
+from pytest_qnn.faults.entry import Entry
 from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph import queries
@@ -45,8 +46,8 @@ def screen(stages: Stages, calls: Mapping[str, Call], *, catalogue: bool = True)
             signature = Signature(args, kwargs)
             captured = stages.capture(module, signature, [signature.example])
             config = QuantConfig(stages.soc, stages.precision)
-            if catalogue and any(not match.entry.may for match in find_matches(Scene(captured, config))):
-                continue  # it would spoil the batch
+            if catalogue and any(_spoils_a_batch(match.entry) for match in find_matches(Scene(captured, config))):
+                continue
             quantized = stages.quantize(captured, config, Allowed())
             expectation = expect(captured.eager, quantized.graph, captured.calls, stages.precision, ())
         except QnnError:
@@ -56,6 +57,10 @@ def screen(stages: Stages, calls: Mapping[str, Call], *, catalogue: bool = True)
             members[name] = _Member(quantized, strict)
     _run_together(stages, members, screened)
     return screened
+
+
+def _spoils_a_batch(entry: Entry) -> bool:
+    return not entry.may or LoweringError in entry.errors or ExecutionError in entry.errors
 
 
 def _run_together(stages: Stages, members: dict[str, _Member], screened: Screened) -> None:

@@ -28,7 +28,7 @@ def location(node: Node, model: object) -> str:
         frames.insert(0, (code.co_filename, code.co_firstlineno))
     callers = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
     for file, line in itertools.chain(reversed(frames), callers):
-        if not file.startswith((*_NOT_THE_USERS, contextlib.__file__)):
+        if not file.startswith((*_NOT_THE_USERS, contextlib.__file__, "<frozen ")):
             return f"{os.path.relpath(file) if Path(file).is_relative_to(Path.cwd()) else file}:{line}"
     return ""
 

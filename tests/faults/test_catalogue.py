@@ -60,7 +60,9 @@ def test_an_entry_matches_its_cases_and_its_rewrite_computes_the_same(entry):
     for case, op, precisions in CASES[entry.id]:
         torch.manual_seed(0)
         module, args, kwargs = build(case, op)
-        network = in_a_network(module, starts_with_it=entry.id == "scatter-value-into-input")
+        network = in_a_network(
+            module, starts_with_it=entry.id in ("scatter-value-into-input", "input-only-for-its-shape")
+        )
         precision = precisions[0]
         soc = "v79" if entry.applies(precision, 79) else "v69"
         scene = scene_of(network, Signature(args, kwargs), soc, precision, case.options.get("per_channel", True))

@@ -15,6 +15,11 @@ def _is_depthwise(layer: Site) -> bool:
     return bool(layer["groups"] == layer.shape()[-3] > 1)
 
 
+def _adds_an_edge(layer: Site) -> bool:
+    sides = zip(layer.each("output_padding"), layer.each("padding"), strict=True)
+    return any(added > (0 if layer.name.endswith("3d") else cut) for added, cut in sides)
+
+
 ENTRIES = [
     Entry(
         "conv-fp16a8w",
@@ -28,7 +33,7 @@ ENTRIES = [
     ),
     Entry(
         "conv-same-padding-even-kernel",
-        "conv1d conv2d",
+        "conv1d conv2d conv3d",
         "padding='same' with an even kernel makes the pad's builder raise IndexError",
         "pad first, and use `padding=0`: `nn.ZeroPad2d((1, 2, 1, 2))` for a kernel of 4",
         when=lambda s: (
@@ -73,14 +78,14 @@ ENTRIES = [
         no_rewrite="no form of it in 2-D ops has been worked out",
     ),
     Entry(
-        "conv-transpose3d-output-padding",
-        "conv_transpose3d",
-        "with output_padding the added places lack the bias, or the compiler crashes, or HTP cannot build it",
+        "conv-transpose-added-edge",
+        "conv_transpose1d conv_transpose2d conv_transpose3d",
+        "if output_padding exceeds padding, the added edge lacks the bias, or lowering fails; in 3-D any can crash it",
         "use an even kernel that needs no `output_padding`",
-        when=lambda s: any(s.each("output_padding")),
+        when=_adds_an_edge,
         errors=(OutputMismatch, LoweringError),
         may=True,
-        no_rewrite="no form of it in 2-D ops has been worked out",
+        no_rewrite="no form of it in other ops has been worked out",
     ),
     Entry(
         "conv-wide-dilation",

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
+from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
+from pytest_qnn.faults.entry import CANNOT_BUILD, EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
 
 if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
@@ -155,6 +155,15 @@ ENTRIES = [
         when=lambda s: len(s.shape()) < 4 and s.shape()[0] > 1,
     ),
     Entry(
+        "group-norm-rank-5",
+        "group_norm",
+        f"on an input with five dims, {CANNOT_BUILD}",
+        "write `norm(x.flatten(3)).view(x.shape)`",
+        when=lambda s: len(s.shape()) == 5,
+        precisions=QUANTIZED,
+        errors=(LoweringError,),
+    ),
+    Entry(
         "hadamard-8-bits",
         "linear",
         "a Hadamard weight is replaced by a transform that HTP has only at 16 bits",
@@ -278,10 +287,9 @@ ENTRIES = [
     Entry(
         "linear-rank-5",
         "linear",
-        "on an input with five dims it gives noise, or HTP cannot build it",
+        "on an input with five dims it gives noise, or HTP cannot build it; at fp16, before a GLU, the process dies",
         "write `x @ linear.weight.T + linear.bias`",
-        when=lambda s: len(s.shape()) == 5,
-        precisions=QUANTIZED,
-        errors=(OutputMismatch, LoweringError),
+        when=lambda s: len(s.shape()) == 5 and (s.config.precision.activation_bits or s.after[0].name == "glu"),
+        errors=(OutputMismatch, LoweringError, ExecutionError),
     ),
 ]

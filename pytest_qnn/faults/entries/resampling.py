@@ -162,6 +162,19 @@ ENTRIES = [
         precisions=QUANTIZED,
     ),
     Entry(
+        "avg-pool-padding-one-row",
+        "avg_pool1d avg_pool2d",
+        "with padding, a stride of 1 and a kernel of one row, as in 1-D, the result is noise: -3 dB",
+        "pad first: `F.avg_pool1d(F.pad(x, (1, 1)), 3, 1)`",
+        when=lambda s: (
+            any(s.each("padding"))
+            and s["count_include_pad"]
+            and max(*s.each("stride"), *s.each("kernel_size")[:-1], 1) == 1
+        ),
+        precisions=FP16,
+        may=True,
+    ),
+    Entry(
         "avg-pool3d-divisor",
         "avg_pool3d",
         "divisor_override is ignored",
@@ -183,7 +196,7 @@ ENTRIES = [
         when=lambda s: (
             any(s.each("padding"))
             and 2 in s.each("stride")
-            and not s.each("kernel_size")[0] % 2
+            and not all(size % 2 for size in s.each("kernel_size"))
             and s.value().min() < 0
         ),
         precisions=FP16,

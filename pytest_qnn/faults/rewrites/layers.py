@@ -142,7 +142,7 @@ def depth_as_channels(site: Site) -> Replacement:
     return convolve
 
 
-@rewrites("group-norm-3d-input")
+@rewrites("group-norm-3d-input", "group-norm-rank-5")
 def in_four_dims(site: Site) -> Replacement:
     return lambda input, **rest: again(site)(input=input.reshape(*input.shape[:2], -1, 1), **rest).view(input.shape)
 

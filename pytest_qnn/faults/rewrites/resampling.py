@@ -31,7 +31,7 @@ def window_by_window(site: Site) -> Replacement:
     return lambda input, **_: (pool(pool(input, -1), -2), None)
 
 
-@rewrites("avg-pool-ceil-mode", "avg-pool3d-divisor", "avg-pool3d-padding")
+@rewrites("avg-pool-ceil-mode", "avg-pool-padding-one-row", "avg-pool3d-divisor", "avg-pool3d-padding")
 def padded_first(site: Site) -> Replacement:
     kernel, stride, padding = map(site.each, ("kernel_size", "stride", "padding"))
     sizes = zip(site.shape()[-len(kernel) :], site.shape_out[-len(kernel) :], kernel, stride, padding, strict=True)

@@ -106,7 +106,24 @@ def test_conv3d(case):
     case.verify(nn.Conv3d)
 
 
-@cases(main=CONV1D, stride=but(CONV1D, stride=2, padding=1, output_padding=1), **weights(CONV1D))
+@cases(
+    main=CONV1D,
+    stride=but(CONV1D, stride=2, padding=1, output_padding=1),
+    added_edge=but(
+        CONV1D,
+        randn(1, 2, 4),
+        in_channels=2,
+        out_channels=4,
+        kernel_size=4,
+        stride=3,
+        padding=1,
+        output_padding=2,
+        groups=2,
+        dilation=4,
+    ),
+    **weights(CONV1D),
+)
+@fault("added_edge", "conv-transpose-added-edge", raises=OutputMismatch)
 @refusal(
     "per_channel", "does not support per-tensor", raises=LoweringError, precision="16a2w"
 )  # it is never per channel
@@ -139,7 +156,7 @@ def test_conv_transpose2d(case):
     output_padding=but(CONV3D, kernel_size=2, stride=2, output_padding=1),
     **weights(CONV3D),
 )
-@fault("output_padding", "conv-transpose3d-output-padding", raises=OutputMismatch)
+@fault("output_padding", "conv-transpose-added-edge", raises=OutputMismatch)
 @fault("per_channel", "conv-fp16a8w")
 @fault("per_channel per_tensor", "conv-transpose3d-few-bits", precision=("8a4w", "16a4w"), match="could not build")
 @fault("per_channel", "conv-transpose3d-few-bits", precision="16a2w", match="could not build")

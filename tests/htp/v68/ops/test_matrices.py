@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_qnn import LoweringError, QuantizeError
+from pytest_qnn import ExecutionError, LoweringError, QuantizeError
 from pytest_qnn.cases import Draw, among, cases, fault, given, randn, refusal, weights
 from tests.htp.shared import QUANTIZED, X, needs_per_channel, needs_v73
 
@@ -29,6 +29,11 @@ class SelfAttention(nn.MultiheadAttention):
 class CrossAttention(nn.MultiheadAttention):
     def forward(self, x, memory):
         return super().forward(x, memory, memory, need_weights=False)[0]
+
+
+class Gated(nn.Linear):
+    def forward(self, x):
+        return F.glu(super().forward(x), 3)
 
 
 class UsedTwice(nn.Linear):
@@ -78,9 +83,11 @@ def test_hadamard(case):
     shared_weight=given(randn(4, 8), in_features=8, out_features=8).of(UsedTwice),
     weight_as_input=given(randn(4, 8), randn(6, 8), randn(6)).of(F.linear),
     rank5=given(randn(1, 2, 4, 6, 6), in_features=6, out_features=6),
+    rank5_before_glu=given(randn(1, 2, 4, 6, 6), in_features=6, out_features=6).of(Gated).at("fp16"),
     **weights(LINEAR),
 )
-@fault("rank5", "linear-rank-5")
+@fault("rank5", "linear-rank-5", precision=QUANTIZED)
+@fault("rank5_before_glu", "linear-rank-5", raises=ExecutionError)
 @fault("per_channel", "linear-2-bits-before-v73")
 @fault("shared_weight", "linear-used-twice")
 @fault("weight_as_input", "linear-computed-weight")

@@ -39,7 +39,9 @@ def test_batch_norm(case):
     no_affine=given(IMAGE, num_groups=1, num_channels=4, affine=False),
     rank3=given(randn(2, 6, 9), num_groups=3, num_channels=6),
     rank2=given(randn(2, 40), num_groups=2, num_channels=40),
+    rank5=given(randn(1, 4, 4, 4, 4), num_groups=2, num_channels=4).at("8a8w", "16a8w"),
 )
+@fault("rank5", "group-norm-rank-5")
 @fault("rank2", "group-norm-3d-input")
 @fault("rank3", "group-norm-3d-input")
 def test_group_norm(case):

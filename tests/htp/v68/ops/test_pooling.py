@@ -43,7 +43,9 @@ def test_adaptive_max_pool2d(case):
     main=given(SEQUENCE, 2),
     padding=given(SEQUENCE, 3, 2, 1),
     ceil_mode=given(randn(1, 2, 9), 7, 3, ceil_mode=True).at("fp16"),
+    padding_without_stride=given(SEQUENCE, 3, 1, 1),
 )
+@fault("padding_without_stride", "avg-pool-padding-one-row")
 @fault("ceil_mode", "avg-pool-ceil-mode")
 def test_avg_pool1d(case):
     case.verify(F.avg_pool1d)
