@@ -248,8 +248,8 @@ def one_group_for_each_channel(site: Site) -> Replacement:
 @rewrites("linear-rank-5")
 def on_a_matrix(site: Site) -> Replacement:
     """Without an op between, HTP would merge the linear with the reshape after it."""
-    weight, bias = (None if x is None else -x for x in (constant(site, "weight"), constant(site, "bias")))
-    return lambda input, **_: (-F.linear(input.flatten(0, -2), weight, bias)).view(site.shape_out)
+    negated: Any = [None if x is None else -x for x in (constant(site, "weight"), constant(site, "bias"))]
+    return lambda input, **_: (-F.linear(input.flatten(0, -2), *negated)).view(site.shape_out)
 
 
 @rewrites("weight-computed")
