@@ -10,7 +10,6 @@ from unittest import mock
 from torch.fx import Node
 
 from pytest_qnn.compat.probes import Speedup, is_on
-from pytest_qnn.graph.queries import is_op
 
 
 @contextlib.contextmanager
@@ -57,7 +56,7 @@ class _Refused(BaseException):
 
 @contextlib.contextmanager
 def without_refused_parts(
-    dropped: Callable[[Node, Node], None], on_raise: Callable[[Node, Exception], None]
+    is_op: Callable[[Node], bool], dropped: Callable[[Node, Node], None], on_raise: Callable[[Node, Exception], None]
 ) -> Iterator[None]:
     """For a graph of unconnected parts: a part with an op on the CPU returns one of its inputs, and computes nothing.
 

@@ -70,7 +70,7 @@ def serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
 
     try:
         if request.prune:
-            with without_refused_parts(drop, log_as_rejected):
+            with without_refused_parts(queries.is_op, drop, log_as_rejected):
                 facts = compile_program(recipe, request.compiler)
             return facts | {"cpu_nodes": (*dropped, *facts["cpu_nodes"])}
         with watching if allowed or request.survey else contextlib.nullcontext():
