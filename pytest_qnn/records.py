@@ -150,12 +150,12 @@ class Inspection:
     errors: tuple[QnnError, ...] = ()
 
     def __str__(self) -> str:
-        lines = [
-            f"{f.standing}{', if the data triggers it' * f.may}: {f}: {f.symptom}\n  work-around: {f.workaround}"
-            for f in self.faults
-        ]
-        lines += [f"stays on the CPU: {op.place}\n  {op.reason}" for op in self.cpu_ops]
+        lines = [f"stays on the CPU: {op.place}\n  {op.reason}" for op in self.cpu_ops]
         lines += [f"{type(error).__name__}: {error.message}" for error in self.errors]
+        for name, f in {fault.id: fault for fault in self.faults}.items():
+            lines.append(f"{f.standing}{', if the data triggers it' * f.may}: {name}: {f.symptom}")
+            lines += [f"  {_place(x.op, x.module, x.location)}" for x in self.faults if x.id == name and x.op]
+            lines.append(f"  work-around: {f.workaround}")
         return "\n".join(lines) or "no known fault, and every op reaches HTP; nothing was compiled or run"
 
 

@@ -262,9 +262,12 @@ def _conclude(verdict: Verdict, failures: list[Failure], outputs: Sequence[Tenso
     elif cause and trace:
         blame, name = cause.blame, place(cause.op, trace.captured.model)
         what = f"{name} is wrong on the target" if blame == "backend" else f"the precision does not hold at {name}"
-        message = f"{what}, although the outputs hide it. blame: {blame}"
+        accept = f"to accept it, pass allow_inexact={ {queries.op_name(cause.op.target)} }, or its layer's path"
+        message = f"{what}, although the outputs pass their check. blame: {blame}\n{accept}"
     else:
-        return verdict
+        tasks, floats = verdict.expectation.tasks, verdict.expectation.floats
+        met = (f"check={task!r} is met, with {task.show(task.measure(outputs, floats))}" for task in tasks)
+        return dataclasses.replace(verdict, notes=(*verdict.notes, *met))
     mismatch = OutputMismatch(message, blame=blame)
     if cause and trace:
         mismatch.culprit, mismatch.suspect = trace.describe(cause.op, cause.reason), cause.op

@@ -41,7 +41,8 @@ class Tap:
     @property
     def label(self) -> str:
         path = queries.module_path(self.op)
-        return queries.op_name(self.op.target).split(".")[-2:][0] + (f" ({path[-40:]})" if path else "")
+        path = path if len(path) <= 40 else "..." + path[-40:].partition(".")[2]
+        return queries.op_name(self.op.target).split(".")[-2:][0] + (f" ({path})" if path else "")
 
 
 class Cause(NamedTuple):
@@ -97,7 +98,7 @@ class Trace:
         if tap := next((tap for tap in self.taps if tap.op is op), None):
             sources = [node for part in tap.parts for node in part.all_input_nodes if not made_by(node, tap.parts)]
             sides = {
-                "in": ", ".join(dict.fromkeys(filter(None, map(parameters, sources)))),
+                "in": " | ".join(dict.fromkeys(filter(None, map(parameters, sources)))),
                 "out": parameters(tap.node),
             }
         quantization = "; ".join(f"{side}: {text}" for side, text in sides.items() if text)

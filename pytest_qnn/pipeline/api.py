@@ -95,7 +95,7 @@ class Pipeline:
             kwargs: Keyword arguments beside positional `inputs`.
             precision: By default the test's `qnn_precision`, or else "8a8w".
             layer_precision: Another precision for a layer and all below it, such as `{"embeddings": "16a8w"}`.
-            calibration: Batches, each laid out like `inputs`. By default, the inputs themselves.
+            calibration: Batches, each laid out like `inputs`. By default, `inputs` and `more_inputs`.
             check: Explicit checks, such as `Sqnr(40)` or `Agreement(0.98)`, in place of the floors on the outputs.
             allow_cpu: Ops or layer paths that may stay on the CPU, such as `{"aten.embedding.default"}`.
             allow_float: Ops or layer paths that the quantizer may leave in float.
@@ -379,6 +379,7 @@ class Pipeline:
             signature = Signature(inputs, kwargs)
             calls = signature.calls(more_inputs, same_shapes=False)
             stages.attempt.called(calls, method)
+            stages.attempt.named(signature.keywords(module) or signature.names)
             program = _adopt(stages, given, allow_cpu)
             if saved and not program.htp_nodes:
                 program = dataclasses.replace(program, htp_nodes=saved.htp_nodes)

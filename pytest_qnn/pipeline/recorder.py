@@ -18,7 +18,7 @@ from pytest_qnn.accuracy.verdict import Expectation
 from pytest_qnn.errors import OutputMismatch, QnnError, UnsupportedPrecision
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.source import culprit_at
-from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.graph.tensors import Tensors, describe
 from pytest_qnn.pipeline.artifacts import Artifacts
 from pytest_qnn.pipeline.disk import blaming_a_full_disk
 from pytest_qnn.pipeline.saved import save_program
@@ -37,9 +37,13 @@ class Attempt:
 
     def __init__(self, record: Record, artifacts: Artifacts) -> None:
         self._record, self._artifacts = record, artifacts
+        self._input_names: Sequence[str] = ()
 
     def called(self, calls: Sequence[Tensors], method: str = "forward") -> None:
         self._artifacts.calls, self._artifacts.method = calls, method
+
+    def named(self, inputs: Sequence[str]) -> None:
+        self._input_names = inputs
 
     def captured(self, graph: GraphModule) -> None:
         self._record.ops, self._record.single_op = queries.op_names(graph), queries.single_op(graph)
@@ -77,6 +81,9 @@ class Attempt:
     def verified(self, result: Result, folder: Path | None, details: Mapping[str, object]) -> None:
         """With a `folder`, the program is saved there."""
         if folder:
+            inputs = dict(zip(self._input_names, map(describe, self._artifacts.calls[0]), strict=True))
+            outputs = [describe(each) for each in result.outputs if isinstance(each, torch.Tensor)]
+            details = {**details, "inputs": list(inputs.items()), "outputs": outputs}
             self._record.saved = str(save_program(folder, self._record, result, details))
 
     def compared_with_emulator(self, differences: Sequence[str]) -> None:

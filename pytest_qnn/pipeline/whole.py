@@ -57,6 +57,7 @@ def verify_task(task: Task, stages: Stages, trials: Context, verify_another: Cal
     __tracebackhide__ = True
     started = time.monotonic()
     stages.attempt.called(task.calls)
+    stages.attempt.named(task.signature.keywords(task.module) or task.signature.names)
     captured = _capture(task, stages)
     task.config.layers.refuse_unknown_paths(captured.graph)
     check_state_is_captured(captured)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shutil
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def note_lines(tests: list[Settled], *, whole: bool) -> list[str]:
         f"{kind}: {record['name'].rpartition('/')[2]}: {text}"
         for kind, field in (("rewritten", "workarounds"), ("note", "notes"))
         for record in records
-        for text in record[field]
+        for text in (record[field] if whole or field == "notes" else _by_fault(record[field]))
     )
     lines = list(dict.fromkeys(told))
     if len(lines) > _NOTES_SHOWN and not whole:
@@ -64,6 +65,22 @@ def note_lines(tests: list[Settled], *, whole: bool) -> list[str]:
     if partial := sum(record["ops_checked"] is False for record in records):
         lines.insert(0, f"warning: for {plural(partial, 'module')} that passed, only the outputs were checked")
     return list(map(printable, lines))
+
+
+def _by_fault(workarounds: list[str]) -> list[str]:
+    """A model's repeated blocks meet the same fault, so each fault gets one line."""
+    alike = defaultdict(list)
+    for text in workarounds:
+        alike[text.partition(" ")[0]].append(text)
+    return [first + f", and {plural(len(rest), 'more op')}" * bool(rest) for first, *rest in alike.values()]
+
+
+def _saved_line(record: dict[str, Any]) -> str:
+    figures = record["accuracy"] or {}
+    if figures.get("sqnr_db") is None:
+        return f"saved: {record['saved']}"
+    against_float = f"SQNR {float(figures['sqnr_db']):.1f} dB, largest error {float(figures['max_error']):.3g}"
+    return f"saved: {record['saved']} (against float: {against_float})"
 
 
 def model_lines(tests: list[Settled], *, whole: bool) -> list[str]:
@@ -74,7 +91,7 @@ def model_lines(tests: list[Settled], *, whole: bool) -> list[str]:
         for record in records
         if (share := (record["accuracy"] or {}).get("top1_agreement")) is not None
     ]
-    saved = [f"saved: {record['saved']}" for record in records if record["saved"]]
+    saved = [_saved_line(record) for record in records if record["saved"]]
     lines = []
     for some in (agreed, saved):
         hidden = 0 if whole else max(0, len(some) - _NOTES_SHOWN)

@@ -28,6 +28,10 @@ _ADVICE = {
     "greater than the TCM size": "one op needs more VTCM than this SoC has; make its tensors smaller",
     "sufficiently tiled": "one op needs more VTCM than this SoC has; make its tensors smaller",
 }
+_INDEXED = (
+    "HTP cannot index with tensors of this rank. If this is transformers building its attention mask, pass one with "
+    "four dims yourself: attention_mask=mask[:, None, None].bool()"
+)
 
 
 def tail(log: str, lines: int = 10) -> str:
@@ -68,7 +72,7 @@ def rejections(log: str) -> dict[str, str]:
                 specific = [error for error in errors if not _BOILERPLATE.search(error)]
                 reason = " ".join(dict.fromkeys(specific or errors)) or "the backend's op builder declined it"
                 reason = textwrap.shorten(_SUPPORTED_TYPES.sub("", reason), 300)
-                meaning = advice(reason)
+                meaning = _INDEXED if op == "aten.index.Tensor" and "incorrect Rank" in reason else advice(reason)
                 reasons.setdefault(op, f"{reason} ({meaning})" if meaning else reason)
             elif outcome.startswith(("Skipped", "No node visitor", "Forced Fallback")):
                 reasons.setdefault(op, outcome)

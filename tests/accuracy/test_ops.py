@@ -47,8 +47,9 @@ def spoil_runs(monkeypatch, change):
 
 
 def test_a_wrong_op_fails_though_the_outputs_pass(export_and_verify):
-    with pytest.raises(OutputMismatch, match="although the outputs hide it") as caught:
+    with pytest.raises(OutputMismatch, match="although the outputs pass their check") as caught:
         export_and_verify(*diluted())
+    assert f"pass allow_inexact={{{RESIZE!r}}}" in caught.value.message
     assert (caught.value.culprit.op, caught.value.culprit.module) == (RESIZE, "2")
     assert [layer.op for layer in caught.value.result.layers if layer.error] == [RESIZE]
     assert export_and_verify(*diluted(), outputs_only=True).notes == (

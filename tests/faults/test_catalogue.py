@@ -23,6 +23,8 @@ from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph.capture import Captured, run_graph
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.records import Inspection
+from pytest_qnn.reports.outcomes import Settled, note_lines
 from pytest_qnn.socs import FLAGSHIPS
 from pytest_qnn.toolchain.quantize import QuantConfig
 from tests.htp.common import Counter
@@ -105,3 +107,19 @@ def test_the_command_lists_all_without_torch():
     script = "import sys; from pytest_qnn.cli import main; main(['faults']); assert 'torch' not in sys.modules"
     printed = subprocess.run([sys.executable, "-c", script], check=True, text=True, capture_output=True).stdout
     assert all(f"\n{name} (" in f"\n{printed}" for name in CATALOGUE)
+
+
+@pytest.mark.parametrize("precision", ["8a8w", "16a8w"])
+def test_a_fault_that_each_block_meets_is_told_once(precision):
+    def blocks(x, mask):
+        for _ in range(3):
+            x = nn.functional.scaled_dot_product_attention(x, x, x, mask)
+        return x
+
+    signature = Signature((torch.randn(1, 2, 4, 8), torch.ones(1, 1, 1, 4).bool()))
+    faults = tuple(match.fault for match in find_matches(scene_of(blocks, signature, precision=precision)))
+    told = str(Inspection(faults))
+    assert (told.count("attention-boolean-mask"), told.count("aten.scaled_dot_product_attention")) == (1, 3)
+    record = {"name": "test", "stage": None, "notes": [], "ops_checked": True, "workarounds": list(map(str, faults))}
+    passed = Settled([{"subtest": False, "outcome": "passed", "records": [record]}])
+    assert note_lines([passed], whole=False) == [f"rewritten: test: {faults[0]}, and 2 more ops"]

@@ -34,7 +34,7 @@ def additive(mask):
 def test_what_stands_in_the_way(qnn_pipeline):
     found = qnn_pipeline.inspect(model(), next(sentences(lambda mask: mask)), precision="16a8w")
     print(found)
-    assert "aten.index.Tensor" in [each.op for each in found.cpu_ops]
+    assert "aten.index.Tensor" in [each.op for each in found.cpu_ops] and "mask[:, None, None].bool()" in str(found)
 
     found = qnn_pipeline.inspect(model(), next(sentences(boolean)), precision="16a8w")
     print(found)

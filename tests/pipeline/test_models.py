@@ -128,6 +128,7 @@ def test_the_target_follows_its_own_outputs(export_and_verify, cache, precision)
     differing = [step for step in range(7) if in_float[step] != on_target[step]]
     assert result.diverged_at == min(differing, default=None) and bool(differing) == (precision == "16a2w")
     assert any("float's" in note for note in result.notes) and not model.memory.any()
+    assert "check=Metric(<lambda>, 1) is met, with 1" in result.notes
 
 
 def test_a_fused_convolution_has_its_cycles(export_and_verify):
@@ -155,7 +156,10 @@ def test_a_saved_program_keeps_its_precision_and_its_identity(project, run_pytes
     project.makepyfile(test_it=SHIPPED)
     result = run_pytest("--qnn-save-programs=out", "--profile", "-k", "not test_saved")
     result.stdout.fnmatch_lines(
-        ["top-1 agreement with float: *% in test_it.py::test_save on SM8750", "saved: *test_save-*"]
+        [
+            "top-1 agreement with float: *% in test_it.py::test_save on SM8750",
+            "saved: *test_save-* (against float: SQNR * dB, largest error *)",
+        ]
     )
     assert "120/120" in result.stderr.str() and "slowest layers of test_it.py::test_save" in result.stdout.str()
     assert "2" in [
@@ -163,6 +167,8 @@ def test_a_saved_program_keeps_its_precision_and_its_identity(project, run_pytes
     ]
     run_pytest("-k", "test_saved").assert_outcomes(passed=1)
     (pte,) = project.path.glob("out/*.pte")
+    record = json.loads(pte.with_suffix(".json").read_text())
+    assert (record["inputs"], record["outputs"]) == ([["input", "float32[1, 16]"]], ["float32[1, 10]"])
     torch.save(torch.ones(1, 16), "x.pt")
     project.makefile(".txt", inputs="x.pt")
     assert main(["run", str(pte), "-i", "inputs.txt"]) == 0 and "verified at 16a8w" in capsys.readouterr().out

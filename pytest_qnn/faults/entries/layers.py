@@ -65,10 +65,10 @@ ENTRIES = [
     Entry(
         "attention-boolean-mask",
         "scaled_dot_product_attention",
-        "a boolean or causal mask takes the scores' whole range: 12 to 18 dB",
+        "a boolean or causal mask takes the scores' whole range, which leaves an SQNR of 12 to 22 dB",
         "pass an additive mask: `attn_mask=torch.where(mask, 0.0, -50.0)`",
         when=_masks,
-        precisions=SIXTEEN_BITS,
+        precisions=QUANTIZED,
         may=True,
     ),
     Entry(
