@@ -132,8 +132,9 @@ def _unmet_task(expectation: Expectation, outputs: Sequence[Tensors], verdict: V
         return None
     rounded = expectation.quantized and task.measure(expectation.quantized, expectation.floats)
     reached = task.show(task.measure(outputs, expectation.floats))
-    # With every op right, nothing but rounding is left.
-    only_rounding = verdict.ops_checked or (isinstance(rounded, float) and not rounded >= task.needed)
+    # With every op right, nothing but rounding is left. Otherwise the target must at least follow the rounded module.
+    follows = all(failure.blame != "backend" for failure in judge_outputs(expectation, outputs)[1])
+    only_rounding = verdict.ops_checked or (isinstance(rounded, float) and not rounded >= task.needed and follows)
     blame: Blame = verdict.cause.blame if verdict.cause else "quantization" if only_rounding else "backend"
     beside = f" The fake-quantized module reaches {task.show(rounded)}." if isinstance(rounded, float) else ""
     calls = plural(len(outputs), "call")

@@ -1,7 +1,5 @@
 """Each model must fail, with the layer named, if one layer is wrong on the target's side."""
 
-import copy
-import dataclasses
 import functools
 
 import pytest
@@ -18,12 +16,12 @@ def fails_at(export_and_verify, monkeypatch):
 
     def check(layer, test):
         def corrupted(source, specs):
-            graph = copy.deepcopy(source.module)
+            graph = source.module  # this runs in the forked child that lowers it
             ops = [node for node in graph.graph.nodes if queries.is_op(node) and queries.module_path(node) == layer]
             stored = [x.args[0] if queries.is_dequantize(x) else x for op in ops for x in op.all_input_nodes]
             (weight,) = [w for x in stored if x.op == "get_attr" and (w := queries.attribute(graph, x)).dim() > 1]
             weight.data = weight.data.roll(1, 0)
-            return healthy(dataclasses.replace(source, module=graph), specs)
+            return healthy(source, specs)
 
         healthy = LoweringInput.lower
         monkeypatch.setattr(LoweringInput, "lower", corrupted)

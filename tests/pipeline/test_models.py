@@ -53,6 +53,14 @@ def test_a_wrong_op_fails_whatever_the_task_says(export_and_verify, module):
     assert (caught.value.blame, caught.value.culprit.op) == ("backend", "aten.pow.Scalar")
 
 
+@pytest.mark.parametrize(("op", "blame"), [(torch.exp, "quantization"), (lambda x: 2.0**x, "backend")])
+def test_a_task_that_rounding_fails_too_does_not_excuse_the_backend(export_and_verify, op, blame):
+    options = {"check": Metric(lambda *_: 0, 1), "outputs_only": True, "no_diagnosis": True}
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(lambda x: op(x).tanh(), torch.linspace(-1, 2, 32), **options)
+    assert caught.value.blame == blame
+
+
 @pytest.mark.parametrize(("finer", "achieved"), [("16a8w", "16a+8a8w"), ("8a4w", "8a4w+8w")])
 def test_a_layer_gets_its_own_precision(export_and_verify, finer, achieved):
     result = export_and_verify(classifier(), torch.randn(8, 16), layer_precision={"head": finer})
