@@ -31,7 +31,7 @@ class Goldens:
     def __init__(self, state: PluginState, ledger: Ledger) -> None:
         self._state = state
         ledger.on_settled.append(self._add)
-        self._store = GoldenStore(state.settings.golden_dir, state.config.rootpath)
+        self._store = GoldenStore(state.settings.golden_dir, state.config.rootpath, state.settings.precision)
         self._notes: list[str] = []
 
     @pytest.fixture

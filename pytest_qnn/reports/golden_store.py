@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,8 @@ _NAMED = " # "
 class GoldenStore:
     """A `module` is a test file's path from the root, a `case` a test's id within it, and a `key` a named value."""
 
-    def __init__(self, folder: Path, root: Path) -> None:
-        self._folder, self._root = folder, root
+    def __init__(self, folder: Path, root: Path, precisions: Collection[str]) -> None:
+        self._folder, self._root, self._precisions = folder, root, set(precisions)
         self._read: dict[str, Golden] = {}
         self.collected: dict[str, list[str]] = defaultdict(list)  # by module
         self.seen: dict[str, dict[tuple[str, int], Lines]] = defaultdict(dict)
@@ -96,13 +96,19 @@ class GoldenStore:
                 yield f"stale golden: {path} has no test module. Move it with its tests, or delete it"
 
     def _stale(self, module: str, golden: Golden) -> list[tuple[str, int]]:
-        """Entries of tests that are gone, or that passed without using them. Precisions not asked for are kept."""
+        """Entries of tests that are gone, or that passed without using them.
+
+        A case may exist at one precision alone. So at a precision not asked for, only a whole function counts as gone.
+        """
         collected = set(self.collected.get(module, ()))
+        functions = {case.partition("[")[0] for case in collected}
 
         def unused(key: str, htp: int) -> bool:
             words = key.split(_NAMED)  # a test's own id may hold the separator too
             cases = [_NAMED.join(words[:count]) for count in range(1, len(words) + 1)]
             gone = not any(_PRECISION.sub("", case) in collected for case in cases)
+            if not self._precisions.issuperset(_PRECISION.findall(key)):
+                gone = words[0].partition("[")[0] not in functions
             return gone or any((module, case, htp) in self._passed for case in cases)
 
         entries = [(key, htp) for key, versions in golden.cases.items() for htp in versions]

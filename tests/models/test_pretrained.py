@@ -48,6 +48,14 @@ def test_gpt2_block(export_and_verify, qnn_precision):
 
 
 @at("fp16", "16a8w")
+@pytest.mark.qnn_xfail(
+    raises=OutputMismatch,
+    precision="fp16",
+    htp=">=v73",
+    target="emulator",
+    match="known fault: tanh-after-linear",
+    reason="the pooler's tanh, fused into its linear, reaches 30 dB where a correct op reaches 37",
+)
 def test_minilm(export_and_verify, qnn_precision):
     verify(export_and_verify, zoo.minilm)
 

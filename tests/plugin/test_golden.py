@@ -59,6 +59,25 @@ def test_stale_entries_are_reported_after_a_full_run_and_removed_by_an_update(go
     assert "test_it[b]" not in golden.read_text() and "v68-v69: old" in golden.read_text()
 
 
+def test_an_update_at_one_precision_keeps_a_variant_that_has_only_another(project, run_pytest):
+    source = """
+        from pytest_qnn.cases import cases, given, randn
+        @cases(main=randn(4), half=given(randn(4)).at("fp16"))
+        def {}(case, qnn_golden):
+            qnn_golden(["a line"])
+    """
+    project.makepyfile(test_it=source.format("test_it"))
+    run_pytest("--qnn-extended", "--qnn-update-golden")
+    golden = project.path / "golden/test_it.txt"
+    before = golden.read_text()
+    run_pytest("--qnn-precision=8a8w").stdout.no_fnmatch_line("stale*")
+    run_pytest("--qnn-precision=8a8w", "--qnn-update-golden").assert_outcomes(passed=1)
+    assert "test_it[half-fp16]" in before and golden.read_text() == before
+    project.makepyfile(test_it=source.format("test_renamed"))
+    run_pytest("--qnn-precision=8a8w", "--qnn-update-golden")
+    assert "test_it[" not in golden.read_text()
+
+
 def test_a_damaged_golden_is_kept(golden, run_pytest):
     golden.write_text(damaged := golden.read_text() + "<<<<<<< HEAD\n")
     result = run_pytest("--qnn-update-golden")
