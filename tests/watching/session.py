@@ -15,7 +15,8 @@ from pytest_qnn.compat.probes import package_folders
 
 class Watch:
     def __init__(self, folder, *arguments, **variables):
-        command = [sys.executable, "-Pm", "pytest_qnn", "watch", *arguments]
+        # A shell's background job ignores Ctrl-C, and would pass that on.
+        command = ["env", "--default-signal=INT", sys.executable, "-Pm", "pytest_qnn", "watch", *arguments]
         self.process = subprocess.Popen(
             command,
             cwd=folder,
