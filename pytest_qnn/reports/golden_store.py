@@ -106,8 +106,9 @@ class GoldenStore:
         def unused(key: str, htp: int) -> bool:
             words = key.split(_NAMED)  # a test's own id may hold the separator too
             cases = [_NAMED.join(words[:count]) for count in range(1, len(words) + 1)]
-            gone = not any(_PRECISION.sub("", case) in collected for case in cases)
-            if not self._precisions.issuperset(_PRECISION.findall(key)):
+            if self._precisions.issuperset(_PRECISION.findall(key)):
+                gone = not any(_PRECISION.sub("", case) in collected for case in cases)
+            else:
                 gone = words[0].partition("[")[0] not in functions
             return gone or any((module, case, htp) in self._passed for case in cases)
 
