@@ -53,7 +53,8 @@ def main(options: argparse.Namespace) -> int:
             from pytest_qnn.toolchain.rehearsal import rehearse
 
             rehearse()
-            work = batches([options.source] if options.source else _SOURCES, precisions, options.batch, journal)
+            sources = [options.source] if options.source else _SOURCES
+            work = batches(sources, precisions, options.batch, journal, settings.seed)
             worker = Worker(soc, given, settings.seed, catalogue=not options.no_catalogue)
             with contextlib.suppress(KeyboardInterrupt):
                 search(worker, work, journal, workers, options.minutes * 60)

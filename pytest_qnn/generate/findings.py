@@ -83,8 +83,9 @@ def summarize(journal: Journal, *, catalogue: bool) -> tuple[list[str], int]:
     )
     rows = [[outcome, *(counts[outcome, p] for p in precisions)] for outcome in _distinct(sorted(o for o, _ in counts))]
     lines = table([f"{len(findings)} cases", *precisions], rows)
-    if catalogue and (known := _distinct(sorted(fault for each in findings for fault in each.faults))):
-        lines.append(f"set aside, since the catalogue explains them: {', '.join(known)}")
+    if known := _distinct(sorted(fault for each in findings for fault in each.faults)):
+        told = "set aside, since the catalogue explains them" if catalogue else "faults of the catalogue, found again"
+        lines.append(f"{told}: {', '.join(known)}")
     causes = defaultdict(list)
     for each in (each for each in findings if each.is_new(catalogue)):
         causes[each.cause].append(each)

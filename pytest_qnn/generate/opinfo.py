@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import random
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -37,6 +41,15 @@ def samples() -> dict[str, Call]:
                 calls = {f"{info.full_name}:{number}": _call(info, sample) for number, sample in enumerate(given)}
                 found |= {name: call for name, call in calls.items() if call}
     return found
+
+
+def in_turns(names: Iterable[str], seed: int) -> list[str]:
+    """One sample of each op, then another of each, so that a short search meets every op."""
+    by_op, draw = defaultdict(list), random.Random(seed)
+    for name in names:
+        by_op[name.rpartition(":")[0]].append(name)
+    shuffled = [draw.sample(some, len(some)) for some in by_op.values()]
+    return [name for turn in itertools.zip_longest(*shuffled) for name in turn if name]
 
 
 def _call(info: Any, sample: Any) -> Call | None:

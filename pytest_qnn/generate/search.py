@@ -19,7 +19,9 @@ from pytest_qnn.toolchain.isolate import Child, ChildFailure
 _SECONDS_FOR_A_BATCH = 1800
 
 
-def batches(sources: Collection[str], precisions: Sequence[str], size: int, journal: Journal) -> Iterator[Batch]:
+def batches(
+    sources: Collection[str], precisions: Sequence[str], size: int, journal: Journal, seed: int = 0
+) -> Iterator[Batch]:
     """Those that the journal lacks, the sources and the precisions taking turns. Graphs never run out."""
     done = {(each.name, each.precision) for each in journal.findings}
 
@@ -28,7 +30,10 @@ def batches(sources: Collection[str], precisions: Sequence[str], size: int, jour
         while some := tuple(itertools.islice(left, size)):
             yield Batch(some, precision)
 
-    streams = [of(opinfo.samples(), precision) for precision in precisions if "opinfo" in sources]
+    streams = [
+        of(opinfo.in_turns(opinfo.samples(), seed + at), precision)
+        for at, precision in enumerate(precisions if "opinfo" in sources else ())
+    ]
     if "graphs" in sources:  # each precision has graphs of its own
         streams += [of((f"{GRAPH}{n}" for n in itertools.count(10**6 * len(p) * ord(p[0]))), p) for p in precisions]
     return (batch for turn in itertools.zip_longest(*streams) for batch in turn if batch)

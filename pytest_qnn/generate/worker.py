@@ -41,6 +41,7 @@ class Batch(NamedTuple):
 class Worker:
     def __init__(self, soc: str, settings: Mapping[str, object], seed: int, *, catalogue: bool) -> None:
         self._soc, self._settings, self._seed, self._catalogue = soc, settings, seed, catalogue
+        self._shrunk_causes: set[tuple[str, str, str]] = set()
 
     @functools.cached_property
     def _context(self) -> Context:
@@ -87,7 +88,8 @@ class Worker:
         return Finding(name, precision, "passed")
 
     def _shrunk(self, finding: Finding, graph: graphs.Graph) -> Finding:
-        trials, candidates = 0, graph.smaller()
+        """One small case is enough for each cause."""
+        trials, candidates = 0, iter(()) if finding.cause in self._shrunk_causes else graph.smaller()
         while trials < _SHRINKING_TRIALS and (smaller := next(candidates, None)):
             if graphs.write(smaller):
                 trials += 1
@@ -96,6 +98,8 @@ class Worker:
                     finding, graph, candidates = other, smaller, smaller.smaller()
                     if not finding.is_new(self._catalogue):
                         break
+        if finding.op and finding.is_new(self._catalogue):
+            self._shrunk_causes.add(finding.cause)
         written = graphs.write(graph)
         assert written
         source = sources.as_test(written.module("Found"), written.arguments, finding.precision)

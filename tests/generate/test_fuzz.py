@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest_qnn import InputError
 from pytest_qnn.cases.values import Call
 from pytest_qnn.cli import main
-from pytest_qnn.generate import graphs
+from pytest_qnn.generate import graphs, opinfo
 from pytest_qnn.generate.families import FAMILIES
 from pytest_qnn.generate.findings import Finding, Journal, summarize
 from pytest_qnn.generate.screening import screen
@@ -30,6 +30,13 @@ def test_a_graph_is_the_same_each_time_and_stays_within_its_domain(seed, number)
     graph = graphs.generate(seed, number)
     module, args, _ = graphs.write(graph).call(graph.seed)
     assert graph == graphs.generate(seed, number) and module(*args).isfinite().all()
+
+
+def test_each_op_gets_a_sample_before_any_gets_a_second():
+    names = [f"{op}:{number}" for op, count in {"add": 9, "max.binary": 1, "sum": 3}.items() for number in range(count)]
+    order = opinfo.in_turns(names, 0)
+    assert [name.partition(":")[0] for name in order[:5]] == ["add", "max.binary", "sum", "add", "sum"]
+    assert sorted(order) == names and order == opinfo.in_turns(names, 0) != opinfo.in_turns(names, 1)
 
 
 @on_sm8750_emulator
@@ -51,6 +58,7 @@ def test_a_new_failure_is_shrunk_to_a_test_that_fails(project, run_pytest, monke
     journal = Journal(project.path, {})
     search(Worker("SM8750", {}, 0, catalogue=False), iter([Batch(("graph:0",), "8a8w")]), journal, 1, 600)
     assert summarize(journal, catalogue=True)[1] == 0 and summarize(journal, catalogue=False)[1] == 1
+    assert "faults of the catalogue, found again: pow-scalar-base" in summarize(journal, catalogue=False)[0]
     (found,) = project.path.glob("found_*.py")
     assert "return torch.pow(2.0, x)" in found.read_text()
     run_pytest(found).stdout.fnmatch_lines(["*known fault: pow-scalar-base*", "*1 failed*"])
