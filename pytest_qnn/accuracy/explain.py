@@ -24,7 +24,7 @@ def explain(failures: list[Failure], expectation: Expectation, blame: Blame) -> 
     elif blame == "quantization":
         meaning = "the fake-quantized module is already this far from float"
     elif output.quantized is None and (expectation.tolerances.activation_bits or expectation.tolerances.weight_bits):
-        meaning = "or else quantization: pass quantized= to tell them apart"
+        meaning = "or else quantization: there is no fake-quantized module, such as verify() takes as quantized="
     else:
         meaning = f"the target differs from the {'float' if output.quantized is None else 'fake-quantized'} module"
     lines = [

@@ -447,6 +447,7 @@ def _pte_of(program: object) -> bytes:
 def _adopt(stages: Stages, program: Program | bytes, allow_cpu: types.Ops) -> Program:
     """A Program's CPU ops were accepted when it was lowered. Another SoC's program is refused."""
     if isinstance(program, bytes):
-        return stages.accept(lowered.describe_pte(program, stages.soc, stages.precision.name), Allowed.of(allow_cpu))
+        described = lowered.describe_pte(program, stages.soc, stages.precision.name)
+        return stages.accept(described, Allowed.of(allow_cpu), from_a_file=True)
     lowered.describe_pte(program.pte, stages.soc, stages.precision.name)
     return stages.accept(program, Allowed.of(program.cpu_ops))

@@ -56,9 +56,10 @@ class Attempt:
         given: list[Check | TaskCheck] = [*expectation.checks, *expectation.tasks]
         self._record.check = "; ".join(f"{c!r}{c.reason and ': '}{c.reason}" for c in given) or None
 
-    def lowered(self, program: Program) -> None:
+    def lowered(self, program: Program, cached: bool | None) -> None:
+        """`cached` is None if the cache was not asked."""
         record, self._artifacts.program = self._record, program
-        record.partitions, record.cpu_ops, record.cached = program.partitions, program.cpu_ops, program.cached
+        record.partitions, record.cpu_ops, record.cached = program.partitions, program.cpu_ops, cached
 
     def executed(self, execution: Execution) -> None:
         self._artifacts.execution = execution

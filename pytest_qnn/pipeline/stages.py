@@ -104,9 +104,9 @@ class Stages:
         self.attempt.judged(verdict)
         return verdict
 
-    def accept(self, program: Program, allow_cpu: Allowed) -> Program:
+    def accept(self, program: Program, allow_cpu: Allowed, *, from_a_file: bool = False) -> Program:
         """The end of `lower`, and all of it for a program that was lowered elsewhere."""
-        self.attempt.lowered(program)
+        self.attempt.lowered(program, None if from_a_file else program.cached)
         check_delegated(program, allow_cpu)
         return program
 

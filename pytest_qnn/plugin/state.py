@@ -64,7 +64,8 @@ class PluginState:
 
     def say(self, line: str) -> None:
         """Write to the terminal now, past pytest's capturing. A worker's stderr is the controller's."""
-        os.write(self.terminal, f"\n{line}".encode(errors="replace"))
+        end = "\n" * (self.config.getoption("capture") == "no")  # the test's own output may come next
+        os.write(self.terminal, f"\n{line}{end}".encode(errors="replace"))
 
     def close(self) -> None:
         os.close(self.terminal)

@@ -173,7 +173,8 @@ def test_a_saved_program_keeps_its_precision_and_its_identity(project, run_pytes
     assert "2" in [
         each["name"] for each in json.loads((project.path / "qnn-artifacts/trace.json").read_text())["traceEvents"]
     ]
-    run_pytest("-k", "test_saved").assert_outcomes(passed=1)
+    (result := run_pytest("-k", "test_saved")).assert_outcomes(passed=1)
+    result.stdout.no_fnmatch_line("cache: *")
     (pte,) = project.path.glob("out/*.pte")
     record = json.loads(pte.with_suffix(".json").read_text())
     assert (record["inputs"], record["outputs"]) == ([["input", "float32[1, 16]"]], ["float32[1, 10]"])
