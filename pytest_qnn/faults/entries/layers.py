@@ -43,6 +43,13 @@ def _masks(attention: Site) -> bool:
     return bool(attention["is_causal"]) or attention.dtype("attn_mask") == "bool"
 
 
+def _largest_score(attention: Site) -> float:
+    query, key = attention.value(), attention.value("key")
+    if attention["enable_gqa"]:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    return float((query @ key.mT).abs().max() * (attention["scale"] or query.shape[-1] ** -0.5))
+
+
 def _splits_a_weight(linear: Site) -> bool:
     return linear.is_computed("weight") and not linear.varies("weight")
 
@@ -70,6 +77,17 @@ ENTRIES = [
         when=_masks,
         precisions=QUANTIZED,
         may=True,
+    ),
+    Entry(
+        "attention-large-scores",
+        "scaled_dot_product_attention",
+        "large scores lose their fraction before the softmax: single errors of 1% near 80, and 35 dB near 170",
+        "use `precision='16a8w'`; or if the keys share an offset, pass `k - k.mean(-2, keepdim=True)`",
+        when=lambda s: _largest_score(s) > 32,
+        precisions=FP16,
+        cause="the op is taken apart, and the scores between its parts are stored in fp16",
+        may=True,
+        no_rewrite="centring the keys helps only where they share an offset",
     ),
     Entry(
         "batch-norm-16-bits",

@@ -10,6 +10,7 @@ from tests.htp.shared import QUANTIZED, X, needs_per_channel, needs_v73
 
 LINEAR = given(randn(4, 32), in_features=32, out_features=16)
 HEADS = randn(1, 2, 6, 8)
+SHIFTED_HEADS = Draw(lambda: (torch.randn(2, 4, 8, 16) + 6).half().float())
 
 
 class Hadamard(nn.Linear):
@@ -127,12 +128,14 @@ def test_multi_head_attention(case):
     boolean_mask=given(HEADS, HEADS, HEADS, Draw(lambda: torch.ones(6, 6).tril().bool(), False)).at("16a8w"),
     causal=given(HEADS, HEADS, HEADS, is_causal=True),
     scale=given(HEADS, HEADS, HEADS, scale=0.1),
+    large_scores=given(SHIFTED_HEADS, SHIFTED_HEADS, randn(2, 4, 8, 16)).at("16a8w", "fp16"),
     without_heads=given(randn(4, 3, 8), randn(4, 6, 8), randn(4, 6, 8)).at("8a8w", "fp16"),
 )
 @fault("without_heads", "attention-without-heads", raises=QuantizeError, precision=QUANTIZED)
 @fault("without_heads", "attention-without-heads", raises=LoweringError, precision="fp16")
 @fault("boolean_mask", "attention-boolean-mask", htp=">=v73")
-@needs_v73("main additive_mask boolean_mask scale")
+@fault("large_scores", "attention-large-scores")
+@needs_v73("main additive_mask boolean_mask large_scores scale")
 @refusal("causal", "aten.le.Scalar: Skipped")
 def test_scaled_dot_product_attention(case):
     case.verify(F.scaled_dot_product_attention)
