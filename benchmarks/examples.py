@@ -1,0 +1,37 @@
+"""Each worked example's agreement, CPU time and peak memory: `python -m benchmarks.examples [test ids]`.
+
+It needs `.[models]`. Each test gets a pytest process and an empty cache of its own.
+"""
+
+import re
+import sys
+import time
+
+from benchmarks import harness
+
+EXAMPLES = [
+    "tests/models/test_image_classifier.py::test_resnet18",
+    "tests/models/test_text_classifier.py::test_at_16_bits",
+    "tests/models/test_text_classifier.py::test_mixed_precision",
+    "tests/models/test_text_classifier.py::test_8_bits_are_too_few_for_one_layer",
+    "tests/models/test_language_model.py::test_distilgpt2",
+]
+
+
+def measure(test: str) -> str:
+    with harness.scratch() as folder:
+        arguments = harness.pytest_arguments(folder, test, "--soc=SM8750", "-p", "no:randomly", "-rA")
+        process, peak, seconds = harness.start(folder / "log", *arguments), 0.0, 0.0
+        while process.poll() is None:
+            peak, seconds = max(peak, harness.gigabytes(process.pid)), max(seconds, harness.cpu_seconds(process.pid))
+            time.sleep(1)
+        log = (folder / "log").read_text()
+    if process.returncode:
+        sys.exit(f"{log[-4000:]}\n{test} exited with {process.returncode}")
+    told = re.findall(r"^(?:top-1 agreement|accuracy:|try:|note:|.* leaves float's).*", log, re.MULTILINE)
+    return "\n".join([f"{test}: {seconds:.0f} CPU seconds, {peak:.1f} GB", *(f"  {line}" for line in told)])
+
+
+if __name__ == "__main__":
+    for each in sys.argv[1:] or EXAMPLES:
+        print(measure(each), flush=True)
