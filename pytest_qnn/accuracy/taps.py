@@ -65,6 +65,8 @@ def plan(trace: Trace, apart: Collection[Node] = (), unread: Collection[Node] = 
             return False
         if trace.is_one_op or queries.is_reshape(tap.origin) or not _can_be_returned(trace.values[tap.node]):
             return False
+        if _rescales_a_tanh(tap):
+            return False
         return tap.op in apart or not (queries.is_transpose(tap.op) or _fuses_with_the_next(tap))
 
     read = [tap for tap in trace.taps if tap.node not in unread and is_read(tap)]
@@ -162,6 +164,13 @@ def _fuses_with_the_next(tap: Tap) -> bool:
                 return is_product(tap.op) or queries.op_name(tap.op.target).startswith(("aten.add.", "aten.add_."))
             return is_curve(node) and is_product(tap.op) and not queries.is_dequantize(tap.node)
     return False
+
+
+def _rescales_a_tanh(tap: Tap) -> bool:
+    """As an output, such a result can meet the fault `tanh-rescaled`. GPT-2's GELU has one."""
+    names = [queries.op_name(node.target) for node in (tap.op, *tap.op.all_input_nodes)]
+    rescales = names[0].startswith(("aten.add.", "aten.mul.")) and names[1:] == ["aten.tanh.default"]
+    return rescales and queries.is_dequantize(tap.node) and queries.quantized_bits(tap.node) > 8
 
 
 def _can_be_returned(result: torch.Tensor) -> bool:

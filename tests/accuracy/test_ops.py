@@ -122,6 +122,20 @@ def test_an_inexact_op_is_allowed_for_in_the_outputs(export_and_verify):
     assert result.accuracy.sqnr_db < 15
 
 
+@pytest.mark.qnn_extended
+def test_a_result_that_reading_would_spoil_is_checked_with_the_next_op(export_and_verify):
+    """GPT-2's GELU is right, but its tanh goes wrong once the sum after it is an output."""
+    options = {"inputs": torch.randn(1, 16, 3072), "precision": "16a8w"}
+
+    def gelu(x):
+        return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.045 * x**3)))
+
+    assert all(layer.checked for layer in export_and_verify(gelu, **options).layers)
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(lambda x: (gelu(x), 2.0 ** x[0, 0]), no_diagnosis=True, **options)
+    assert caught.value.culprit.op == "aten.pow.Scalar"
+
+
 def test_ops_that_cannot_be_read_are_never_shown_as_checked(export_and_verify, monkeypatch):
     def refuse_extra_outputs(call):
         if call[1:]:

@@ -38,6 +38,13 @@ def test_distilbert(export_and_verify, qnn_precision):
     match="blame: quantization",
     reason="layer_norm in encoder.layer.0.norm2 takes the fake-quantized module from 39 to 12 dB, and it ends at 1 dB",
 )
+@pytest.mark.qnn_xfail(
+    raises=OutputMismatch,
+    precision="fp16",
+    target="emulator",
+    match="known fault: attention-large-scores",
+    reason="three attentions stay under the 50 dB of a correct op; the first reaches 49.9 dB",
+)
 def test_dinov2(export_and_verify, qnn_precision):
     verify(export_and_verify, zoo.dinov2)
 

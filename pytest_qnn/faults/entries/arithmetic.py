@@ -8,6 +8,8 @@ from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, Outpu
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from pytest_qnn.faults.site import Site
 
 _CASTS = "to _to_copy type_as"
@@ -18,6 +20,11 @@ def _along_memory(site: Site) -> bool:
     if site.before[0].channels_last and len(site.shape()) == 4:
         return bool(site["dim"] % 4 == 1)
     return site.is_last(site["dim"])
+
+
+def _spans_a_byte(values: Tensor) -> bool:
+    """Whether 8 bits are too few to tell the smallest value from 0."""
+    return bool(values.abs().min() < values.abs().max() / 255)
 
 
 ENTRIES = [
@@ -77,6 +84,16 @@ ENTRIES = [
         may=True,
     ),
     Entry(
+        "division-of-zeros",
+        "div",
+        "where both operands round to 0, the quotient is the largest value of its range: 1 for -1 in F.normalize",
+        "keep the divisor away from 0, as in `x / y.clamp(min=0.05)`, or use `precision='16a8w'`",
+        when=lambda s: s.varies("other") and _spans_a_byte(s.value("other")),
+        precisions=EIGHT_BITS,
+        may=True,
+        no_rewrite="the smallest divisor that matters is the model's to choose",
+    ),
+    Entry(
         "floor-divide-mixed-integers",
         "floor_divide",
         "int32 by int64 gives int32, and should give int64",
@@ -129,6 +146,15 @@ ENTRIES = [
         when=lambda s: s.kinds[1] == "float" and any(s.dtype(n) == "bool" and s.varies(n) for n in ("input", "other")),
         precisions=QUANTIZED,
         errors=(NotDelegated,),
+    ),
+    Entry(
+        "pow-broadcast-base",
+        "pow",
+        "if the base is broadcast along the last dim, results land in the wrong places, and vary from run to run",
+        "expand the base first: `base.expand(shape).pow(exponent)`",
+        when=lambda s: s.overload == "Tensor_Tensor" and s.shape()[-1:] != s.shape_out[-1:],
+        precisions=QUANTIZED,
+        may=True,
     ),
     Entry(
         "pow-scalar-base",
@@ -242,6 +268,15 @@ ENTRIES = [
         cause="it is computed as sin / cos, and the cosine's error grows with the angle",
         may=True,
         no_rewrite="fp16 has lost the angle's fraction before any op could reduce it",
+    ),
+    Entry(
+        "any-of-numbers",
+        "any",
+        "on numbers, fractions count as False, and 1 and -1 cancel",
+        "write `(x != 0).any(dim)`",
+        when=lambda s: s.kinds[0] != "bool" and s.varies(),
+        cause="_passes/decompose_any.py adds the values up as int32, and its cast to bool before that is lost",
+        may=True,
     ),
     Entry(
         "any-to-a-scalar",

@@ -59,9 +59,17 @@ ENTRIES = [
         errors=(LoweringError,),
     ),
     Entry(
+        "embedding-max-norm",
+        "embedding_renorm",
+        "with max_norm, the table is rewritten at each call, and the builder fails an assertion",
+        "rescale the table once, and drop `max_norm`: `layer.weight.data.renorm_(2, 0, max_norm)`",
+        errors=(LoweringError, QuantizeError),
+        no_rewrite="the module changes its own weight at each call, which a compiled table cannot follow",
+    ),
+    Entry(
         "weight-as-input",
         f"{_CONVOLUTIONS} {_NORMS} embedding prelu",
-        "a weight that is an input, or that max_norm rewrites, fails an assertion",
+        "a weight that is an input fails an assertion",
         "keep the weight in the module: `self.weight = nn.Parameter(weight)`",
         when=lambda s: s.varies("weight"),
         errors=(LoweringError,),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
@@ -48,6 +49,13 @@ def _largest_score(attention: Site) -> float:
     if attention["enable_gqa"]:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
     return float((query @ key.mT).abs().max() * (attention["scale"] or query.shape[-1] ** -0.5))
+
+
+def _is_rescaled(site: Site) -> bool:
+    """Either op of the pair can be the culprit. One row has always been right."""
+    pairs = [(site, each) for each in site.after] if site.name == "tanh" else [(each, site) for each in site.before]
+    found = any(a.name == "tanh" and b.name in ("add", "mul") and len(b.before) == 1 for a, b in pairs)
+    return found and math.prod(site.shape_out[:-1]) > 2
 
 
 def _splits_a_weight(linear: Site) -> bool:
@@ -274,6 +282,16 @@ ENTRIES = [
         precisions=FP16,
         htp=">=v73",
         may=True,
+    ),
+    Entry(
+        "tanh-rescaled",
+        "tanh add mul",
+        "in `tanh(y) + 1` or `tanh(y) * 2`, as in GPT-2's GELU, all but the first two of 16 rows can be noise: 2 dB",
+        "write `F.gelu(x, approximate='tanh')`, or for `tanh(y) + 1`, `2 * torch.sigmoid(2 * y)`",
+        when=_is_rescaled,
+        precisions=SIXTEEN_BITS,
+        may=True,
+        no_rewrite="two ops have to change together",
     ),
     Entry(
         "attention-without-heads",

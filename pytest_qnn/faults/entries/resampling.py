@@ -231,10 +231,11 @@ ENTRIES = [
     Entry(
         "pad-without-a-value",
         "constant_pad_nd",
-        "with the default value, the builder raises IndexError; and the quantizer leaves this op in float",
-        "write `F.pad(x, pad)`",
-        when=lambda s: len(s.node.args) < 3,
+        "with the default value, the builder raises IndexError; with any, the quantizer leaves this op in float",
+        "write `F.pad(x, pad, value=value)`",
+        when=lambda s: len(s.node.args) < 3 or s.config.precision_at(s.node).activation_bits,
         errors=(LoweringError, QuantizeError),
+        may=True,
     ),
     Entry(
         "stft-real-output",

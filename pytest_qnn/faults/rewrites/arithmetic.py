@@ -31,6 +31,11 @@ def nonzero(site: Site) -> Replacement:
     return lambda input, **_: input != 0
 
 
+@rewrites("any-of-numbers")
+def any_nonzero(site: Site) -> Replacement:
+    return lambda input, **rest: again(site)(input=input != 0, **rest)
+
+
 @rewrites("cumsum-inner-dim")
 def along_the_last_dim(site: Site) -> Replacement:
     def cumsum(input: Tensor, dim: int, **_: Any) -> Tensor:
@@ -71,6 +76,11 @@ def where(site: Site) -> Replacement:
     if site.dtype("input") == "bool":
         return lambda input, other: torch.where(input, other, 0.0)
     return lambda input, other: torch.where(other, input, 0.0)
+
+
+@rewrites("pow-broadcast-base")
+def with_the_base_expanded(site: Site) -> Replacement:
+    return lambda input, exponent: input.expand(site.shape_out).pow(exponent)
 
 
 @rewrites("pow-scalar-base")

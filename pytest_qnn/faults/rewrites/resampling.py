@@ -165,7 +165,7 @@ def with_the_edges_repeated(site: Site) -> Replacement:
 
 @rewrites("pad-without-a-value")
 def as_the_function(site: Site) -> Replacement:
-    return lambda input, pad, **_: F.pad(input, pad)
+    return lambda input, pad, value=0, **_: F.pad(input, pad, value=value or None)
 
 
 @rewrites("padding-without-a-batch")

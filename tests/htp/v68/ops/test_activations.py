@@ -103,8 +103,13 @@ def test_softmax(case):
 
 
 @cases(
-    main=X, after_linear=given(randn(1, 384, scale=0.1)).of(Pooler), small=randn(4, 16, scale=0.1), **ranks(randn, 5)
+    main=X,
+    after_linear=given(randn(1, 384, scale=0.1)).of(Pooler),
+    small=randn(4, 16, scale=0.1),
+    plus_one=given(randn(1, 16, 3072)).of(lambda x: torch.tanh(x * 0.8) + 1).at("8a8w", "16a8w"),
+    **ranks(randn, 5),
 )
+@fault("plus_one", "tanh-rescaled")
 @fault("after_linear", "tanh-after-linear")
 @refusal("rank5", "incorrect Rank 5")
 def test_tanh(case):

@@ -39,7 +39,9 @@ def test_atan2(case):
     broadcast=given(X, uniform(0.5, 2, 3, 1, 1)),
     negative_divisor=given(X, uniform(-2, -0.5, 5)),
     scalar=given(X, 3.0),
+    tiny_divisor=given(tensor([-0.005, -3.0, 1.0, 3.0]), tensor([0.005, 3.0, 1.0, 3.0])).at("8a8w", "16a8w"),
 )
+@fault("tiny_divisor", "division-of-zeros")
 def test_div(case):
     case.verify(torch.div)
 
@@ -90,7 +92,9 @@ def test_mul(case):
     fractional=given(DIVISOR, 0.5),
     negative_exponent=given(DIVISOR, -1.5),
     tensor_exponent=given(DIVISOR, uniform(0.5, 2, 5)),
+    broadcast_base=given(uniform(0.5, 4, 5, 1), uniform(0.5, 3, 5)).at("8a8w", "16a8w", "fp16"),
 )
+@fault("broadcast_base", "pow-broadcast-base")
 def test_pow(case):
     case.verify(torch.pow)
 

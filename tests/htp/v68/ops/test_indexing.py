@@ -19,7 +19,9 @@ TARGET, SOURCE, NARROW = distinct(3, 4), distinct(3, 2), uniform(0, 0.1, 3, 4)
 @cases(
     main=given(indices(20, 2, 7), num_embeddings=20, embedding_dim=8),
     int32=given(integers(0, 20, 9), num_embeddings=20, embedding_dim=5).at("8a8w", "16a8w", "fp16"),
+    max_norm=given(indices(20, 2, 7), num_embeddings=20, embedding_dim=8, max_norm=1.0).at("8a8w", "fp16"),
 )
+@fault("max_norm", "embedding-max-norm")
 def test_embedding(case):
     case.verify(nn.Embedding)
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from pytest_qnn.cases import among, bools, cases, fault, given, integers, randn, refusal, uniform
+from pytest_qnn.cases import Draw, among, bools, cases, fault, given, integers, randn, refusal, tensor, uniform
 from tests.htp.shared import NO_SUCH_TYPES, X
 
 # Both operands take every one of a few values, so that ties exist and survive quantization.
@@ -17,7 +17,10 @@ MASK = bools(4, 10)
     keepdim=given(among([True, False, False, False], 3, 8), 0, keepdim=True),
     negative_dim=given(among([True, False, False, False], 8, 3), -1),
     whole=given(among([True, False, False, False], 8, 3)),
+    floats=given(tensor([[1.0, 0.0], [0.5, 0.0], [1.0, -1.0], [0.0, 0.0]]), 1).at("8a8w", "16a8w", "fp16"),
+    int32=given(Draw(lambda: torch.tensor([[2, 0], [1, -1], [0, 0]]).int(), False), 1).at("fp16"),
 )
+@fault("floats int32", "any-of-numbers")
 @fault("whole", "any-to-a-scalar")
 def test_any(case):
     case.verify(torch.any)

@@ -95,11 +95,12 @@ def test_interpolate_nearest(case):
     value_outside_range=given(uniform(0, 1, 1, 2, 4, 4), (1, 1, 1, 1), value=4.5),
     at_the_ends=given(randn(2, 4, 3), (0, 2, 0, 1), value=1.0),
     without_a_value=given(IMAGE, [2, 2]).of(aten.constant_pad_nd.default),
+    with_a_value=given(IMAGE, [2, 2], 0.5).of(aten.constant_pad_nd.default).at(*QUANTIZED),
     zeros_right_and_below=given(IMAGE, (0, 1, 0, 1)).at(*QUANTIZED),
 )
 @fault("zeros_right_and_below", "pad-right-and-below")
 @fault("at_the_ends", "pad-right-and-below")
-@fault("without_a_value", "pad-without-a-value", raises=QuantizeError, precision=QUANTIZED)
+@fault("without_a_value with_a_value", "pad-without-a-value", raises=QuantizeError, precision=QUANTIZED)
 @fault("without_a_value", "pad-without-a-value", raises=LoweringError, precision="fp16")
 @fault("negative", "pad-negative", precision=QUANTIZED)
 @fault("negative", "pad-negative", raises=LoweringError, precision="fp16")
