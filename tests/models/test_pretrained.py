@@ -83,5 +83,12 @@ def test_resnet50_with_a_wrong_resize_fails(export_and_verify, qnn_precision):
 
 
 @at("fp16", "16a8w")
+@pytest.mark.qnn_xfail(
+    raises=OutputMismatch,
+    precision="fp16",
+    target="emulator",
+    match="culprit: aten.gelu.default in layers.0",
+    reason="gelu-tail: the first block's GELU reaches 48 dB, where a correct op reaches 50",
+)
 def test_whisper_encoder(export_and_verify, qnn_precision):
     verify(export_and_verify, zoo.whisper_encoder)

@@ -259,6 +259,16 @@ ENTRIES = [
         no_rewrite="that form overflows for inputs above 11",
     ),
     Entry(
+        "gelu-tail",
+        "gelu",
+        "it is off by up to 0.002, which shows if most inputs are negative: 48 dB in Whisper, and 31 dB around -4",
+        "if your task can bear that error, pass `allow_inexact={'aten.gelu.default'}` with a task check",
+        when=lambda s: s.result().square().mean().sqrt() < 0.3,
+        precisions=FP16 + SIXTEEN_BITS,
+        may=True,
+        no_rewrite="approximate='tanh' has the same error",
+    ),
+    Entry(
         "tan-near-a-pole",
         "tan",
         "beyond the first period it is 3% off near a pole: 31 dB",

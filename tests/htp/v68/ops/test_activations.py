@@ -20,7 +20,13 @@ def test_elu(case):
     case.verify(F.elu)
 
 
-@cases(main=WIDE, tanh=given(WIDE, approximate="tanh"), **ranks(randn, 5))
+@cases(
+    main=WIDE,
+    tanh=given(WIDE, approximate="tanh"),
+    tail=given(randn(16, 64, scale=0.7, shift=-4)).at("16a8w", "fp16"),
+    **ranks(randn, 5),
+)
+@fault("tail", "gelu-tail")
 @refusal("rank5", "incorrect Rank 5", precision=QUANTIZED)
 def test_gelu(case):
     case.verify(F.gelu)
