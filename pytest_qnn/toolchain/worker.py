@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import traceback
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from pytest_qnn.compat.block_scales import padded_block_scales
 from pytest_qnn.compat.partition import after_partitioning, without_refused_parts
 from pytest_qnn.errors import summarize
 from pytest_qnn.graph import queries
@@ -20,7 +20,6 @@ from pytest_qnn.toolchain.causes import root_cause
 from pytest_qnn.toolchain.delegation import is_allowed
 from pytest_qnn.toolchain.lower import CompilerConfig, Recipe, compile_program
 
-_M_PERTURB = -6
 RAISES = "its builder raises"
 
 
@@ -47,10 +46,11 @@ class _Stopped(BaseException):
 
 
 def serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
-    if request.compiler.precision.blockwise:
-        # For block weights the compiler reads heap memory that it never wrote, and a large stale value there spoils
-        # the program. With this, glibc hands out zeros, so that one module always compiles alike.
-        ctypes.CDLL(None).mallopt(_M_PERTURB, 0xFF)
+    with padded_block_scales():
+        return _serve(recipe, request)
+
+
+def _serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
     allowed = request.allow_cpu
 
     def look(left: list[Node], partitions: int) -> None:

@@ -167,10 +167,11 @@ ENTRIES = [
     Entry(
         "block-weights-wide-linear",
         "linear",
-        "256 output features give noise, about 0 dB, where 64 are right",
-        "split it: `torch.cat([layer(x) for layer in layers_of_64], -1)`",
-        when=lambda s: s.shape("weight")[0] > 64,
+        "more output features than input features give noise, 0 to 3 dB",
+        "split it into layers with no more outputs than inputs: `torch.cat([layer(x) for layer in layers], -1)`",
+        when=lambda s: s.shape("weight")[0] > s.shape("weight")[1],
         precisions=("16a4w_block",),
+        cause="the compiler looks for the largest scale among the first `in_features` channels only",
         may=True,
     ),
     Entry(

@@ -10,11 +10,11 @@ ENTRIES = [
     Entry(
         "block-weights-dirty-heap",
         "",
-        "in your own export, a program with block weights is sometimes wrong: 18 dB, or 0 dB",
-        "set `MALLOC_PERTURB_=255` for the export, so that glibc hands out zeroed memory, as the plugin has it do",
+        "in your own export, a linear with block weights and more inputs than outputs may give 18 dB, or 0 dB",
+        "write it as a 1x1 convolution, or ship the program from `--qnn-save-programs`, whose scales the plugin pads",
         when=None,
         precisions=("16a4w_block",),
-        cause="the compiler reads heap memory that it never wrote",
+        cause="the compiler reads `in_features` scales where there are `out_features`, and so reads stale memory",
         no_rewrite="it comes from the state of the process that compiles",
     ),
     Entry(

@@ -16,7 +16,6 @@ from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, constant
 from pytest_qnn.faults.site import Site
 
 _MASKED = -50.0  # far enough for a probability of 1e-20, and near enough for 16 bits
-_WIDEST_BLOCK_LINEAR = 64
 
 
 def _per_channel(site: Site, values: Tensor) -> Tensor:
@@ -100,9 +99,10 @@ def sum_of_pointwise_convolutions(site: Site) -> Replacement:
 
 @rewrites("block-weights-wide-linear")
 def narrow_linears(site: Site) -> Replacement:
-    weights = [part.clone() for part in constant(site, "weight").split(_WIDEST_BLOCK_LINEAR)]
+    width = site.shape("weight")[1]
+    weights = [part.clone() for part in constant(site, "weight").split(width)]
     bias = constant(site, "bias")
-    biases = [None] * len(weights) if bias is None else [part.clone() for part in bias.split(_WIDEST_BLOCK_LINEAR)]
+    biases = [None] * len(weights) if bias is None else [part.clone() for part in bias.split(width)]
     return lambda input, **_: torch.cat([F.linear(input, *each) for each in zip(weights, biases, strict=True)], -1)
 
 
