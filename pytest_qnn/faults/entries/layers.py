@@ -167,10 +167,11 @@ ENTRIES = [
     Entry(
         "block-weights-wide-linear",
         "linear",
-        "more output features than input features give noise, 0 to 3 dB",
+        f"more output features than input features give noise, 0 to 3 dB; with over 256 of them, {CANNOT_BUILD}",
         "split it into layers with no more outputs than inputs: `torch.cat([layer(x) for layer in layers], -1)`",
         when=lambda s: s.shape("weight")[0] > s.shape("weight")[1],
         precisions=("16a4w_block",),
+        errors=(OutputMismatch, LoweringError),
         cause="the compiler looks for the largest scale among the first `in_features` channels only",
         may=True,
     ),

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from pytest_qnn import LoweringError
 from pytest_qnn.cases import cases, fault, given, randn
 
 
@@ -22,7 +23,9 @@ def test_conv2d(case):
     main=blockwise(randn(4, 64), in_features=64, out_features=32),
     block64=blockwise(randn(4, 128), in_features=128, out_features=32, bias=False).using(block_size=64),
     wide=blockwise(randn(4, 64), in_features=64, out_features=256),
+    wider=blockwise(randn(4, 128), in_features=128, out_features=384),
 )
 @fault("wide", "block-weights-wide-linear")
+@fault("wider", "block-weights-wide-linear", raises=LoweringError)
 def test_linear(case):
     case.verify(nn.Linear)
