@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -111,11 +111,12 @@ def evaluate(
     replace: Callable[[int, Node, Any], Any] = lambda _, node, value: value,
     keep: Collection[Node] | None = None,
     rescue: Callable[[Node], Any] | None = None,
+    known: Mapping[Node, Any] | None = None,
 ) -> list[dict[Node, Any]]:
     """For each call in turn, the value of every node, or of those in `keep`.
 
     `replace` is given the call's position, a node and its value, and decides what later nodes see in its place.
-    `rescue` gives the value of a node that raises.
+    `rescue` gives the value of a node that raises. A node in `known` has that value, and is not run.
     """
     noted: list[dict[Node, Any]] = []
     overwritten = queries.overwritten(graph)
@@ -123,7 +124,7 @@ def evaluate(
     class Noting(Interpreter):
         def run_node(self, node: Node) -> Any:
             try:
-                value = super().run_node(node)
+                value = known[node] if known and node in known else super().run_node(node)
             except (RuntimeError, IndexError):
                 if rescue is None:
                     raise

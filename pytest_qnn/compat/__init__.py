@@ -31,8 +31,8 @@ def refuse_an_old_executorch() -> None:
     version = package_version("executorch")
     if (found := re.match(r"([0-9]+)\.([0-9]+)", version)) and (int(found[1]), int(found[2])) < _OLDEST_EXECUTORCH:
         raise SetupError(
-            f"executorch {version} is installed, and pytest-qnn needs 1.6 or later. Update your checkout and build "
-            "it again, or install pytest-qnn with its [tested] extra."
+            f"executorch {version} is installed, and pytest-qnn needs 1.6 or later. Install pytest-qnn with its "
+            "[tested] extra or, if you built ExecuTorch yourself, update your checkout and build it again."
         )
 
 

@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.accuracy.difference import pool, sqnr_db
 from pytest_qnn.accuracy.trace import Trace, evaluate
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.capture import dequantized_weights
 from pytest_qnn.graph.layers import LayerPrecisions, is_within
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.precision import Precision
@@ -23,6 +24,7 @@ from pytest_qnn.toolchain.quantize import QuantConfig
 from pytest_qnn.util.tables import table
 
 _CALLS_RANKED, _LAYERS_SHOWN, _REAL_TRIALS = 3, 5, 4
+_OUT_OF_TIME = "the search for a few layers to raise ran out of time, so some may do instead of the whole model"
 
 
 class _Mixer:
@@ -42,6 +44,7 @@ class _Mixer:
             if twin
         }
         self._sources = {queries.producer(node) for node, (_, varies, _) in self._sites.items() if varies}
+        self._weights = dequantized_weights(fine)
         self.layers = sorted({layer for _, _, layers in self._sites.values() for layer in layers})
 
     def run(self, calls: Sequence[Tensors], coarse: Collection[str]) -> list[Tensors]:
@@ -61,7 +64,7 @@ class _Mixer:
             return (codes.clamp(given["quant_min"], given["quant_max"]) - zero) * scale
 
         final = self._fine.graph.output_node()
-        return [tuple(values[final]) for values in evaluate(self._fine, calls, replace, {final})]
+        return [tuple(values[final]) for values in evaluate(self._fine, calls, replace, {final}, known=self._weights)]
 
 
 def suggest(
@@ -81,7 +84,7 @@ def suggest(
     best, costs = mixer.run(calls[:_CALLS_RANKED], ()), {}
     for layer in named:
         if time.monotonic() > deadline:
-            return []
+            return [_OUT_OF_TIME]
         costs[layer] = _worst_db(mixer.run(calls[:_CALLS_RANKED], {layer}), best)
     rows = [[layer, f"{costs[layer]:.1f}"] for layer in sorted(named, key=costs.__getitem__)[:_LAYERS_SHOWN]]
     lines = [f"the layers that cost most, each with the outputs' SQNR if it alone is at {config.precision.name}:"]
@@ -96,8 +99,10 @@ def suggest(
     trials, raised = 0, set[str]()
     for count in counts:
         before, raised = raised, covered(order[:count])
-        if len(raised) > len(named) / 2 or trials == _REAL_TRIALS or time.monotonic() > deadline:
+        if len(raised) > len(named) / 2 or trials == _REAL_TRIALS:
             break
+        if time.monotonic() > deadline:
+            return [*lines, _OUT_OF_TIME]
         if raised != before and good_enough(mixer.run(calls, set(mixer.layers) - raised)):
             trials += 1
             paths = {path: finer.name for path in sorted(raised) if path not in covered(raised - {path})}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from pytest_qnn.compat.internals import forget_source, write_count
 from pytest_qnn.compat.quiet import quiet
@@ -205,7 +205,30 @@ def check_state_is_captured(captured: Captured) -> None:
 def run_graph(module: GraphModule, calls: Sequence[Tensors]) -> list[Tensors]:
     """Each call's outputs, leaving the graph's state as it was."""
     with torch.no_grad(), quiet(), restored(state_of(module)):
-        return [tuple(map(dense_copy, output_leaves(module(*map(dense_copy, call))))) for call in calls]
+        weights = dequantized_weights(module) if len(calls) > 1 else {}
+        interpreter = Interpreter(module)
+        interpreter.extra_traceback = False
+
+        def run(*inputs: torch.Tensor) -> Any:
+            return interpreter.run(*inputs, initial_env=dict(weights)) if weights else module(*inputs)
+
+        return [tuple(map(dense_copy, output_leaves(run(*map(dense_copy, call))))) for call in calls]
+
+
+def dequantized_weights(module: GraphModule) -> dict[Node, Any]:
+    """The values of the nodes that only quantize or dequantize a stored tensor.
+
+    They are the same in each call, and can take most of its time.
+    """
+    changing = {*queries.input_dependent(module, state=True), *queries.overwritten(module)}
+    interpreter = Interpreter(module)
+    with torch.no_grad():
+        for node in module.graph.nodes:
+            rounds = queries.is_quantize(node) or queries.is_dequantize(node)
+            ready = all(source in interpreter.env for source in node.all_input_nodes)
+            if node not in changing and (node.op == "get_attr" or (rounds and ready)):
+                interpreter.env[node] = interpreter.run_node(node)
+    return {node: value for node, value in interpreter.env.items() if node.op != "get_attr"}
 
 
 def state_of(module: GraphModule) -> list[torch.Tensor]:

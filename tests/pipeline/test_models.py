@@ -2,7 +2,9 @@
 
 import ast
 import json
+import math
 import re
+import types
 from collections import OrderedDict
 
 import pytest
@@ -11,7 +13,9 @@ from torch import nn
 
 from pytest_qnn import Agreement, InputError, Metric, OutputMismatch
 from pytest_qnn.cli import main
+from pytest_qnn.compat.internals import pytree
 from pytest_qnn.graph import spool
+from pytest_qnn.graph.capture import dequantized_weights, run_graph
 from tests.helpers import on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator
@@ -93,10 +97,20 @@ def test_a_path_that_matches_nothing_lists_near_ones(export_and_verify):
         export_and_verify(classifier(), torch.randn(8, 16), layer_precision={"head": "fp16"})
 
 
-def test_a_suggested_layer_precision_turns_the_test_green(export_and_verify):
+def with_one_large_channel():
     model = named(**{name: nn.Linear(16, 16) for name in "abcdef"})
-    model.c.bias.data[0], model.d.weight.data[:, 0] = 150, 0  # one large channel, which the next layer ignores
-    x = torch.randn(32, 16)
+    model.c.bias.data[0], model.d.weight.data[:, 0] = 150, 0  # the next layer ignores it
+    return model, torch.randn(32, 16)
+
+
+def test_a_search_for_layers_that_runs_out_of_time_says_so(export_and_verify, monkeypatch):
+    monkeypatch.setattr("pytest_qnn.diagnosis.mixing.time", types.SimpleNamespace(monotonic=lambda: math.inf))
+    with pytest.raises(OutputMismatch, match=r"layers to raise ran out of time.*\ntry: precision='16a8w'"):
+        export_and_verify(*with_one_large_channel())
+
+
+def test_a_suggested_layer_precision_turns_the_test_green(export_and_verify):
+    model, x = with_one_large_channel()
     with pytest.raises(OutputMismatch, match="the layers that cost most") as caught:
         export_and_verify(model, x)
     suggested = ast.literal_eval(re.search(r"layer_precision=(\{.*?\})", caught.value.message)[1])
@@ -137,6 +151,15 @@ def test_the_target_follows_its_own_outputs(export_and_verify, cache, precision)
     assert result.diverged_at == min(differing, default=None) and bool(differing) == (precision == "16a2w")
     assert any("float's" in note for note in result.notes) and not model.memory.any()
     assert "check=Metric(<lambda>, 1) is met, with 1" in result.notes
+
+
+@pytest.mark.parametrize("qnn_precision", ["8a8w", "16a8w"], indirect=True)
+def test_weights_that_are_dequantized_once_give_the_modules_own_outputs(qnn_pipeline, qnn_precision):
+    calls = [(torch.tensor([token]),) for token in (1, 7, 30)]
+    graph = qnn_pipeline.quantize(qnn_pipeline.prepare(Step().eval(), calls[0]), calls)
+    assert dequantized_weights(graph)
+    got = run_graph(graph, calls)
+    torch.testing.assert_close(got, [tuple(pytree.tree_leaves(graph(*call))) for call in calls], rtol=0, atol=0)
 
 
 def test_a_fused_convolution_has_its_cycles(export_and_verify):
