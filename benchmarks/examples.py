@@ -3,6 +3,7 @@
 It needs `.[models]`. Each test gets a pytest process and an empty cache of its own.
 """
 
+import os
 import re
 import sys
 import time
@@ -33,5 +34,6 @@ def measure(test: str) -> str:
 
 
 if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"  # torch's idle threads spin, which would count as CPU time
     for each in sys.argv[1:] or EXAMPLES:
         print(measure(each), flush=True)
