@@ -1,7 +1,7 @@
 """Whether the verdict is right both ways: `python -m benchmarks.verdict [pytest arguments]`.
 
 It judges the networks of `networks.py`, and healthy ones at the other precisions for the floors' margins. Pass
-`--soc=v68,v73,v81 -k "not faulty"` for the healthy ones on other versions. It exits with 1 if a healthy network fails.
+`--soc=v68,v73,v81 -k twin` for the healthy twins on other versions. It exits with 1 if a healthy network fails.
 """
 
 import json
