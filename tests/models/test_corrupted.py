@@ -48,7 +48,8 @@ def test_the_language_model(fails_at):
 @test_pretrained.at("fp16", "8a8w")
 def test_resnet50(fails_at, qnn_precision):
     layer = "resnet.encoder.stages.2.layers.1.layer.1.convolution"
-    fails_at(layer, lambda run: test_pretrained.verify(run, zoo.resnet50))
+    # A ReLU is fused into this convolution, and only the diagnosis tells the two apart.
+    fails_at(layer, lambda run: test_pretrained.verify(functools.partial(run, no_diagnosis=False), zoo.resnet50))
 
 
 @test_pretrained.at("fp16", "16a8w")

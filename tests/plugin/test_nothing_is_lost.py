@@ -40,8 +40,10 @@ def test_a_disk_that_fills_up_is_named_and_is_no_known_fault(project, run_pytest
         test_it="""
         import os, pytest, resource, torch
         from pytest_qnn import QnnError
+        from pytest_qnn.toolchain.lower import _plain_specs
         @pytest.mark.qnn_xfail(raises=QnnError, reason="anything")
         def test_it(export_and_verify):
+            _plain_specs.cache_clear()  # making them writes the large file, and this fork may have inherited them
             os.unlink("out/results.json"); os.symlink("/dev/full", "out/results.json")
             resource.setrlimit(resource.RLIMIT_FSIZE, (9000, resource.RLIM_INFINITY))
             export_and_verify(torch.relu, torch.randn(4), no_cache=True)
