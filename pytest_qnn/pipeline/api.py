@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
-from pathlib import Path
 from typing import Any, Unpack, cast
 
 import torch
@@ -28,18 +26,17 @@ from pytest_qnn.pipeline import passes
 from pytest_qnn.pipeline.conclusion import run_and_judge, unrun
 from pytest_qnn.pipeline.context import Context
 from pytest_qnn.pipeline.decoding import Decoding
+from pytest_qnn.pipeline.given import GivenProgram
 from pytest_qnn.pipeline.inquiry import explaining_a_lowering
 from pytest_qnn.pipeline.inspection import inspect
-from pytest_qnn.pipeline.saved import read_record
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.variants import HowLowered, inside_of_staged
 from pytest_qnn.pipeline.whole import Task, verify_task
-from pytest_qnn.precision import PrecisionName, find_precision
+from pytest_qnn.precision import PrecisionName
 from pytest_qnn.records import Inspection, Program, Result
 from pytest_qnn.targets.base import Execution
-from pytest_qnn.toolchain import lowered, quantize, widths
+from pytest_qnn.toolchain import quantize, widths
 from pytest_qnn.toolchain.lower import LoweringInput
-from pytest_qnn.toolchain.pte import read_method, read_pte
 
 
 class Pipeline:
@@ -364,25 +361,14 @@ class Pipeline:
                 As for `export_and_verify`.
         """
         __tracebackhide__ = True
-        given = program if isinstance(program, Program) else _pte_of(program)
-        saved = read_record(Path(program), cast(bytes, given)) if isinstance(program, str | os.PathLike) else None
-        if saved:
-            if precision and find_precision(precision).name != saved.precision:
-                raise InputError(
-                    f"The program was verified at {saved.precision}, not {precision}. Leave out precision."
-                )
-            precision, allow_cpu = saved.precision, [*Allowed.of(allow_cpu).names, *saved.cpu_ops]
-        # A .pte does not name its precision, and an fp16 one must not be judged by a quantized one's floor.
-        if isinstance(given, bytes) and not precision and quantized is None and read_method(given, method).fp16:
-            precision = "fp16"
-        with self._context.stages(precision or getattr(given, "precision", None), settings, whole=True) as stages:
+        given = GivenProgram.of(program)
+        judged_at = given.precision(precision, method, quantized=quantized is not None)
+        with self._context.stages(judged_at, settings, whole=True) as stages:
             signature = Signature(inputs, kwargs)
             calls = signature.calls(more_inputs, same_shapes=False)
             stages.attempt.called(calls, method)
             stages.attempt.named(signature.keywords(module) or signature.names)
-            program = _adopt(stages, given, allow_cpu)
-            if saved and not program.htp_nodes:
-                program = dataclasses.replace(program, htp_nodes=saved.htp_nodes)
+            program = given.adopt(stages, allow_cpu)
             widths.check_program(program, stages.precision, method)
             if quantized is not None:
                 widths.check_module(quantized, stages.precision)
@@ -423,7 +409,7 @@ class Pipeline:
         with self._context.stages(program.precision, whole=True) as stages:
             calls = [Signature(inputs).example]
             stages.attempt.called(calls, method)
-            _adopt(stages, program, ())
+            GivenProgram(program).adopt(stages)
             if stages.settings.compile_only:
                 raise NothingRuns("--qnn-compile-only runs nothing, and this test needs a run")
             job = dataclasses.replace(stages.job(program, method, calls), debug_buffer_size=debug_buffer_size)
@@ -435,19 +421,3 @@ class Pipeline:
 def _config(stages: Stages, *options: Any, **more: Any) -> quantize.QuantConfig:
     more["speed_up"] = not stages.settings.no_speedups
     return quantize.QuantConfig(stages.soc, stages.precision, *options, **more)
-
-
-def _pte_of(program: object) -> bytes:
-    pte = read_pte(Path(program)) if isinstance(program, str | os.PathLike) else program
-    if not isinstance(pte := getattr(pte, "buffer", pte), bytes):
-        raise InputError(f"cannot run a {type(program).__name__}. Pass a Program, or call to_executorch() first.")
-    return pte
-
-
-def _adopt(stages: Stages, program: Program | bytes, allow_cpu: types.Ops) -> Program:
-    """A Program's CPU ops were accepted when it was lowered. Another SoC's program is refused."""
-    if isinstance(program, bytes):
-        described = lowered.describe_pte(program, stages.soc, stages.precision.name)
-        return stages.accept(described, Allowed.of(allow_cpu), from_a_file=True)
-    lowered.describe_pte(program.pte, stages.soc, stages.precision.name)
-    return stages.accept(program, Allowed.of(program.cpu_ops))
