@@ -4,6 +4,7 @@ It judges the networks of `networks.py`, and healthy ones at the other precision
 `--soc=v68,v73,v81 -k twin` for the healthy twins on other versions. It exits with 1 if a healthy network fails.
 """
 
+import argparse
 import json
 import sys
 from collections import defaultdict
@@ -59,8 +60,9 @@ def test_healthy(export_and_verify: Any, record_property: Any, qnn_precision: st
 
 
 def main() -> int:
+    _, for_pytest = argparse.ArgumentParser(description=__doc__, allow_abbrev=False).parse_known_args()
     with harness.scratch() as folder:
-        arguments = [__file__, "-n2", "-o", "junit_family=xunit1", *sys.argv[1:]]
+        arguments = [__file__, "-n2", "-o", "junit_family=xunit1", *for_pytest]
         found = {test: json.loads(text) for test, text in harness.properties(folder, "found", *arguments).items()}
     faulty = {test: each for test, each in found.items() if "named" in each}
     healthy = {test: each for test, each in found.items() if test not in faulty}
