@@ -22,6 +22,7 @@ EIGHT_BITS, SIXTEEN_BITS, FP16 = (
     tuple(name for name, each in PRECISIONS.items() if each.activation_bits == bits) for bits in (8, 16, None)
 )
 CANNOT_BUILD = "it passes validation, and then HTP cannot build it"
+NO_RULE = "the quantizer has no rule for it; between two quantized ops it goes unnoticed"
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
+from pytest_qnn.faults.entry import EIGHT_BITS, FP16, NO_RULE, QUANTIZED, SIXTEEN_BITS, Entry
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from torch import Tensor
 
     from pytest_qnn.faults.site import Site
 
 _CASTS = "to _to_copy type_as"
-_NO_RULE = "the quantizer has no rule for it; between two quantized ops it goes unnoticed"
 
 
 def _along_memory(site: Site) -> bool:
@@ -25,6 +26,15 @@ def _along_memory(site: Site) -> bool:
 def _spans_a_byte(values: Tensor) -> bool:
     """Whether 8 bits are too few to tell the smallest value from 0."""
     return bool(values.abs().min() < values.abs().max() / 255)
+
+
+def _is_steep_on_an_input(site: Site) -> bool:
+    """Whether one 8-bit step of the graph's input can move the result by more than a twentieth of its peak."""
+    if not site.before[0].is_input or site.kinds != ("float", "float"):
+        return False
+    x, op = site.value(), cast("Callable[[Tensor], Tensor]", site.node.target)
+    half_a_step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 510
+    return bool((op(x + half_a_step) - op(x - half_a_step)).abs().max() > site.result().abs().max() / 20)
 
 
 ENTRIES = [
@@ -115,7 +125,6 @@ ENTRIES = [
         "isinf",
         "it passes validation, and then HTP cannot build it",
         "test for a bound that fp16 holds, before anything overflows: `x.abs() > 6e4`",
-        precisions=FP16,
         errors=(LoweringError,),
         no_rewrite="on HTP, a comparison does not see an infinite input as large",
     ),
@@ -171,7 +180,7 @@ ENTRIES = [
         "write `nn.ReLU6()` or `F.hardtanh(x, 0, 6)`",
         precisions=QUANTIZED,
         errors=(QuantizeError,),
-        cause=_NO_RULE,
+        cause=NO_RULE,
         may=True,
     ),
     Entry(
@@ -191,7 +200,7 @@ ENTRIES = [
         when=lambda s: s.overload == "default" and s.kinds[1] == "float",
         precisions=QUANTIZED,
         errors=(QuantizeError,),
-        cause=_NO_RULE,
+        cause=NO_RULE,
         may=True,
     ),
     Entry(
@@ -202,16 +211,16 @@ ENTRIES = [
         when=lambda s: s.varies() and s.kinds[1] == "float",
         precisions=QUANTIZED,
         errors=(QuantizeError,),
-        cause=_NO_RULE,
+        cause=NO_RULE,
         may=True,
     ),
     Entry(
         "asinh-negative",
         "asinh",
-        "it degrades for negative values: 41 dB down to -10",
+        "it degrades for negative values: down to -10, it has 41 dB at fp16, and errors of 45 steps at 8 bits",
         "write `y = x.abs().asinh()`, and `torch.where(x < 0, -y, y)`",
         when=lambda s: s.value().min() < -3,
-        precisions=FP16,
+        precisions=FP16 + EIGHT_BITS,
         cause="it is computed as log(x + sqrt(x * x + 1)), whose terms cancel",
         may=True,
     ),
@@ -251,10 +260,10 @@ ENTRIES = [
     Entry(
         "sigmoid-tail",
         "sigmoid silu",
-        "a sigmoid comes in steps of 0.0005, so it has 12 dB if all inputs lie below -6",
+        "a sigmoid is coarse near 0: if all inputs lie below -6, it has 12 dB at fp16, and 30 dB at 16 bits",
         "for such inputs, write `e = x.exp()` and `e / (1 + e)`",
         when=lambda s: s.value().max() < -2,
-        precisions=FP16,
+        precisions=FP16 + SIXTEEN_BITS,
         may=True,
         no_rewrite="that form overflows for inputs above 11",
     ),
@@ -271,13 +280,13 @@ ENTRIES = [
     Entry(
         "tan-near-a-pole",
         "tan",
-        "beyond the first period it is 3% off near a pole: 31 dB",
+        "beyond the first period it is 3% off near a pole: about 30 dB",
         "reduce the angle on the host, and pass `x.remainder(math.pi)` in",
         when=lambda s: s.value().abs().max() > 2 and s.result().abs().max() > 5,
-        precisions=FP16,
+        precisions=FP16 + SIXTEEN_BITS,
         cause="it is computed as sin / cos, and the cosine's error grows with the angle",
         may=True,
-        no_rewrite="fp16 has lost the angle's fraction before any op could reduce it",
+        no_rewrite="rounding has lost the angle's fraction before any op could reduce it",
     ),
     Entry(
         "any-of-numbers",
@@ -296,5 +305,26 @@ ENTRIES = [
         when=lambda s: not s.shape_out and s.varies(),
         may=True,
         no_rewrite="it takes another output shape, which is the caller's to change",
+    ),
+    Entry(
+        "asin-at-the-edge",
+        "asin acos",
+        "quantizing can round an input near -1 or 1 out of the domain, and its result is then far off: 0 for -1.57",
+        "keep the inputs inside the domain: `x.clamp(-0.99, 0.99)`",
+        when=lambda s: s.value().abs().max() > 0.99,
+        precisions=QUANTIZED,
+        may=True,
+        no_rewrite="clamping changes the result, which is the model's to allow",
+    ),
+    Entry(
+        "input-rounded-the-other-way",
+        "sin cos tan ceil floor round trunc",
+        "2% of a graph's inputs are rounded to the further level, which shows where an op is steep: 9 steps in a sine",
+        "use `precision='16a8w'`, or round the inputs to their levels before you pass them",
+        when=_is_steep_on_an_input,
+        precisions=EIGHT_BITS,
+        cause="HTP's own rounding of an input is off by up to a twentieth of a step",
+        may=True,
+        no_rewrite="it happens before the first op",
     ),
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import QUANTIZED, Entry
+from pytest_qnn.faults.entry import NO_RULE, QUANTIZED, Entry
 
 if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
@@ -211,7 +211,29 @@ ENTRIES = [
         "write `x.repeat(1, 2)`, with a number for each dim",
         precisions=QUANTIZED,
         errors=(QuantizeError,),
-        cause="the quantizer has no rule for it; between two quantized ops it goes unnoticed",
+        cause=NO_RULE,
+        may=True,
+    ),
+    Entry(
+        "movedim-function",
+        "movedim moveaxis",
+        "x.movedim() stays in float",
+        "write `x.permute(1, 2, 0)`, with a number for each dim",
+        when=lambda s: s.varies() and s.kinds[1] == "float",
+        precisions=QUANTIZED,
+        errors=(QuantizeError,),
+        cause=NO_RULE,
+        may=True,
+    ),
+    Entry(
+        "linalg-diagonal",
+        "linalg_diagonal",
+        "torch.linalg.diagonal stays in float",
+        "write `x.diagonal(0, -2, -1)`",
+        when=lambda s: s.varies() and s.kinds[1] == "float",
+        precisions=QUANTIZED,
+        errors=(QuantizeError,),
+        cause=NO_RULE,
         may=True,
     ),
 ]

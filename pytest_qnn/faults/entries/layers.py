@@ -330,4 +330,14 @@ ENTRIES = [
         when=lambda s: len(s.shape()) == 5 and (s.config.precision.activation_bits or s.after[0].name == "glu"),
         errors=(OutputMismatch, LoweringError, ExecutionError),
     ),
+    Entry(
+        "rms-norm-of-one-value",
+        "rms_norm",
+        f"over a last dim of 1, {CANNOT_BUILD}",
+        "write `x * (x * x + eps).rsqrt()`",
+        when=lambda s: s.shape()[-1:] == (1,),
+        precisions=QUANTIZED,
+        errors=(LoweringError,),
+        no_rewrite="no model has been seen to need it",
+    ),
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import FP16, QUANTIZED, SIXTEEN_BITS, Entry
+from pytest_qnn.faults.entry import FP16, NO_RULE, QUANTIZED, SIXTEEN_BITS, Entry
 
 if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
@@ -209,7 +209,7 @@ ENTRIES = [
         "use the 2-D op on `x[:, :, None]`",
         precisions=QUANTIZED,
         errors=(QuantizeError,),
-        cause="the quantizer has no rule for it; between two quantized ops it goes unnoticed",
+        cause=NO_RULE,
         may=True,
     ),
     Entry(
@@ -245,5 +245,16 @@ ENTRIES = [
         when=lambda s: s["return_complex"] is False,
         precisions=FP16,
         no_rewrite="PyTorch has deprecated that form",
+    ),
+    Entry(
+        "grid-sampler-2d",
+        "grid_sampler_2d",
+        "torch.grid_sampler_2d stays in float",
+        "write `F.grid_sample(x, grid)`",
+        when=lambda s: s.varies() and s.kinds[1] == "float",
+        precisions=QUANTIZED,
+        errors=(QuantizeError,),
+        cause=NO_RULE,
+        may=True,
     ),
 ]

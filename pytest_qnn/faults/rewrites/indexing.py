@@ -140,3 +140,15 @@ def with_a_mask_of_full_rank(site: Site) -> Replacement:
 @rewrites("tile-function")
 def repeat(site: Site) -> Replacement:
     return lambda input, dims: input.repeat(*[1] * (input.dim() - len(dims)), *dims)
+
+
+@rewrites("movedim-function")
+def permute(site: Site) -> Replacement:
+    # Dim n of the stand-in has the size n, so its shape afterwards is the order of the dims.
+    order = torch.empty(*range(len(site.shape())), device="meta").movedim(site["source"], site["destination"]).shape
+    return lambda input, **_: input.permute(order)
+
+
+@rewrites("linalg-diagonal")
+def diagonal(site: Site) -> Replacement:
+    return lambda A, offset, dim1, dim2: A.diagonal(offset, dim1, dim2)

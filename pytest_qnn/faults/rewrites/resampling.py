@@ -173,3 +173,8 @@ def with_a_batch(site: Site) -> Replacement:
     if site.name.endswith("_with_indices"):
         raise Unsupported("it returns indices")
     return lambda input, **_: _on(site, input.unsqueeze(0)).squeeze(0)
+
+
+@rewrites("grid-sampler-2d")
+def grid_sampler(site: Site) -> Replacement:
+    return lambda **given: torch.grid_sampler(*given.values())

@@ -87,7 +87,8 @@ def test_sigmoid(case):
     case.verify(torch.sigmoid)
 
 
-@cases(main=WIDE, **ranks(randn, 1))
+@cases(main=WIDE, tail=given(uniform(-10, -6, 4, 16)).at("16a8w"), **ranks(randn, 1))
+@fault("tail", "sigmoid-tail")
 def test_silu(case):
     case.verify(F.silu)
 

@@ -73,8 +73,9 @@ def test_gt(case):
 @cases(
     main=given(among([1.0, torch.inf, -2.0, -torch.inf], 4, 8)).at("fp16"),
     rank4=given(among([1.0, torch.inf, -2.0, -torch.inf], 1, 4, 8, 8)).at("fp16"),
+    finite=given(randn(4, 8)).at("8a8w", "16a8w"),
 )
-@fault("main rank4", "isinf", match="could not build")
+@fault("main rank4 finite", "isinf", match="could not build")
 def test_isinf(case):
     case.verify(torch.isinf)
 

@@ -79,6 +79,8 @@ def test_layer_norm(case):
     main=given(randn(2, 5, 16), normalized_shape=16, eps=1e-5),
     default_eps=given(randn(5, 16), normalized_shape=16),
     no_affine=given(randn(5, 16), normalized_shape=16, eps=1e-5, elementwise_affine=False),
+    one_value=given(randn(4, 1), normalized_shape=1, eps=1e-5).at("8a8w", "16a8w"),
 )
+@fault("one_value", "rms-norm-of-one-value")
 def test_rms_norm(case):
     case.verify(nn.RMSNorm)

@@ -32,7 +32,9 @@ def test_fold(case):
     main=given(IMAGE, GRID, align_corners=False),
     align_corners=given(IMAGE, GRID, align_corners=True),
     border=given(IMAGE, uniform(-1.3, 1.3, 1, 5, 6, 2), padding_mode="border", align_corners=False),
+    sampler_2d=given(IMAGE, GRID, 0, 0, False).of(torch.grid_sampler_2d),
 )
+@fault("sampler_2d", "grid-sampler-2d")
 def test_grid_sample(case):
     case.verify(F.grid_sample)
 

@@ -69,7 +69,8 @@ def test_copy(case):
     case.verify(lambda x, y: (x * 2).copy_(y).relu())
 
 
-@cases(main=randn(5, 5), offset=given(X, 1, -2, -1))
+@cases(main=randn(5, 5), offset=given(X, 1, -2, -1), linalg=given(X).of(lambda x: torch.linalg.diagonal(x)))
+@fault("linalg", "linalg-diagonal")
 def test_diagonal(case):
     case.verify(torch.diagonal)
 
@@ -104,7 +105,9 @@ def test_narrow(case):
     bool=given(bools(3, 4), (1, 0)),
     negative_dims=given(X, (-1, 0, -2, 1)),
     rank5=given(randn(2, 1, 3, 5, 3), (4, 2, 0, 3, 1)),
+    movedim=given(X, 0, -2).of(torch.movedim),
 )
+@fault("movedim", "movedim-function")
 def test_permute(case):
     case.verify(torch.permute)
 

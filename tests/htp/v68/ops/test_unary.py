@@ -21,6 +21,7 @@ from tests.htp.shared import NO_SUCH_TYPES, X
 
 POSITIVE = uniform(0.25, 4, 2, 3, 4, 5)
 UNIT = uniform(-0.9, 0.9, 2, 3, 4, 5)
+EDGES = given(tensor([-1.0, -0.5, 0.0, 0.5, 1.0])).at("16a8w")
 # Away from whole numbers and halves, where rounding an input would change the answer.
 FRACTIONS = among([-3.7, -2.3, -0.7, -0.3, 0.3, 0.7, 1.3, 2.7], 4, 8)
 
@@ -30,7 +31,8 @@ def test_abs(case):
     case.verify(torch.abs)
 
 
-@cases(main=UNIT)
+@cases(main=UNIT, edges=EDGES)
+@fault("edges", "asin-at-the-edge")
 @refusal("main", NO_SUCH_TYPES, precision="fp16")
 def test_acos(case):
     case.verify(torch.acos)
@@ -42,14 +44,19 @@ def test_acosh(case):
     case.verify(torch.acosh)
 
 
-@cases(main=UNIT)
+@cases(main=UNIT, edges=EDGES)
+@fault("edges", "asin-at-the-edge")
 @refusal("main", NO_SUCH_TYPES, precision="fp16")
 def test_asin(case):
     case.verify(torch.asin)
 
 
-@cases(main=uniform(-2, 2, 2, 3, 4, 5), negative=given(uniform(-10, -1, 4, 16)).at("fp16"))
-@fault("negative", "asinh-negative")
+@cases(
+    main=uniform(-2, 2, 2, 3, 4, 5),
+    negative=given(uniform(-10, -1, 4, 16)).at("fp16"),
+    many_negative=given(tensor(torch.linspace(-10, -1, 2000).tolist())).at("8a8w"),
+)
+@fault("negative many_negative", "asinh-negative")
 @fault("main", "log-of-small-values")
 def test_asinh(case):
     case.verify(torch.asinh)
@@ -173,7 +180,8 @@ def test_sign(case):
     case.verify(torch.sign)
 
 
-@cases(main=X, several_periods=uniform(-10, 10, 4, 16))
+@cases(main=X, several_periods=uniform(-10, 10, 4, 16), many_values=given(uniform(-10, 10, 40, 40)).at("8a8w"))
+@fault("many_values", "input-rounded-the-other-way")
 def test_sin(case):
     case.verify(torch.sin)
 
@@ -199,8 +207,9 @@ def test_square(case):
         "fp16", Sqnr(46, reason="49 dB: fp16 has steps of 0.002 here, and the slope is up to 3")
     ),
     near_a_pole=given(tensor([-7.8984375, -4.59375, 0.5, 4.59375, 7.8984375])).at("fp16"),
+    at_a_pole=given(tensor([-7.8984375, -4.59375, 0.5, 4.59375, 7.8984375, 7.8544])).at("16a8w"),
 )
-@fault("near_a_pole", "tan-near-a-pole")
+@fault("near_a_pole at_a_pole", "tan-near-a-pole")
 def test_tan(case):
     case.verify(torch.tan)
 
