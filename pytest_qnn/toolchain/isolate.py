@@ -155,8 +155,11 @@ class Child:
         import resource
 
         import torch
+        from tqdm import tqdm
 
         torch.set_num_threads(1)  # the parent's OpenMP threads did not come along, and waiting for them hangs
+        # Every run of a torch.fx graph takes this lock. Shared, it would stay locked if the child died holding it.
+        tqdm.set_lock(threading.RLock())
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGINT, signal.SIG_IGN)
