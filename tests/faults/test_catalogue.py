@@ -56,15 +56,16 @@ def ids(scene):
     return [match.entry.id for match in find_matches(scene)]
 
 
+ONLY_ON_AN_INPUT = ("scatter-value-into-input", "input-only-for-its-shape", "input-rounded-the-other-way")
+
+
 @pytest.mark.parametrize("entry", [each for each in CATALOGUE.values() if each.ops], ids=lambda each: each.id)
 def test_an_entry_matches_its_cases_and_its_rewrite_computes_the_same(entry):
     assert CASES[entry.id]
     for case, op, precisions in CASES[entry.id]:
         torch.manual_seed(0)
         module, args, kwargs = build(case, op)
-        network = in_a_network(
-            module, starts_with_it=entry.id in ("scatter-value-into-input", "input-only-for-its-shape")
-        )
+        network = in_a_network(module, starts_with_it=entry.id in ONLY_ON_AN_INPUT)
         precision = precisions[0]
         soc = "v79" if entry.applies(precision, 79) else "v69"
         scene = scene_of(network, Signature(args, kwargs), soc, precision, case.options.get("per_channel", True))
