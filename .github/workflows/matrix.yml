@@ -76,7 +76,7 @@ jobs:
           pattern: results-*
           path: reports
           merge-multiple: true
-      - run: pip install pydantic  # all that merging needs
+      - run: pip install packaging pydantic webencodings  # all that merging needs
       # The folders are named, so that a job that left none is an error.
       - run: |
           shopt -s nullglob

@@ -47,8 +47,9 @@ class Profiles:
         path = settings.profile_json or settings.artifacts_dir / "profile.json"
         try:
             self._notes.append(write_profiles(path, self._profiled))
-        except OSError as error:
-            problem = f"cannot write the profiles to {path}: {error.strerror}. Set --qnn-profile-json to another place."
+        except (OSError, InputError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "the file holds something else"
+            problem = f"cannot write the profiles to {path}: {cause}. Set --qnn-profile-json to another place."
             if settings.profile_json:
                 self._fail(session, problem)
             else:

@@ -63,10 +63,13 @@ class ResultsWriter:
     def _save(self, *, complete: bool) -> None:
         started = time.monotonic()
         try:
+            check_folder(self._folder)  # a test may have written there meanwhile
             write_results(self._folder, self._rows, complete=complete)
             results = Results(self._rows, [] if complete else ["it stopped before its end"])
             write_atomically(self._folder / "index.html", page.render(results))
             self._problem = ""
         except OSError as error:
             self._problem = f"cannot write to {error.filename}: {error.strerror}."
+        except InputError as error:
+            self._problem = error.message
         self._due = started + (time.monotonic() - started) / _SHARE_OF_THE_RUN

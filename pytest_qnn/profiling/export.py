@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,12 +12,8 @@ from pytest_qnn.profiling.statistics import Row, Stats
 from pytest_qnn.util.tables import csv_text, table
 
 # How each format's files begin.
-MARKS = (
-    " executions, after ",
-    "pytest-qnn etdump",
-    "table,name,instruction_id,",
-    '{"traceEvents": [{"ph": "M", "name"',
-)
+TRACE_MARK = re.escape('{"traceEvents": [{"ph": "M", "name": "thread_name", "pid": 1, "tid": 1, "args": {"name": ')
+MARKS = ("[0-9]+ executions, after [0-9]+ warm-ups", "pytest-qnn etdump", "table,name,instruction_id,", TRACE_MARK)
 _NANOSECONDS = {"ns": 1, "us": 1000, "ms": 1_000_000}
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pytest_qnn.records import Outcome, Record, plain
+from pytest_qnn.util.failure_folder import remove_failure
 from pytest_qnn.util.names import plural
 from pytest_qnn.util.tables import printable
 
@@ -114,8 +114,8 @@ def discard_artifacts(records: list[Record]) -> None:
     """For a test that expected its errors, and has no use for their folders."""
     for record in records:
         if record.artifacts:
-            shutil.rmtree(record.artifacts, ignore_errors=True)
             with contextlib.suppress(OSError):
+                remove_failure(Path(record.artifacts))
                 Path(record.artifacts).parent.rmdir()
             record.artifacts = None
 

@@ -54,9 +54,10 @@ def write_profiles(path: Path, profiled: list[Profiled]) -> str:
 
 
 def write_trace(path: Path, profiled: list[Profiled]) -> str:
+    from pytest_qnn.profiling.export import TRACE_MARK
     from pytest_qnn.profiling.layers import to_trace
 
-    refuse_foreign(path, '{"traceEvents": [{"ph": "M", "name"')
+    refuse_foreign(path, TRACE_MARK)
     write_atomically(path, to_trace(record | record["profile"] for record in profiled))
     return f"layers, for Perfetto: {path}"
 

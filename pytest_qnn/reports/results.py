@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, get_args
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.records import Outcome
-from pytest_qnn.util.files import read_document, refuse_foreign, starts_with_mark, write_atomically, write_document
+from pytest_qnn.util.files import read_document, refuse_foreign, write_atomically, write_document
 
 FILE, PREVIOUS = "results.json", "results.previous.json"
 _VERSION = 1
@@ -51,14 +52,18 @@ def rows_of(test: Mapping[str, Any]) -> list[Row]:
 def check_folder(folder: Path) -> None:
     """Refuse a folder in which a report would replace someone else's files."""
     refuse_foreign(folder / FILE, "pytest-qnn results")
-    refuse_foreign(folder / "index.html", "<title>QNN results</title>")
+    refuse_foreign(folder / "index.html", "<!doctype html>.*<title>QNN results</title>")
 
 
 def keep_previous(folder: Path) -> None:
     """Before a run replaces the results. Those of a run in which no test ended are not worth keeping."""
-    if (folder / FILE).is_file() and not starts_with_mark(folder / FILE, '"results": []'):
-        refuse_foreign(folder / PREVIOUS, "pytest-qnn results")
-        write_atomically(folder / PREVIOUS, (folder / FILE).read_bytes())
+    if not (folder / FILE).is_file():
+        return
+    with contextlib.suppress(InputError):  # damaged results, or a later release's, are kept
+        if read_document(folder / FILE, "results", _VERSION).get("results") == []:
+            return
+    refuse_foreign(folder / PREVIOUS, "pytest-qnn results")
+    write_atomically(folder / PREVIOUS, (folder / FILE).read_bytes())
 
 
 def write_results(folder: Path, rows: list[Row], *, complete: bool) -> None:

@@ -10,6 +10,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,12 @@ from typing import Any
 from pytest_qnn.precision import Widths
 from pytest_qnn.records import CpuNode, HtpNode, Program
 from pytest_qnn.socs import find_soc
-from pytest_qnn.util.files import write_atomically
+from pytest_qnn.util.files import starts_with_mark, write_atomically
 
-_MAGIC = b"pytest-qnn program 1"
+_MARK = "pytest-qnn program "
+_MAGIC = f"{_MARK}1".encode()
 _SUFFIX = ".qnn-program"
+_PARTIAL = re.compile(rf"\.\w+\{_SUFFIX}\.[0-9a-f]{{8}}\.partial")
 _ABANDONED_AFTER_SECONDS = 3600
 
 
@@ -69,9 +72,9 @@ class ProgramCache:
         for path in self._folder.glob(f"*{_SUFFIX}*"):
             with contextlib.suppress(OSError):  # another process may be pruning too
                 status = path.stat()
-                if path.suffix == _SUFFIX:
+                if path.suffix == _SUFFIX and starts_with_mark(path, _MARK):
                     entries.append((status.st_mtime_ns, status.st_size, path))
-                elif path.suffix == ".partial" and status.st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
+                elif _PARTIAL.fullmatch(path.name) and status.st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
                     path.unlink()
         room = self._limit
         for _, size, path in sorted(entries, reverse=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import hashlib
 import importlib.util
@@ -22,6 +23,7 @@ from pytest_qnn.util.files import user_cache_dir
 HOST_LIBRARIES = Path("lib/x86_64-linux-clang")
 _BUILD_ID = re.compile(rb"v[2-9]\.[0-9]{1,3}\.[0-9]{1,2}\.[0-9]{12}")
 _WHEEL_LINK = "wheel-sdk-"
+_REMOVERS: dict[str, subprocess.Popen[bytes]] = {}
 
 
 class Sdk(NamedTuple):
@@ -46,7 +48,7 @@ class Sdk(NamedTuple):
         try:
             return self._link(user_cache_dir() / name)
         except OSError:  # a read-only home
-            return self._link(Path(tempfile.mkdtemp(prefix=name)))
+            return self._link(_temporary_folder(name))
 
     def _link(self, root: Path) -> Path:
         link = root / HOST_LIBRARIES
@@ -57,6 +59,26 @@ class Sdk(NamedTuple):
             if link.resolve() != self.libraries.resolve():  # a restored cache can hold a copy in its place
                 raise
         return root
+
+
+def _temporary_folder(prefix: str) -> Path:
+    """It lasts as long as this process. A shell removes it, since no handler of ours would run on a kill or an exec."""
+    folder = tempfile.mkdtemp(prefix=prefix)
+    _REMOVERS[folder] = subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r line; command -p rm -rf -- "$0"', folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    owner = os.getpid()
+
+    def remove_now() -> None:
+        if os.getpid() == owner:  # a fork inherits exit handlers
+            _REMOVERS[folder].communicate(b"\n")
+
+    atexit.register(remove_now)
+    return Path(folder)
 
 
 @functools.cache

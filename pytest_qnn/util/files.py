@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
+import math
 import os
 import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pytest_qnn.errors import InputError
 
 TEXT_LIMIT = 256 << 20
 _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/[0-9]+)|/proc/self/fd/[0-9]+")
+# Before a mark may stand a JSON document's start, up to its own format; or a FlatBuffer's size and offset.
+_BEFORE_A_MARK = r'\s*(?:\{(?:[^{}]|\{[^{}]*\})*"format"\s*:\s*"|.{0,7}\x00)?'
+_MAKE_IT_AGAIN = "Restore it, or make it again."
+_Shape = TypeVar("_Shape")
 
 
 def user_cache_dir() -> Path:
@@ -51,9 +57,15 @@ def _replace(path: Path, data: Iterable[bytes]) -> None:
 
 
 def starts_with_mark(path: Path, mark: str) -> bool:
-    """Whether the file names itself near its start, in UTF-8 or UTF-16. The rest may be damaged."""
+    """Whether the file begins with `mark`, a regular expression, or is a document of that format.
+
+    The rest may be damaged. A file that merely mentions the mark is someone else's.
+    """
+    import webencodings
+
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return mark.encode() in file.read(1024).replace(b"\0", b"")
+        start, _ = webencodings.decode(file.read(4096), "utf-8")
+        return bool(re.match(f"{_BEFORE_A_MARK}(?:{mark})", start, re.DOTALL))
     return False
 
 
@@ -100,31 +112,66 @@ def read_text(path: Path, what: str) -> str:
 
 
 def write_document(path: Path, kind: str, version: int, content: dict[str, Any], indent: int | None = 1) -> None:
-    """Write JSON that names its format and version. Without `indent`, that is five times as fast."""
+    """Write JSON that names its format and version, but never over a file of another kind.
+
+    `content` may hold dataclasses. Without `indent`, writing is five times as fast.
+    """
     document = {"format": f"pytest-qnn {kind}", "version": version, **content}
-    write_atomically(path, json.dumps(document, indent=indent, allow_nan=False), "\n")
+    refuse_foreign(path, document["format"])
+    write_atomically(path, json.dumps(document, indent=indent, allow_nan=False, default=vars), "\n")
 
 
 def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
     """Read what `write_document` wrote, refusing other formats and later versions."""
     try:
-        document = json.loads(read_bytes(path, f"{kind} file"), parse_constant=_refuse_constant)
+        document = json.loads(read_bytes(path, f"{kind} file"), parse_constant=_finite, parse_float=_finite)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {error}. Restore it, or make it again.") from None
+        raise InputError(f"{path} is damaged: {error}. {_MAKE_IT_AGAIN}") from None
     if not isinstance(document, dict) or document.get("format") != f"pytest-qnn {kind}":
         raise InputError(f"{path} is not a pytest-qnn {kind} file. Check the path.")
     check_version(path, document.get("version"), version)
     return document
 
 
+def read_document_as(shape: type[_Shape], path: Path, kind: str, version: int, fix: str = _MAKE_IT_AGAIN) -> _Shape:
+    """Read a document into the dataclass `shape`. `fix` tells the user how to replace a damaged one."""
+    return parse_as(shape, json.dumps(read_document(path, kind, version)), str(path), fix)
+
+
+def parse_as(shape: type[_Shape], text: str, source: str, fix: str = _MAKE_IT_AGAIN) -> _Shape:
+    """JSON as a dataclass or a NamedTuple, with every type checked. `__post_init__` may raise a ValueError.
+
+    Fields that a later release has added become attributes, so that writing the value again loses nothing.
+    """
+    from pydantic import ValidationError
+
+    try:
+        parsed: _Shape = _adapter()(shape).validate_json(text, strict=True, extra="allow")
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
+        raise InputError(f"{source} is damaged{place}: {first['msg']}. {fix}") from None
+    return parsed
+
+
+@functools.cache
+def _adapter() -> Any:
+    """Building a validator takes far longer than using it."""
+    from pydantic import TypeAdapter
+
+    return functools.cache(TypeAdapter)
+
+
 def check_version(path: Path, found: object, newest: int) -> None:
     if not isinstance(found, int) or found < 1:
-        raise InputError(f"{path} is damaged: it has no format version. Restore it, or make it again.")
+        raise InputError(f"{path} is damaged: it has no format version. {_MAKE_IT_AGAIN}")
     if found > newest:
         raise InputError(
             f"{path} has format version {found}, and this release reads up to {newest}. Upgrade pytest-qnn."
         )
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
