@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_qnn.cli.flags import add_settings, given_settings
 from pytest_qnn.errors import InputError
 from pytest_qnn.reports import page, summary
-from pytest_qnn.reports.changes import KINDS, REGRESSIONS, UNTIMED, find_changes
+from pytest_qnn.reports.changes import KINDS, LESS_CHECKED, REGRESSIONS, UNTIMED, find_changes
 from pytest_qnn.reports.results import FILE, check_folder, read_results, write_results
 from pytest_qnn.settings import resolve_arguments
 from pytest_qnn.util.files import refuse_foreign, write_atomically
@@ -56,14 +56,16 @@ def _report(options: argparse.Namespace) -> int:
         print(f"warning: {source} is from a run that did not reach its end")
     if options.compare:
         earlier = read_results(options.compare).rows
-        if not {(r["soc"], r["target"]) for r in earlier} & {(r["soc"], r["target"]) for r in results.rows}:
+        if not {(r.soc, r.target) for r in earlier} & {(r.soc, r.target) for r in results.rows}:
             raise InputError("the two runs share no SoC and target, so nothing can be compared. Check the folders.")
         threshold = resolve_arguments(given_settings(options)).max_slowdown
         changes = find_changes(earlier, results.rows, options.max_sqnr_drop, threshold)
         for change in changes:
             print(printable(f"{change.kind}: {change.name} ({change.soc}, {change.target}): {change.detail}"))
         counts = Counter(change.kind for change in changes)
-        print(", ".join(f"{counts[kind]} {kind}" for kind in KINDS if counts[kind] or kind != UNTIMED))
+        print(
+            ", ".join(f"{counts[kind]} {kind}" for kind in KINDS if counts[kind] or kind not in (LESS_CHECKED, UNTIMED))
+        )
     if output:
         write_results(output, results.rows, complete=not results.incomplete)
         write_atomically(output / "index.html", page.render(results, changes, earlier))

@@ -6,11 +6,12 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.util.files import check_version, read_text, refuse_foreign, write_atomically
+from pytest_qnn.util.files import check_version, parse_as, read_text, refuse_foreign, write_atomically
 from pytest_qnn.util.tables import table
 
 _FORMAT, _VERSION = "pytest-qnn fuzz", 1
@@ -49,6 +50,16 @@ class Finding(NamedTuple):
         return self.outcome, self.op, said
 
 
+@dataclass
+class _Version:
+    version: int
+
+
+@dataclass
+class _Header:
+    search: dict[str, Any]
+
+
 class Journal:
     """A line for each finished case, after one that says which search it is."""
 
@@ -58,15 +69,15 @@ class Journal:
         refuse_foreign(self._path, _FORMAT)
         text = read_text(self._path, "journal") if self._path.exists() else ""
         lines = [line for line in text.rpartition("\n")[0].split("\n") if line.strip()]  # a kill may have cut the last
-        try:
-            stored, *rows = [json.loads(line) for line in lines] or [header]
-            self.findings = [Finding(**row | {"faults": tuple(row["faults"])}) for row in rows]
-            check_version(self._path, stored["version"], _VERSION)
-            if stored["search"] != search:
-                raise InputError(f"{self._path} is of another search ({stored['search']}). Choose another --output.")
-        except (ValueError, TypeError, KeyError) as error:
-            raise InputError(f"{self._path} is damaged: {error}. Delete it, or choose another --output.") from None
-        write_atomically(self._path, *(f"{line}\n" for line in lines or [json.dumps(header)]))
+        first, *rest = lines or [json.dumps(header)]
+        fix = "Delete it, or choose another --output."
+        check_version(self._path, parse_as(_Version, first, str(self._path), fix).version, _VERSION)
+        if (stored := parse_as(_Header, first, str(self._path), fix).search) != search:
+            raise InputError(f"{self._path} is of another search ({stored}). Choose another --output.")
+        self.findings = [
+            parse_as(Finding, line, f"case {number} of {self._path}", fix) for number, line in enumerate(rest, 1)
+        ]
+        write_atomically(self._path, *(f"{line}\n" for line in (first, *rest)))
 
     def add(self, findings: list[Finding]) -> None:
         self.findings += findings

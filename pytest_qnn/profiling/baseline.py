@@ -2,21 +2,43 @@
 
 from __future__ import annotations
 
-import math
+import dataclasses
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.settings import STATISTICS, Settings, parse_threshold
-from pytest_qnn.util.files import read_document, write_document
+from pytest_qnn.settings import Settings, parse_threshold
+from pytest_qnn.util.files import read_document_as, write_document
 from pytest_qnn.util.locks import locked
 
 _VERSION = 1
-_FIGURES = tuple(f"{name}_ms" for name in (*STATISTICS, "iqr"))
 Entry = Mapping[str, Any]
 # By "SoC/target", then by test.
 Entries = dict[str, dict[str, Entry]]
+
+
+@dataclasses.dataclass
+class _Entry:
+    min_ms: float
+    p50_ms: float
+    p90_ms: float
+    mean_ms: float
+    iqr_ms: float
+    iterations: int
+    level: int
+    device: str | None
+    thermal: str | None
+    toolchain: dict[str, str]
+
+    def __post_init__(self) -> None:
+        if min(self.min_ms, self.p50_ms, self.p90_ms, self.mean_ms, self.iqr_ms) < 0:
+            raise ValueError("a time is negative")
+
+
+@dataclasses.dataclass
+class _Document:
+    entries: dict[str, dict[str, _Entry]]
 
 
 class Comparison(NamedTuple):
@@ -30,20 +52,15 @@ def group_of(soc: str, target: str) -> str:
 
 
 def entry_of(profile: Mapping[str, Any], toolchain: Mapping[str, str]) -> Entry:
-    return {name: profile[name] for name in (*_FIGURES, "iterations", "level", "device", "thermal")} | {
-        "toolchain": toolchain
-    }
+    known = {**profile, "toolchain": toolchain}
+    return {field.name: known[field.name] for field in dataclasses.fields(_Entry)}
 
 
 def read_baseline(path: Path) -> Entries:
-    entries = read_document(path, "baseline", _VERSION).get("entries")
-    if not isinstance(entries, dict) or not all(isinstance(group, dict) for group in entries.values()):
-        raise InputError(f"{path} is damaged: it has no entries. Save it again with --qnn-save-baseline.")
-    for name, entry in (item for group in entries.values() for item in group.items()):
-        figures = [entry.get(figure) for figure in _FIGURES] if isinstance(entry, dict) else [None]
-        if not all(isinstance(value, int | float) and 0 <= value < math.inf for value in figures):
-            raise InputError(f"{path} is damaged: {name} lacks a figure. Save it again with --qnn-save-baseline.")
-    return entries
+    """In builtin types, which xdist can send to its workers."""
+    fix = "Restore it, or delete it and save it again with --qnn-save-baseline."
+    entries = read_document_as(_Document, path, "baseline", _VERSION, fix).entries
+    return {group: {name: vars(entry) for name, entry in tests.items()} for group, tests in entries.items()}
 
 
 def baseline_for(settings: Settings, socs: Iterable[str]) -> Entries:
@@ -80,19 +97,19 @@ def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
     """
     if before is None:
         return Comparison(None, "not compared: it is not in the baseline")
-    if before.get("level") != now["level"]:
-        return Comparison(None, f"not compared: the baseline is of profile level {before.get('level')}")
+    if before["level"] != now["level"]:
+        return Comparison(None, f"not compared: the baseline is of profile level {before['level']}")
     statistic, share = parse_threshold(threshold)
     new, old, noise = now[f"{statistic}_ms"], before[f"{statistic}_ms"], now["iqr_ms"] + before["iqr_ms"]
     change = f"{new / old - 1:+.0%}" if old else "up"
     text = f"{statistic} {old:.3f} -> {new:.3f} ms ({change}; allowed +{share:.0%} and {noise:.3f} ms of noise)"
-    old_tools = tools if isinstance(tools := before.get("toolchain"), dict) else {}
+    old_tools = before["toolchain"]
     if changed := [f"{k} {old_tools.get(k)} -> {v}" for k, v in now["toolchain"].items() if old_tools.get(k) != v]:
         text += f"; the toolchain changed: {', '.join(changed)}"
     if now["level"] == 2:
         text += "; both were timed at profile level 2, which slows a device"
         text += ". To time at level 1, save the baseline again in a run without --qnn-baseline"
-    if before.get("device") != now["device"]:
-        text += f"; the baseline is from device {before.get('device')}"
+    if before["device"] != now["device"]:
+        text += f"; the baseline is from device {before['device']}"
     slower = max(new - now["iqr_ms"], now["min_ms"]) > old * (1 + share) + before["iqr_ms"]
     return Comparison(slower, text, before["p50_ms"])

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_qnn.profiling import baseline
+from pytest_qnn.records import plain
 from pytest_qnn.reports.results import Row, worst
 
-REGRESSIONS = ("broke", "less accurate", "slower")
+LESS_CHECKED = "less checked"
+REGRESSIONS = ("broke", "less accurate", "slower", LESS_CHECKED)
 UNTIMED = "not compared in latency"
 KINDS = (*REGRESSIONS, "fixed", "no longer run", UNTIMED)
 _WORKS = ("passed", "compiled")
@@ -38,13 +40,18 @@ def find_changes(old: list[Row], new: list[Row], max_sqnr_drop: float, max_slowd
 def _by_key(rows: list[Row]) -> dict[tuple[str, str, str], Row]:
     grouped = defaultdict(list)
     for row in rows:
-        grouped[row["name"], row["soc"], row["target"]].append(row)
+        grouped[row.name, row.soc, row.target].append(row)
     return {key: worst(group) for key, group in grouped.items()}
 
 
 def _differences(old: Row | None, new: Row | None, max_drop: float, max_slowdown: str) -> Iterator[tuple[str, str]]:
-    was, now = (_state(row) for row in (old, new))
-    why = f"{was} -> {now}" + (f": {new['message'].splitlines()[0]}" if new and new["message"] else "")
+    was = _state(old)
+    now = _state(new)
+    why = f"{was} -> {now}"
+    if new and new.message:
+        why += f": {new.message.splitlines()[0]}"
+    if old and new and now == "passed" and old.ops_checked and new.ops_checked is False:
+        yield LESS_CHECKED, "each op was checked, and now only the outputs are"
     if now in ("absent", "skipped"):
         if was not in ("absent", "skipped", "unsupported"):
             yield "no longer run", why
@@ -52,21 +59,31 @@ def _differences(old: Row | None, new: Row | None, max_drop: float, max_slowdown
         yield "broke", why
     elif now in _WORKS and was in ("failed", "xfailed", "refused"):
         yield "fixed", why
+    elif was == "passed" and now == "compiled":
+        yield LESS_CHECKED, "it was run and judged, and now it is only compiled"
     elif old and new and was == now == "passed":
-        earlier, later = ((row["accuracy"] or {}).get("sqnr_db") for row in (old, new))
-        if earlier is not None and later is not None and later < min(earlier, _EXACT_ENOUGH_DB) - max_drop:
-            yield "less accurate", f"{earlier:.1f} -> {later:.1f} dB against float"
-        if old["profile"] and not new["profile"]:
-            yield UNTIMED, "only the earlier run was profiled"
-        elif old["profile"] and old["profile"]["level"] != new["profile"]["level"]:
-            yield UNTIMED, f"profile level {old['profile']['level']} -> {new['profile']['level']}"
-        elif old["profile"]:
-            fresh, saved = (baseline.entry_of(row["profile"], row["toolchain"]) for row in (new, old))
-            if (comparison := baseline.compare(fresh, saved, max_slowdown)).slower:
-                yield "slower", comparison.text
+        yield from _worse_figures(old, new, max_drop, max_slowdown)
+
+
+def _worse_figures(old: Row, new: Row, max_drop: float, max_slowdown: str) -> Iterator[tuple[str, str]]:
+    earlier = old.accuracy.sqnr_db if old.accuracy else None
+    later = new.accuracy.sqnr_db if new.accuracy else None
+    if earlier is not None and later is not None and later < min(earlier, _EXACT_ENOUGH_DB) - max_drop:
+        yield "less accurate", f"{earlier:.1f} -> {later:.1f} dB against float"
+    if not old.profile:
+        return
+    if not new.profile:
+        yield UNTIMED, "only the earlier run was profiled"
+    elif old.profile.level != new.profile.level:
+        yield UNTIMED, f"profile level {old.profile.level} -> {new.profile.level}"
+    else:
+        fresh = baseline.entry_of(plain(new.profile), new.toolchain)
+        saved = baseline.entry_of(plain(old.profile), old.toolchain)
+        if (comparison := baseline.compare(fresh, saved, max_slowdown)).slower:
+            yield "slower", comparison.text
 
 
 def _state(row: Row | None) -> str:
     if row is None:
         return "absent"
-    return "passed" if row["message"].startswith("[XPASS(strict)]") else str(row["outcome"])  # a fault that is gone
+    return "passed" if row.message.startswith("[XPASS(strict)]") else row.outcome  # a fault that is gone

@@ -24,13 +24,13 @@ _PRECISION = re.compile(rf"(?<=[\[-])(?:{'|'.join(PRECISIONS)})(?=[\]-])")
 def render(results: Results, changes: list[Change] | None = None, earlier: Sequence[Row] = ()) -> str:
     """Latencies that no baseline was given for are shown against those of the `earlier` run."""
     toolchains: dict[str, int] = {}
-    before = {_timed_as(row): row["profile"]["p50_ms"] for row in earlier if row["profile"]}
+    before = {_timed_as(row): row.profile.p50_ms for row in earlier if row.profile}
     rows = [
-        ({"baseline_p50_ms": before.get(_timed_as(row))} if before and row["profile"] else {})
-        | {name: row[name] for name in _SHOWN}
-        | {name: row[name] for name in _SHOWN_IF_ANY if row.get(name)}
-        | {"heading": heading, "toolchain": toolchains.setdefault(json.dumps(row["toolchain"]), len(toolchains))}
-        | ({"outputs_only": True} if row.get("ops_checked") is False else {})
+        ({"baseline_p50_ms": before.get(_timed_as(row))} if before and row.profile else {})
+        | {name: getattr(row, name) for name in _SHOWN}
+        | {name: getattr(row, name) for name in _SHOWN_IF_ANY if getattr(row, name)}
+        | {"heading": heading, "toolchain": toolchains.setdefault(json.dumps(row.toolchain), len(toolchains))}
+        | ({"outputs_only": True} if row.ops_checked is False else {})
         for row, heading in zip(results.rows, _headings(results.rows), strict=True)
     ]
     data = {
@@ -44,22 +44,22 @@ def render(results: Results, changes: list[Change] | None = None, earlier: Seque
     }
     html, style, *scripts = (resources.files(__package__).joinpath("web", name).read_text("utf-8") for name in _FILES)
     page = html.replace("/* style */", style).replace("/* script */", "\n".join(scripts))
-    return page.replace("/* data */", json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))
+    return page.replace("/* data */", json.dumps(data, separators=(",", ":"), default=vars).replace("<", "\\u003c"))
 
 
 def _timed_as(row: Row) -> tuple[object, ...]:
-    return row["name"], row["soc"], row["target"], row["profile"]["level"]
+    return row.name, row.soc, row.target, row.profile and row.profile.level
 
 
 def _headings(rows: Sequence[Row]) -> list[str]:
     """Each result's row of the grid. One that captured nothing goes with the same test on another SoC or precision."""
 
     def captured(row: Row) -> str | None:
-        op = row.get("single_op")
-        if op is None and row["ops"]:  # an earlier release did not record it
-            op = str(row["ops"][0]) if len(row["ops"]) == 1 else ""
-        return op if op is None else op.split(".")[-2:][0].removesuffix("_") or row["op"]
+        op = row.single_op
+        if op is None and row.ops:  # an earlier release did not record it
+            op = row.ops[0] if len(row.ops) == 1 else ""
+        return op if op is None else op.split(".")[-2:][0].removesuffix("_") or row.op
 
-    own, cases = list(map(captured, rows)), [_PRECISION.sub("", row["name"]) for row in rows]
+    own, cases = list(map(captured, rows)), [_PRECISION.sub("", row.name) for row in rows]
     alike = {case: heading for case, heading in zip(cases, own, strict=True) if heading}
-    return [heading or alike.get(case) or row["op"] for row, case, heading in zip(rows, cases, own, strict=True)]
+    return [heading or alike.get(case) or row.op for row, case, heading in zip(rows, cases, own, strict=True)]

@@ -4,20 +4,48 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.records import Outcome
-from pytest_qnn.util.files import read_document, refuse_foreign, write_atomically, write_document
+from pytest_qnn.records import Outcome, Record
+from pytest_qnn.util.files import (
+    parse_as,
+    read_document,
+    read_document_as,
+    refuse_foreign,
+    write_atomically,
+    write_document,
+)
 
-FILE, PREVIOUS = "results.json", "results.previous.json"
+FILE = "results.json"
+PREVIOUS = "results.previous.json"
 _VERSION = 1
 _READ_BY_PEOPLE = 1000
 # Where several results share a cell, the first one present decides its look.
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
-Row = dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class Row(Record):
+    """A record with what its test adds. Files of earlier releases lack newer fields, so each needs a default."""
+
+    test: str
+    op: str
+    outcome: Outcome
+    message: str
+    rerun: str
+    host: str
+    toolchain: dict[str, str]
+
+
+@dataclass
+class _Document:
+    results: list[Row]
+    complete: bool = False
 
 
 class Results(NamedTuple):
@@ -30,22 +58,26 @@ def rows_of(test: Mapping[str, Any]) -> list[Row]:
     shared = {name: test[name] for name in ("test", "outcome", "message", "rerun", "host", "toolchain")}
     scope = test["test"].partition("[")[0].split("::")[1:]
     shared["op"] = ".".join(name.removeprefix("test_") for name in scope)
-    records = test["records"]
-    rows = [shared | record | {"name": record["name"] or test["test"]} for record in records]
+    flat = (shared | record | {"name": record["name"] or test["test"]} for record in test["records"])
+    rows = [parse_as(Row, json.dumps(each), f"the result of {test['test']}", "Run it again.") for each in flat]
     if test["outcome"] in ("passed", "compiled", "refused"):
         settled = rows
-    elif not any(record["stage"] for record in records):  # no module explains the test's outcome
+    elif not any(row.stage for row in rows):  # no module explains the test's outcome
         settled = []
     elif test["outcome"] == "failed":  # Hypothesis, for one, catches errors that the test does not expect
-        settled = [row for row in rows if not row["stage"]]
+        settled = [row for row in rows if not row.stage]
     else:
-        settled = rows[:-1] if records[-1]["stage"] else []
+        settled = rows[:-1] if rows[-1].stage else []
     for row in settled:
-        fine = "compiled" if row["target"] == "compile-only" or test["outcome"] == "compiled" else "passed"
-        expected = "xfailed" if row["stage"] in ("run", "compare", "profile") else "refused"
-        row.update(outcome=expected if row["stage"] else fine, message="the test expects this" if row["stage"] else "")
-        if row["partitions"] == 0 and not row["stage"]:
-            row.update(outcome="refused", message="nothing reached HTP, and allow_cpu accepts that")
+        if row.stage:
+            row.outcome = "xfailed" if row.stage in ("run", "compare", "profile") else "refused"
+            row.message = "the test expects this"
+        elif row.partitions == 0:
+            row.outcome = "refused"
+            row.message = "nothing reached HTP, and allow_cpu accepts that"
+        else:
+            row.outcome = "compiled" if row.target == "compile-only" or test["outcome"] == "compiled" else "passed"
+            row.message = ""
     return rows
 
 
@@ -68,26 +100,24 @@ def keep_previous(folder: Path) -> None:
 
 def write_results(folder: Path, rows: list[Row], *, complete: bool) -> None:
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    ordered = sorted(rows, key=lambda row: (row["name"], row["soc"], row["target"]))
+    ordered = sorted(rows, key=lambda row: (row.name, row.soc, row.target))
     content = {"created": created, "complete": complete, "results": ordered}
     write_document(folder / FILE, "results", _VERSION, content, indent=1 if len(rows) < _READ_BY_PEOPLE else None)
 
 
 def read_results(sources: Iterable[Path]) -> Results:
     """Each source is a report folder, or its `results.json`."""
-    from pytest_qnn.reports.schema import checked_rows
-
     merged = Results([], [])
     paths = (source / FILE if source.is_dir() else source for source in sources)
     for path in {path.resolve(): path for path in paths}.values():
         if not path.exists():
             raise InputError(f"{path} does not exist. Run pytest with --qnn-report=DIR, and pass that folder.")
-        document = read_document(path, "results", _VERSION)
-        merged.rows.extend(checked_rows(path, document))
-        if not document.get("complete"):
+        document = read_document_as(_Document, path, "results", _VERSION, "Run its job again.")
+        merged.rows.extend(document.results)
+        if not document.complete:
             merged.incomplete.append(str(path))
     return merged
 
 
 def worst(rows: Iterable[Row]) -> Row:
-    return min(rows, key=lambda row: OUTCOMES.index(row["outcome"]))
+    return min(rows, key=lambda row: (OUTCOMES.index(row.outcome), row.ops_checked is not False))

@@ -17,17 +17,17 @@ _LISTED = 50
 
 def markdown(results: Results, changes: list[Change] | None) -> str:
     rows = results.rows
-    counts = Counter((row["target"], row["soc"], row["outcome"]) for row in rows)
+    counts = Counter((row.target, row.soc, row.outcome) for row in rows)
     present = [outcome for outcome in OUTCOMES if any(key[2] == outcome for key in counts)]
     places = sorted({key[:2] for key in counts})
-    toolchains = dict.fromkeys(describe_versions(row["toolchain"]) for row in rows if row["toolchain"])
+    toolchains = dict.fromkeys(describe_versions(row.toolchain) for row in rows if row.toolchain)
     parts = ["## QNN results", *(f"Toolchain: {as_text(toolchain)}" for toolchain in toolchains)]
     parts += [f"**Incomplete run:** {as_text(source)}" for source in results.incomplete]
     parts.append(_table(["target", "SoC", *present], ([*at, *(counts[*at, o] for o in present)] for at in places)))
-    if failed := [[r["name"], r["soc"], r["target"], r["message"]] for r in rows if r["outcome"] == "failed"]:
+    if failed := [[r.name, r.soc, r.target, r.message] for r in rows if r.outcome == "failed"]:
         parts += _listing("Failed", failed)
-    passed = [row for row in rows if row["outcome"] == "passed"]
-    if noted := [[r["name"], r["soc"], r["target"], note] for r in passed for note in r.get("notes", ())]:
+    passed = [row for row in rows if row.outcome == "passed"]
+    if noted := [[r.name, r.soc, r.target, note] for r in passed for note in r.notes]:
         parts += _listing("Passed, with a note", noted)
     for kind in KINDS:
         if some := [change[1:] for change in changes or () if change.kind == kind]:
@@ -43,13 +43,13 @@ def csv(rows: Iterable[Row]) -> str:
         [*plain, "ops", "sqnr_db", "latency_p50_ms", "toolchain", "message", "notes"],
         (
             [
-                *(row[name] for name in plain),
-                " ".join(map(str, row["ops"])),
-                (row["accuracy"] or {}).get("sqnr_db"),
-                (row["profile"] or {}).get("p50_ms"),
-                describe_versions(row["toolchain"]),
-                row["message"],
-                "\n".join(row.get("notes", ())),
+                *(getattr(row, name) for name in plain),
+                " ".join(row.ops),
+                row.accuracy and row.accuracy.sqnr_db,
+                row.profile and row.profile.p50_ms,
+                describe_versions(row.toolchain),
+                row.message,
+                "\n".join(row.notes),
             ]
             for row in rows
         ),

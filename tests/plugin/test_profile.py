@@ -110,7 +110,10 @@ def test_a_budget_applies_on_devices_only(rig, project, run_pytest):
         ("{", "is damaged"),
         ("[]", "not a pytest-qnn baseline"),
         ('{"format": "pytest-qnn baseline", "version": 2}', "Upgrade pytest-qnn"),
-        ('{"format": "pytest-qnn baseline", "version": 1, "entries": {"a": {"b": {}}}}', "b lacks a figure"),
+        (
+            '{"format": "pytest-qnn baseline", "version": 1, "entries": {"a": {"b": {}}}}',
+            "is damaged at entries.a.b.min_ms: Field required",
+        ),
     ],
     ids=["cut", "foreign", "newer", "edited"],
 )

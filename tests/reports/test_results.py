@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -72,10 +73,14 @@ def test_an_emulator_run_is_never_compared_with_a_devices(edited, report):
     [
         (lambda path: path.unlink(), "does not exist"),
         (lambda path: path.write_text(path.read_text()[:500]), "is damaged"),
+        (lambda path: path.write_text(re.sub(r'(_db": )[0-9.]+', r"\g<1>1e999", path.read_text())), "not a finite"),
         (lambda path: path.write_text(path.read_text().replace('"version": 1', '"version": 2')), "Upgrade pytest-qnn"),
-        (lambda path: path.write_text(path.read_text().replace('"passed"', '"fine"')), "no usable outcome"),
+        (
+            lambda path: path.write_text(path.read_text().replace('"passed"', '"fine"')),
+            "is damaged at results.2.outcome",
+        ),
     ],
-    ids=["missing", "cut", "newer", "edited"],
+    ids=["missing", "cut", "infinite", "newer", "edited"],
 )
 def test_a_bad_input_is_named(jobs, report, spoil, message):
     spoil(Path("v73/results.json"))
@@ -161,3 +166,27 @@ def test_someone_elses_file_is_never_overwritten(jobs, report, run_pytest, name)
     refused = f"{name} holds something else" in run_pytest("--qnn-report=site").stderr.str()
     assert refused == (name in ("index.html", "results.json"))  # a job writes only those two
     assert Path("site", name).read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("index", "change"),
+    [
+        (2, {"ops_checked": False}),
+        (2, {"outcome": "compiled", "ops_checked": None, "accuracy": None}),
+        (0, {"outcome": "passed", "ops_checked": False}),
+    ],
+    ids=["outputs_only", "not_run", "green_by_not_looking"],
+)
+def test_a_weaker_check_is_a_regression(edited, report, index, change):
+    earlier = edited("earlier", lambda some: [some[index] | {"ops_checked": True}])
+    later = edited("later", lambda some: [some[index] | change])
+    status, printed = report(later, "--compare", earlier, "-o", "out")
+    assert (status, printed.startswith("less checked: "), "1 less checked" in printed) == (1, True, True)
+    assert "less checked (1)" in Path("out/summary.md").read_text()
+    assert "less checked" not in report(earlier, "--compare", later)[1]
+
+
+def test_merging_keeps_the_fields_of_a_later_release(edited, report):
+    later = edited("later", lambda some: [some[2] | {"new": [1], "accuracy": some[2]["accuracy"] | {"newer": 2}}])
+    report(later, "-o", "out")
+    assert rows("out") == rows(later)

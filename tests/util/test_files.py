@@ -1,5 +1,6 @@
 """Files that are not plain ones, and files that are far too large."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -7,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from pytest_qnn import InputError
 from pytest_qnn.cli import main
-from pytest_qnn.util.files import write_atomically
+from pytest_qnn.generate.findings import Finding, Journal
+from pytest_qnn.util.files import read_document_as, write_atomically, write_document
 
 STORED = Path(__file__).parents[1] / "release/version1"
 
@@ -55,3 +58,29 @@ def test_a_huge_wrong_file_is_refused_unread(tmp_path, monkeypatch, capsys, comm
     Path("list").write_text("big big")
     assert main([word.format(big="big", stored=STORED) for word in command.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@dataclasses.dataclass
+class Sample:
+    sizes: tuple[int, ...]
+    note: str = ""
+
+
+def test_a_document_is_read_into_a_dataclass_or_its_damage_is_named(tmp_path):
+    path = tmp_path / "sample.json"
+    write_document(path, "sample", 1, {"sizes": [1, 2]})
+    assert read_document_as(Sample, path, "sample", 1) == Sample((1, 2))
+    write_document(path, "sample", 1, {"sizes": [1, "2"]})
+    with pytest.raises(InputError, match=r"sample\.json is damaged at sizes\.1: .*integer\. Redo it\.$"):
+        read_document_as(Sample, path, "sample", 1, "Redo it.")
+
+
+@pytest.mark.parametrize(("old", "new"), [('"passed"', '"fine"'), ('"fp16"', "16"), ('"search"', '"other"')])
+def test_a_damaged_journal_is_refused_and_kept(tmp_path, old, new):
+    Journal(tmp_path, {}).add([Finding("a", "fp16", "passed")])
+    path = tmp_path / "journal.jsonl"
+    damaged = path.read_text().replace(old, new)
+    path.write_text(damaged)
+    with pytest.raises(InputError, match=r"journal\.jsonl is damaged at"):
+        Journal(tmp_path, {})
+    assert path.read_text() == damaged
