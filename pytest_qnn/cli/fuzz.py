@@ -12,7 +12,7 @@ from pytest_qnn.errors import InputError
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.settings import resolve_arguments
 from pytest_qnn.socs import DEFAULT_SOC
-from pytest_qnn.util.locks import locked
+from pytest_qnn.util.locks import sole_writer
 
 _SOURCES = ("graphs", "opinfo")
 
@@ -40,10 +40,7 @@ def main(options: argparse.Namespace) -> int:
     from pytest_qnn.toolchain.loading import load_toolchain
     from pytest_qnn.toolchain.sdk import versions
 
-    options.output.mkdir(parents=True, exist_ok=True)
-    with locked(options.output, wait=False) as held:
-        if not held:
-            raise InputError(f"another search is writing to {options.output}. Choose another --output.")
+    with sole_writer(options.output):
         search_of = {"seed": settings.seed, "soc": soc.name, "target": settings.target, "toolchain": versions()}
         journal = Journal(options.output, search_of)
         if options.minutes:

@@ -12,9 +12,10 @@ from pytest_qnn.cli.flags import add_settings, given_settings
 from pytest_qnn.errors import InputError
 from pytest_qnn.reports import page, summary
 from pytest_qnn.reports.changes import KINDS, LESS_CHECKED, REGRESSIONS, UNTIMED, find_changes
-from pytest_qnn.reports.results import FILE, check_folder, read_results, write_results
+from pytest_qnn.reports.results import FILE, check_folder, keep_previous, read_results, write_results
 from pytest_qnn.settings import resolve_arguments
 from pytest_qnn.util.files import refuse_foreign, write_atomically
+from pytest_qnn.util.locks import sole_writer
 from pytest_qnn.util.tables import printable
 
 
@@ -67,10 +68,12 @@ def _report(options: argparse.Namespace) -> int:
             ", ".join(f"{counts[kind]} {kind}" for kind in KINDS if counts[kind] or kind not in (LESS_CHECKED, UNTIMED))
         )
     if output:
-        write_results(output, results.rows, complete=not results.incomplete)
-        write_atomically(output / "index.html", page.render(results, changes, earlier))
-        write_atomically(output / "summary.md", summary.markdown(results, changes))
-        write_atomically(output / "results.csv", summary.csv(results.rows))
+        with sole_writer(output):
+            keep_previous(output)
+            write_results(output, results.rows, complete=not results.incomplete)
+            write_atomically(output / "index.html", page.render(results, changes, earlier))
+            write_atomically(output / "summary.md", summary.markdown(results, changes))
+            write_atomically(output / "results.csv", summary.csv(results.rows))
         print(f"{len(results.rows)} results in {output / 'index.html'}, with summary.md, results.csv and {FILE}")
     regressed = any(change.kind in REGRESSIONS for change in changes or ())
     return 1 if regressed or (options.compare and results.incomplete) else 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 import pytest
 
 from pytest_qnn.errors import InputError
@@ -22,6 +24,7 @@ class Profiles:
         self._state, self._tests = state, ledger.tests
         self._profiled: list[Profiled] = []
         self._notes: list[str] = []
+        self._started_ns = time.time_ns()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -46,7 +49,7 @@ class Profiles:
             )
         path = settings.profile_json or settings.artifacts_dir / "profile.json"
         try:
-            self._notes.append(write_profiles(path, self._profiled))
+            self._notes.append(write_profiles(path, self._profiled, self._started_ns))
         except (OSError, InputError) as error:
             cause = error.strerror if isinstance(error, OSError) else "the file holds something else"
             problem = f"cannot write the profiles to {path}: {cause}. Set --qnn-profile-json to another place."
@@ -56,7 +59,7 @@ class Profiles:
                 self._notes.append(f"warning: {problem}")
         if any(record["profile"]["layer_cycles"] for record in self._profiled):
             try:
-                self._notes.append(write_trace(settings.artifacts_dir / "trace.json", self._profiled))
+                self._notes.append(write_trace(settings.artifacts_dir / "trace.json", self._profiled, self._started_ns))
             except (OSError, InputError) as error:
                 self._notes.append(f"warning: the trace was not written: {error}")
         try:

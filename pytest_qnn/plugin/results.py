@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from pytest_qnn.reports import page
 from pytest_qnn.reports.outcomes import Settled
 from pytest_qnn.reports.results import Results, Row, check_folder, keep_previous, rows_of, write_results
 from pytest_qnn.util.files import write_atomically
+from pytest_qnn.util.locks import sole_writer
 
 # Saving takes at most this share of the run. A job that is killed outright loses what ended since the last save.
 _SHARE_OF_THE_RUN = 0.02
@@ -28,8 +30,10 @@ class ResultsWriter:
         self._all_collected = True
         self._problem = ""
         ledger.on_settled.append(self._add)
+        self._lock = contextlib.ExitStack()
         try:
             check_folder(folder)
+            self._lock.enter_context(sole_writer(folder))
             keep_previous(folder)
         except OSError as error:
             raise pytest.UsageError(f"--qnn-report: cannot write to {error.filename}: {error.strerror}.") from None
@@ -54,6 +58,9 @@ class ResultsWriter:
             terminalreporter.write_line(f"SetupError: the qnn report is not up to date: {self._problem}", red=True)
         else:
             terminalreporter.write_line(f"qnn report: {self._folder / 'index.html'}")
+
+    def pytest_unconfigure(self) -> None:
+        self._lock.close()
 
     def _add(self, test: Settled) -> None:
         self._rows += [row for part in test.telling for row in rows_of(part)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pytest_qnn.errors import InputError
 from pytest_qnn.settings import Settings, parse_threshold
 from pytest_qnn.util.files import read_document_as, write_document
-from pytest_qnn.util.locks import locked
+from pytest_qnn.util.locks import updating
 
 _VERSION = 1
 Entry = Mapping[str, Any]
@@ -80,8 +80,7 @@ def baseline_for(settings: Settings, socs: Iterable[str]) -> Entries:
 
 def save_baseline(path: Path, fresh: Entries) -> None:
     """Entries of other tests, SoCs and targets stay."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with locked(path.parent):
+    with updating(path):
         entries = read_baseline(path) if path.exists() else {}
         merged = {
             group: dict(sorted((entries.get(group, {}) | fresh.get(group, {})).items()))

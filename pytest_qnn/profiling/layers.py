@@ -49,10 +49,10 @@ def by_layer(op_cycles: Mapping[str, float], names: Mapping[str, Names]) -> dict
     return cycles
 
 
-def to_trace(profiles: Iterable[Mapping[str, Any]]) -> str:
+def to_trace(profiles: Iterable[Mapping[str, Any]], earlier: Iterable[dict[str, Any]] = ()) -> str:
     """For Perfetto: a track for each profile, on which the layers share the median latency by their cycles."""
-    events: list[dict[str, Any]] = []
-    for track, profile in enumerate(profiles, 1):
+    events = list(earlier)
+    for track, profile in enumerate(profiles, 1 + sum(event.get("ph") == "M" for event in events)):
         where = f"device {profile['device']}" if profile["device"] else "emulator, not device latency"
         title = f"{profile['name']} on {profile['soc']} ({where}; shares, not a timeline)"
         events.append({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": title}})

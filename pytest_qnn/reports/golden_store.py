@@ -69,11 +69,10 @@ class GoldenStore:
         return [f"stale golden: {path.name}: {key} (--qnn-update-golden removes it)" for key in stale]
 
     def update(self, module: str, *, full: bool) -> list[str]:
-        from pytest_qnn.util.locks import locked
+        from pytest_qnn.util.locks import updating
 
         path, seen = self._path(module), self.seen[module]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(path.parent):  # one job per SoC may be updating the same file
+        with updating(path):  # one job per SoC may be updating the same file
             golden = Golden.read(path)
             changed = sum(golden.cases.get(key, {}).get(htp) != lines for (key, htp), lines in seen.items())
             stale_entries = self._stale(module, golden) if full else []

@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pytest_qnn.profiling.baseline import Entries, entry_of, group_of, save_baseline
-from pytest_qnn.util.files import refuse_foreign, write_atomically, write_document
+from pytest_qnn.util.files import (
+    parse_as,
+    read_document_as,
+    read_text,
+    refuse_foreign,
+    starts_with_mark,
+    write_atomically,
+    write_document,
+)
+from pytest_qnn.util.locks import updating
 from pytest_qnn.util.tables import printable, table
 
+_VERSION = 1
 _ROWS_SHOWN = 30
 _MODELS_SHOWN, _FEW_LAYERS = 5, 2
 # A record that has a profile, with its test's toolchain.
 Profiled = dict[str, Any]
+
+
+@dataclass
+class _Profiles:
+    profiles: list[dict[str, Any]]
+
+
+@dataclass
+class _Trace:
+    traceEvents: list[dict[str, Any]]
 
 
 def profiled_in(test: dict[str, Any]) -> list[Profiled]:
@@ -46,20 +67,32 @@ def latency_table(profiled: list[Profiled], *, on_device: bool, whole: bool) -> 
     return lines
 
 
-def write_profiles(path: Path, profiled: list[Profiled]) -> str:
+def write_profiles(path: Path, profiled: list[Profiled], started_ns: int) -> str:
+    """The file is replaced, but what another run has put there since this one started stays."""
     shared = ("name", "soc", "precision", "baseline", "toolchain")
     profiles = [{name: record[name] for name in shared} | record["profile"] for record in profiled]
-    write_document(path, "profiles", 1, {"profiles": profiles})
+    with updating(path):
+        if _written_since(started_ns, path, "pytest-qnn profiles"):
+            profiles = read_document_as(_Profiles, path, "profiles", _VERSION).profiles + profiles
+        write_document(path, "profiles", _VERSION, {"profiles": profiles})
     return f"profiles: {path}"
 
 
-def write_trace(path: Path, profiled: list[Profiled]) -> str:
+def write_trace(path: Path, profiled: list[Profiled], started_ns: int) -> str:
     from pytest_qnn.profiling.export import TRACE_MARK
     from pytest_qnn.profiling.layers import to_trace
 
-    refuse_foreign(path, TRACE_MARK)
-    write_atomically(path, to_trace(record | record["profile"] for record in profiled))
+    with updating(path):
+        refuse_foreign(path, TRACE_MARK)
+        others = []
+        if _written_since(started_ns, path, TRACE_MARK):
+            others = parse_as(_Trace, read_text(path, "trace"), str(path)).traceEvents
+        write_atomically(path, to_trace((record | record["profile"] for record in profiled), others))
     return f"layers, for Perfetto: {path}"
+
+
+def _written_since(moment_ns: int, path: Path, mark: str) -> bool:
+    return path.is_file() and path.stat().st_mtime_ns > moment_ns and starts_with_mark(path, mark)
 
 
 def add_to_baseline(path: Path, profiled: list[Profiled]) -> str:

@@ -1,12 +1,15 @@
-"""Runs that are cancelled, mistyped or out of disk space."""
+"""Runs that are cancelled, mistyped, concurrent or out of disk space."""
 
+import contextlib
 import json
 import os
+import warnings
 from pathlib import Path
 
 import pytest
 
 from pytest_qnn import InputError, LoweringError, Pipeline
+from pytest_qnn.cli import main
 from pytest_qnn.plugin.options import read_settings
 from tests.helpers import needs_qnn
 from tests.rig import wait_for
@@ -16,6 +19,58 @@ RELU = "import torch\ndef test_relu(export_and_verify): export_and_verify(torch.
 
 def read(path):
     return json.loads(Path(path).read_text())
+
+
+@contextlib.contextmanager
+def another_run(run_pytest, *arguments):
+    """A run of test_it.py that has started, and goes on to its end only after the block."""
+    Path("test_waiting.py").write_text(
+        "import os, time\ndef test_it():\n    open('waiting', 'w').close()\n"
+        "    while os.path.exists('waiting'): time.sleep(0.05)\n"
+    )
+    with warnings.catch_warnings(action="ignore"):
+        pid = os.fork()
+    if pid == 0:
+        try:
+            run_pytest("test_it.py", "test_waiting.py", *arguments)
+        finally:
+            os._exit(0)
+    try:
+        wait_for(lambda: os.path.exists("waiting"), 300)
+        yield
+    finally:
+        Path("waiting").unlink(missing_ok=True)
+        os.waitpid(pid, 0)
+
+
+def test_a_second_writer_of_a_report_is_refused_at_its_start(project, run_pytest):
+    project.makepyfile(test_it="def test_it(qnn_soc): pass")
+    run_pytest("--qnn-report=earlier")
+    with another_run(run_pytest, "--soc=v73", "--qnn-report=out"):
+        second = run_pytest("test_it.py", "--qnn-report=out")
+        assert main(["report", "earlier", "-o", "out"]) == 2
+    assert (second.ret, "another run is writing to" in second.stderr.str()) == (pytest.ExitCode.USAGE_ERROR, True)
+    first = read("out/results.json")
+    assert ([row["soc"] for row in first["results"]], first["complete"]) == (["SM8550"], True)
+    assert main(["report", "earlier", "-o", "out"]) == 0
+    assert read("out/results.previous.json") == first
+
+
+def test_two_runs_at_once_keep_the_profiles_baselines_and_goldens_of_both(project, run_pytest):
+    project.makepyfile(test_it=RELU + "def test_lines(qnn_golden, qnn_soc): qnn_golden(str(qnn_soc))")
+    flags = ["--qnn-update-golden", "--qnn-save-baseline=out/base.json", "--qnn-artifacts-dir=out"]
+
+    def profiled():
+        tracks = {event["tid"] for event in read("out/trace.json")["traceEvents"]}
+        return [each["soc"] for each in read("out/profile.json")["profiles"]], len(tracks)
+
+    with another_run(run_pytest, "--soc=v73", "--qnn-report=out", *flags):
+        run_pytest("test_it.py", *flags)
+    assert profiled() == (["SM8750", "SM8550"], 2)
+    assert list(read("out/base.json")["entries"]) == ["SM8550/emulator", "SM8750/emulator"]
+    assert "v73: SM8550\n  v79: SM8750" in Path("golden/test_it.txt").read_text()
+    run_pytest("test_it.py", *flags)
+    assert profiled() == (["SM8750"], 1)
 
 
 def test_sigterm_keeps_the_results_the_goldens_and_the_baseline(project, run_pytest):
