@@ -1,6 +1,7 @@
-"""Which speed-ups are on, and which versions are refused."""
+"""Which speed-ups are on, which versions are refused, and what happens on a release that has moved its internals."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -44,7 +45,7 @@ def test_an_edit_in_a_checkout_turns_off_only_what_relies_on_it(monkeypatch, tmp
     assert {speedup for speedup in Speedup if not probes.is_on.__wrapped__(speedup)} == off
 
 
-@pytest.mark.parametrize("version", ["1.6.0a0+1a2b3c", "1.10.0", "2.0.0", "missing", "1.5.1"])
+@pytest.mark.parametrize("version", ["1.6.0a0+1a2b3c", "1.6.0.dev20261201", "1.10.0", "2.0.0", "missing", "1.5.1"])
 def test_only_an_older_executorch_is_refused(monkeypatch, version):
     monkeypatch.setattr(compat, "package_version", lambda _: version)
     if version == "1.5.1":
@@ -52,3 +53,113 @@ def test_only_an_older_executorch_is_refused(monkeypatch, version):
             compat.refuse_an_old_executorch()
     else:
         assert compat.refuse_an_old_executorch() is None
+
+
+SPY = """
+from pytest_qnn.compat import partition, probes, speedups
+from pytest_qnn.toolchain.loading import load_toolchain
+
+def is_on(speedup):
+    with open({log!r}, "a") as log:
+        print(speedup, file=log)
+    return probes.is_on(speedup)
+
+partition.is_on = speedups.is_on = is_on
+load_toolchain.cache_clear()
+"""
+EVERY_PATH = """
+import pytest, torch
+from pytest_qnn import NotDelegated, OutputMismatch
+X = torch.linspace(-1, 2, 8).view(2, 4)
+
+def test_a_pass(export_and_verify):
+    export_and_verify(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), X)
+
+def test_a_diagnosis(export_and_verify):
+    with pytest.raises(OutputMismatch):
+        export_and_verify(lambda x: (2.0**x).sigmoid(), X)
+
+def test_an_op_on_the_cpu(export_and_verify):
+    with pytest.raises(NotDelegated, match="erf"):
+        export_and_verify(lambda x: x.relu().erf(), X, precision="fp16", no_diagnosis=True)
+
+def test_the_stages(qnn_pipeline):
+    qnn_pipeline.lower(qnn_pipeline.quantize(qnn_pipeline.prepare(torch.nn.Linear(4, 4), X), [X]), X)
+"""
+
+
+def test_no_speedups_turns_off_every_one(project, run_pytest):
+    """Each speed-up asks the gate before it applies, in whatever process."""
+    log = project.path / "asked"
+    project.makeconftest(SPY.format(log=str(log)))
+    project.makepyfile(EVERY_PATH)
+    run_pytest("--qnn-no-cache", "-k", "a_pass").assert_outcomes(passed=1)
+    assert set(log.read_text().splitlines()) == set(Speedup)
+    log.write_text("")
+    run_pytest("--qnn-no-cache", "--qnn-no-speedups").assert_outcomes(passed=4)
+    assert set(log.read_text().splitlines()) == set()
+
+
+UNKNOWN_RELEASE = """
+import sys
+import executorch.backends.qualcomm.utils as package
+from executorch.backends.qualcomm.builders import node_visitor, node_visitor_manager as manager
+from pytest_qnn.compat import internals, probes
+from pytest_qnn.toolchain.loading import load_toolchain
+
+probes.is_checked = lambda package: False
+probes.digest_of = lambda need: "changed"
+for cached in (probes.is_on, load_toolchain, internals.annotation_keys):
+    cached.cache_clear()
+"""
+# Importing these names fails for us, while ExecuTorch's own code still has them.
+MOVED = """
+import types
+def hide(module, *names):
+    parent, _, last = module.rpartition(".")
+    stand_in = types.ModuleType(module)
+    vars(stand_in).update({name: value for name, value in vars(sys.modules[module]).items() if name not in names})
+    sys.modules[module] = stand_in
+    setattr(sys.modules[parent], last, stand_in)
+
+hide(manager.__name__, "_node_visitor_dict")
+hide(f"{package.__name__}.qnn_sdk_setup", "disable_mkldnn_on_amd")
+hide("executorch.backends.qualcomm.serialization.qc_schema_serialize", "flatbuffer_to_option", "_convert_to_object")
+del sys.modules["executorch.exir.program"]._program
+sys.modules["executorch.exir.program._program"] = None
+"""
+RELU = """
+import torch
+def test_it(export_and_verify):
+    for _ in range(2):
+        program = export_and_verify(torch.relu, torch.linspace(-1, 1, 8)).program
+        assert (program.achieved_precision, program.cached) == ("8a", False)
+"""
+
+
+def test_an_unknown_release_works_without_the_speedups_and_the_cache(project, run_pytest):
+    project.makeconftest(UNKNOWN_RELEASE + MOVED)
+    project.makepyfile(RELU)
+    result = run_pytest("--soc=SM8750", "--qnn-cache-dir=cache")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["qnn: speed-ups: none; off, since the code that they rely on has changed*"])
+    assert not Path("cache").exists()
+
+
+def test_a_release_whose_encodings_cannot_be_found_is_refused(project, run_pytest):
+    project.makeconftest(UNKNOWN_RELEASE + "del node_visitor.QCOM_QUANT_ATTRS")
+    project.makepyfile(RELU)
+    result = run_pytest()
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    result.stdout.fnmatch_lines(["*SetupError: executorch * lacks *QCOM_QUANT_ATTRS*tell which ops are quantized*"])
+
+
+def test_an_encoding_under_a_new_key_is_not_read_as_float(project, run_pytest):
+    rename = """
+for name, module in list(sys.modules.items()):
+    if name.startswith("executorch.backends.qualcomm") and "QCOM_QUANT_ATTRS" in vars(module):
+        module.QCOM_QUANT_ATTRS = "renamed"
+"""
+    project.makeconftest(UNKNOWN_RELEASE + rename)
+    project.makepyfile(RELU)
+    run_pytest("--qnn-no-cache").assert_outcomes(passed=1)

@@ -24,7 +24,7 @@ def main(options: argparse.Namespace) -> int:
     given = given_settings(options)
     settings = resolve_arguments(given)
     given.pop("soc", None)
-    if not (_step("host", _host) and _step("toolchain", _toolchain)):
+    if not (_step("host", _host) and _step("toolchain", _toolchain, not settings.no_speedups)):
         return 1
     on_emulator = given | {"device": (), "shared_buffer": False}
     passed = [_step(f"emulator, {soc}", _one_op, soc, on_emulator) for soc in settings.soc or (DEFAULT_SOC,)]
@@ -68,13 +68,18 @@ def _host() -> str:
     return f"Linux {platform.machine()}, {' '.join(platform.libc_ver())}, Python {sys.version.split()[0]}"
 
 
-def _toolchain() -> str:
+def _toolchain(speed_up: bool) -> str:
     from pytest_qnn.toolchain import loading, sdk
 
     source = sdk.find_sdk().root or "the onnxruntime-qnn wheel"
-    loading.load_toolchain(True)
+    loading.load_toolchain(speed_up)
     return "; ".join(
-        [sdk.describe_versions(sdk.versions()), f"QNN from {source}", *sdk.toolchain_remarks(), describe_speedups()]
+        [
+            sdk.describe_versions(sdk.versions()),
+            f"QNN from {source}",
+            *sdk.toolchain_remarks(),
+            describe_speedups(speed_up),
+        ]
     )
 
 

@@ -44,12 +44,13 @@ def main(options: argparse.Namespace) -> int:
         search_of = {"seed": settings.seed, "soc": soc.name, "target": settings.target, "toolchain": versions()}
         journal = Journal(options.output, search_of)
         if options.minutes:
-            load_toolchain(True)
+            load_toolchain(not settings.no_speedups)
             from pytest_qnn.generate.search import batches, search
             from pytest_qnn.generate.worker import Worker
             from pytest_qnn.toolchain.rehearsal import rehearse
 
-            rehearse()
+            if not settings.no_speedups:
+                rehearse()
             sources = [options.source] if options.source else _SOURCES
             work = batches(sources, precisions, options.batch, journal, settings.seed)
             worker = Worker(soc, given, settings.seed, catalogue=not options.no_catalogue)

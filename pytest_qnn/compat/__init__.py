@@ -1,19 +1,25 @@
 """Every reach into the internals of torch, torchao and ExecuTorch, and the one version check.
 
-`block_scales`, `internals` and `quiet` hold what is needed on any release. `speedups` and `partition` hold the patches,
-each of which applies only if `probes.is_on` says so. This module, `probes` and `quiet` do not import torch.
+`block_scales`, `internals` and `quiet` hold what is needed on any release, and `internal` says what a release lacks.
+`speedups` and `partition` hold the patches, each of which applies only if `probes.is_on` says so.
+This module, `probes` and `quiet` do not import torch.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib.metadata
+import pkgutil
 import re
+from typing import Any
 
-from pytest_qnn.errors import SetupError
+from packaging.version import InvalidVersion, Version
+
+from pytest_qnn.errors import SetupError, summarize
 
 CHECKED = {"executorch": "1.6.0", "torch": "2.15.0", "torchao": "0.18.0"}
 _OLDEST_EXECUTORCH = (1, 6)
+_FLAVOUR = re.compile(r"cpu|cu[0-9]+|rocm[0-9.]+|xpu")
 
 
 def is_checked(package: str) -> bool:
@@ -23,17 +29,37 @@ def is_checked(package: str) -> bool:
 
 def without_flavour(version: str) -> str:
     """A source build is "1.6.0+<commit>" and may hold any edit; "+cpu" and "+cu130" are only flavours."""
-    return re.sub(r"\+(cpu|cu[0-9]+|rocm[0-9.]+|xpu)$", "", version)
+    parsed = _parsed(version)
+    return parsed.public if parsed and _FLAVOUR.fullmatch(parsed.local or "") else version
 
 
 def refuse_an_old_executorch() -> None:
     """A checkout that is merely on the path has no version, and is tried."""
     version = package_version("executorch")
-    if (found := re.match(r"([0-9]+)\.([0-9]+)", version)) and (int(found[1]), int(found[2])) < _OLDEST_EXECUTORCH:
+    if (parsed := _parsed(version)) and parsed.release < _OLDEST_EXECUTORCH:
         raise SetupError(
             f"executorch {version} is installed, and pytest-qnn needs 1.6 or later. Install pytest-qnn with its "
             "[tested] extra or, if you built ExecuTorch yourself, update your checkout and build it again."
         )
+
+
+def internal(module: str, name: str, purpose: str) -> Any:
+    """A name that any release may move, and that `purpose` cannot do without."""
+    try:
+        return pkgutil.resolve_name(f"{module}:{name}")
+    except (ImportError, AttributeError) as error:
+        package = module.partition(".")[0]
+        raise SetupError(
+            f"{package} {package_version(package)} lacks {module}.{name} ({summarize(error, lines=1)}), and "
+            f"pytest-qnn needs it to {purpose}. Install {package} {CHECKED[package]}, or upgrade pytest-qnn."
+        ) from error
+
+
+def _parsed(version: str) -> Version | None:
+    try:
+        return Version(version)
+    except InvalidVersion:
+        return None
 
 
 @functools.cache

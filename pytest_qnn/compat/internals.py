@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from pytest_qnn.compat import internal
+
 __all__ = ["pytree"]
+
+_QNN = "executorch.backends.qualcomm"
 
 TorchOp = torch._ops.OpOverload | torch._ops.OpOverloadPacket
 HigherOrderOp = torch._ops.HigherOrderOperator
@@ -50,34 +56,46 @@ def forget_source(node: Node) -> None:
     node.meta.pop("from_node", None)
 
 
+class _Annotations(NamedTuple):
+    encoding: str
+    least: str
+    most: str
+    bypassed: str
+
+
+@functools.cache
+def annotation_keys() -> _Annotations:
+    """The keys under which the backend's builders look for an encoding. Under a stale one, all would read as float."""
+    purpose = "tell which ops are quantized"
+    names = ("QCOM_QUANT_ATTRS", "QCOM_QUANT_MIN", "QCOM_QUANT_MAX")
+    encoding, least, most = (internal(f"{_QNN}.builders.node_visitor", name, purpose) for name in names)
+    return _Annotations(encoding, least, most, internal(f"{_QNN}.utils.constants", "QCOM_BYPASS_NODE", purpose))
+
+
 def encoding_bits(node: Node) -> int | None:
     """The width of the integers in which the backend keeps this edge node's result, or None if it is float."""
-    attributes = node.meta.get("quant_attrs")
-    return int(attributes["quant_max"] - attributes["quant_min"]).bit_length() if attributes else None
+    keys = annotation_keys()
+    attributes = node.meta.get(keys.encoding)
+    return int(attributes[keys.most] - attributes[keys.least]).bit_length() if attributes else None
 
 
 def is_bypassed(node: Node) -> bool:
-    return bool(node.meta.get("bypass_node"))
+    return bool(node.meta.get(annotation_keys().bypassed))
 
 
 def op_builders() -> Mapping[str, Any]:
     """The backend's builder class for each op."""
-    from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict
-
-    return _node_visitor_dict  # type: ignore[no-any-return]
+    return dict(internal(f"{_QNN}.builders.node_visitor_manager", "_node_visitor_dict", "list the backend's ops"))
 
 
 def decomposition_sources() -> list[Path]:
-    from executorch.backends.qualcomm import _passes
-
-    return [path for folder in _passes.__path__ for path in Path(folder).glob("decompose_*.py")]
+    folders = internal(f"{_QNN}._passes", "__path__", "list the ops that the backend decomposes")
+    return [path for folder in folders for path in Path(folder).glob("decompose_*.py")]
 
 
 def backend_passes() -> tuple[dict[str, type], dict[str, type]]:
     """The passes that HTP's lowering runs by default, by name: all, and those of them that work on a captured graph."""
-    from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
-
-    manager = get_qnn_pass_manager_cls()
+    manager = internal(f"{_QNN}._passes.qnn_pass_manager", "get_qnn_pass_manager_cls", "list the backend's passes")()
     early = [*manager.get_annotation_passes(), *manager.get_export_passes()]
     late = [kind for kind, active in manager.get_default_pass_activations() if active] + manager.get_preprocess_passes()
     return {kind.__name__: kind for kind in early + late}, {kind.__name__: kind for kind in early}
@@ -85,9 +103,7 @@ def backend_passes() -> tuple[dict[str, type], dict[str, type]]:
 
 def op_infos() -> list[Any]:
     """PyTorch's own descriptions of its ops, with sample inputs."""
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    return op_db
+    return list(internal("torch.testing._internal.common_methods_invocations", "op_db", "read PyTorch's samples"))
 
 
 def release_models() -> None:
@@ -95,9 +111,9 @@ def release_models() -> None:
 
     Emptying these can change no result.
     """
-    import torch.ao.quantization.fx.utils
-    import torchao.utils
-
-    with contextlib.suppress(AttributeError):
-        torchao.utils._assert_and_get_unique_device.cache_clear()
-        torch.ao.quantization.fx.utils.assert_and_get_unique_device.cache_clear()
+    for name in (
+        "torchao.utils:_assert_and_get_unique_device",
+        "torch.ao.quantization.fx.utils:assert_and_get_unique_device",
+    ):
+        with contextlib.suppress(ImportError, AttributeError):
+            pkgutil.resolve_name(name).cache_clear()

@@ -32,7 +32,10 @@ _MATCHES_ON_SOURCES = re.compile(rb"source_fn|get_source_partitions")
 # For each, a file and the functions in it; or a folder, for its files that match on a node's source function.
 # A name after "?" only has to exist. `digest_of` gives the digests, which a test holds to the checked releases.
 NEEDS: dict[Speedup, dict[str, str]] = {
-    Speedup.BATCH_NORM: {"torchao/quantization/pt2e/qat_utils.py _fold_conv_bn_qat_helper": "7d5d67184aa5"},
+    Speedup.BATCH_NORM: {
+        "torchao/quantization/pt2e/qat_utils.py _fold_conv_bn_qat_helper": "7d5d67184aa5",
+        "torchao/quantization/pt2e/utils.py ?_is_bn_node": "b78c88a26a2b",
+    },
     Speedup.CODE: {"torch/fx/graph_module.py recompile code": "576e2600e338"},
     Speedup.CPU_VENDOR: {f"{_QNN}/utils/qnn_sdk_setup.py _host_is_amd": "7e4bde8b88f1"},
     Speedup.EARLY_STOP: {f"{_QNN}/partition/qnn_partitioner.py ?partition ?is_node_supported": "d4a38ddf3e6f"},
@@ -67,7 +70,9 @@ def is_on(speedup: Speedup) -> bool:
     return all(is_checked(need.partition("/")[0]) or digest_of(need) == known for need, known in NEEDS[speedup].items())
 
 
-def describe_speedups() -> str:
+def describe_speedups(wanted: bool = True) -> str:
+    if not wanted:
+        return "speed-ups: none, as --qnn-no-speedups asks"
     off = [speedup for speedup in Speedup if not is_on(speedup)]
     text = f"speed-ups: {', '.join(speedup for speedup in Speedup if speedup not in off) or 'none'}"
     return text + f"; off, since the code that they rely on has changed: {', '.join(off)}" * bool(off)

@@ -1,8 +1,8 @@
 """Patches to torch, torchao and ExecuTorch that save time.
 
-None of it changes what is compiled; the equivalence check compares it with the stock path. Each applies only if
-`is_on` says so. Lasting patches are made in the forked child that lowers one module and dies, so
-they never touch the user's process, and what they remember cannot outlive a custom op registered later.
+The equivalence check compares what they compile with the stock path. Each asks `is_on` before it imports what it
+patches. Those around quantizing are undone afterwards. The CPU's vendor stays set, and the other lasting patches are
+made in the forked child that lowers one module, so what they remember cannot outlive a custom op registered later.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -41,12 +40,12 @@ def _if_on(speedup: Speedup) -> Callable[[Callable[..., Iterator[None]]], Callab
     return decorate
 
 
-def read_cpu_vendor() -> None:
+def tell_cpu_vendor(is_amd: bool) -> None:
     """ExecuTorch asks py-cpuinfo, which takes over a second."""
-    from executorch.backends.qualcomm.utils import qnn_sdk_setup
-
     if is_on(Speedup.CPU_VENDOR):
-        qnn_sdk_setup._vendor_is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        from executorch.backends.qualcomm.utils import qnn_sdk_setup
+
+        qnn_sdk_setup._vendor_is_amd = is_amd
 
 
 def lowers_like_strict_export(module: Any) -> bool:
@@ -87,9 +86,9 @@ def quick_export(captured: Any) -> Iterator[None]:
 
 def decode_ahead(specs: Any) -> None:
     """Each decoding starts flatc. What is decoded here, the children that are forked later inherit."""
-    from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
-
     if is_on(Speedup.OPTIONS) and (data := specs[0].value) not in _decoded_options:
+        from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+
         _decoded_options[data] = flatbuffer_to_option(data)
 
 
@@ -117,10 +116,10 @@ def warm_up() -> None:
 
 def patch_child() -> None:
     """Decode the compiler options once, not dozens of times."""
-    from executorch.backends.qualcomm.serialization import qc_schema_serialize
-
     if not is_on(Speedup.OPTIONS):
         return
+    from executorch.backends.qualcomm.serialization import qc_schema_serialize
+
     decode = qc_schema_serialize._convert_to_object
 
     def decode_once(data: bytes, *schema: Any) -> Any:
@@ -234,11 +233,11 @@ class SharedEdge:
         self._weights: object = None
 
     def lower(self, specs: Any) -> Any:
+        if not is_on(Speedup.SHARED_PASSES):
+            return self._stock_lowering(specs)
         from executorch.backends.qualcomm.utils import utils
         from executorch.exir.program import _program
 
-        if not is_on(Speedup.SHARED_PASSES):
-            return self._stock_lowering(specs)
         if self._edge is None or self._weights != _weight_versions(self._edge):
             return self._lower_and_note(specs)
         for node, noted in self._annotations.items():  # BatchNorm's builder, for one, rewrites a scale in place

@@ -26,7 +26,7 @@ class Reporter:
         from pytest_qnn.toolchain.sdk import toolchain_remarks, versions
 
         settings = self._state.settings
-        speedups = "speed-ups: none, as --qnn-no-speedups asks" if settings.no_speedups else describe_speedups()
+        speedups = describe_speedups(not settings.no_speedups)
         remarks = [speedups, *toolchain_remarks(), *(f"warning: {text}" for text in settings.warnings)]
         return [self._headline([versions()]), *(f"qnn: {remark}" for remark in remarks)]
 

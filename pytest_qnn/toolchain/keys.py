@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pytest_qnn.compat import block_scales, speedups
 from pytest_qnn.compat.internals import op_builders
+from pytest_qnn.errors import SetupError
 from pytest_qnn.graph.fingerprint import fingerprint, layout
 from pytest_qnn.toolchain import lower, lowered
 from pytest_qnn.toolchain.loading import SOURCE_PACKAGES, SOURCE_SUFFIXES
@@ -42,11 +43,18 @@ def toolchain_fingerprint() -> str:
 
 
 def builders_are_stock() -> bool:
-    """False once an op builder is registered or patched from outside the backend, where no hash would see it."""
+    """False once an op builder is registered or patched from outside the backend, where no hash would see it.
+
+    Also false on a release whose builders cannot be listed, which then compiles every program anew.
+    """
     from executorch.backends.qualcomm import builders
 
-    files = (getattr(getattr(kind.define_node, "__code__", None), "co_filename", "") for kind in op_builders().values())
-    return all(file.startswith(tuple(builders.__path__)) for file in files)
+    try:
+        kinds = op_builders().values()
+    except SetupError:
+        return False
+    files = [getattr(getattr(kind.define_node, "__code__", None), "co_filename", "") for kind in kinds]
+    return bool(files) and all(file.startswith(tuple(builders.__path__)) for file in files)
 
 
 def hash_tree(folder: Path) -> str:

@@ -10,6 +10,7 @@ import gc
 import importlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from pytest_qnn.compat import refuse_an_old_executorch
 from pytest_qnn.compat.quiet import quiet
@@ -74,7 +75,10 @@ def load_toolchain(speedups: bool = True) -> None:
             for name in _MODULES:
                 importlib.import_module(name)
             _guard_amd_convolutions(speedups)
-    except (ImportError, OSError) as error:
+            from pytest_qnn.compat.internals import annotation_keys
+
+            annotation_keys()  # asked first in a lowering child, their absence would pass for a fault of the module
+    except (ImportError, AttributeError, OSError) as error:
         raise SetupError(
             f"ExecuTorch's QNN backend cannot be imported: {summarize(error)}\n"
             "Install executorch 1.6 for Linux x86-64, or a source build with the Qualcomm backend."
@@ -100,10 +104,12 @@ def _mute_native_errors() -> None:
 
 def _guard_amd_convolutions(speedups: bool) -> None:
     """Eager convolutions can crash in MKLDNN on AMD hosts, and the float reference runs before any lowering."""
-    from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
+    import torch
 
-    from pytest_qnn.compat.speedups import read_cpu_vendor
+    from pytest_qnn.compat.speedups import tell_cpu_vendor
 
+    is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    if is_amd and not torch.backends.flags_frozen():
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     if speedups:
-        read_cpu_vendor()
-    disable_mkldnn_on_amd()
+        tell_cpu_vendor(is_amd)

@@ -6,7 +6,7 @@ import gc
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_qnn.compat import speedups
@@ -59,6 +59,8 @@ class Lowerer:
     def start(self, source: LoweringInput | Recipe, request: Request, graph_key: str | None) -> Lowering:
         """`graph_key` is the source's fingerprint: only equal graphs and weights share an edge program."""
         compiler = request.compiler
+        if not self._speedups:
+            request = replace(request, allow_cpu=None)  # it serves only to stop early
         if isinstance(source, LoweringInput) and self._speedups and graph_key:
             child = self._child_for(source, compiler, graph_key)
             child.send(request)
