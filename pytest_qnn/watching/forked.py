@@ -13,7 +13,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -22,7 +22,7 @@ import pytest
 
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.toolchain.isolate import end_with_the_parent
-from pytest_qnn.watching.preloaded import folders_outside_libraries, loaded_files
+from pytest_qnn.watching.preloaded import loaded_files, outside_libraries
 
 _SECONDS_TO_STOP = 10
 # Variables that the toolchain reads as it is loaded.
@@ -44,25 +44,46 @@ class _Observer:
         self._names = {name.partition(".")[0] for name in sys.modules} - {*sys.stdlib_module_names, "__main__"}
         self._files = loaded_files()
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_load_initial_conftests(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:  # a conftest that cannot be imported ends the run here
+            self._note_the_import_path()
+
+    def pytest_collection_finish(self) -> None:
+        self._note_the_import_path()
+
+    def _note_the_import_path(self) -> None:
+        """A module that fails to import is not among the loaded ones, and its folder must still be watched."""
+        self._add(outside_libraries(os.path.abspath(folder) for folder in sys.path))
+
+    def _add(self, folders: Sequence[Path]) -> None:
+        self.seen = self.seen._replace(folders=[*self.seen.folders, *(folder.resolve() for folder in folders)])
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         homes = {os.path.dirname(os.path.dirname(file)) for file in self._files}
         added = [folder for folder in sys.path if folder not in self._path | homes]
         shadowing = [f"has its own {each.name}" for each in pkgutil.iter_modules(added) if each.name in self._names]
         changed = [f"sets {name}" for name, _ in sorted(_variables().items() ^ self._variables.items())]
-        if reasons := shadowing + changed:
-            self.seen = Seen(needs_a_new_process=f"the project {reasons[0]}")
+        reasons = shadowing + changed
+        if STATE in session.config.stash and session.config.stash[STATE].settings.no_speedups:
+            reasons.append("asks for --qnn-no-speedups")
+        if reasons:
+            self.seen = self.seen._replace(needs_a_new_process=f"the project {reasons[0]}")
             pytest.exit("a new process is needed")
 
     def pytest_unconfigure(self, config: pytest.Config) -> None:
         named = [Path(config.invocation_params.dir, argument.partition("::")[0]) for argument in config.args]
         folders = [*(path if path.is_dir() else path.parent for path in named if path.exists())]
         folders += [config.inipath.parent] if config.inipath else []
-        folders += folders_outside_libraries(loaded_files() - self._files)
+        folders += outside_libraries(map(os.path.dirname, loaded_files() - self._files))
         settings = config.stash[STATE].settings if STATE in config.stash else None
         written = [settings.artifacts_dir, settings.golden_dir, settings.report] if settings else []
         outputs = [Path(path).resolve() for path in (*written, config.getoption("basetemp")) if path]
-        self.seen = self.seen._replace(folders=[folder.resolve() for folder in folders], outputs=outputs)
+        self._add(folders)
+        self.seen = self.seen._replace(outputs=outputs)
 
 
 def run_forked(arguments: Sequence[str]) -> Seen:

@@ -38,7 +38,9 @@ def watch(arguments: Sequence[str]) -> int:
             why = f"the toolchain could not be loaded ({preloaded.problem})"
         else:
             latest = run_forked(arguments)
-            seen, why = latest if latest.folders else seen, latest.needs_a_new_process
+            # A run that breaks early has not seen all of the project, so what earlier ones saw stays.
+            seen = Seen(sorted({*seen.folders, *latest.folders}), latest.outputs or seen.outputs)
+            why = latest.needs_a_new_process
         if why:
             _say(f"{why}, so the tests run in a new process")
             run_anew(arguments, environment)

@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_qnn.compat.probes import package_folders
@@ -28,7 +29,7 @@ class Preloaded:
         except Exception as error:
             self.problem = summarize(error, lines=2)
         self._modules = loaded_files()
-        self.folders = [*self._trees, *folders_outside_libraries(self._modules)]
+        self.folders = [*self._trees, *outside_libraries(map(os.path.dirname, self._modules))]
         self._stamps = self._read_stamps()
 
     def changed(self) -> str | None:
@@ -57,10 +58,10 @@ def loaded_files() -> set[str]:
     return {file for file in files if isinstance(file, str) and os.path.isabs(file)}
 
 
-def folders_outside_libraries(files: set[str]) -> list[Path]:
-    """Where those of the files lie that someone may be editing, such as an editable install's."""
+def outside_libraries(folders: Iterable[str]) -> list[Path]:
+    """Those of the folders whose files someone may be editing, such as an editable install's."""
     libraries = (os.path.dirname(os.__file__), sys.prefix + os.sep + "lib", sys.prefix + os.sep + "bin")
-    own = {os.path.dirname(file) for file in files if not (file.startswith(libraries) or "-packages/" in file)}
+    own = {folder for folder in folders if not (folder.startswith(libraries) or "-packages/" in f"{folder}/")}
     return [Path(folder).resolve() for folder in sorted(own)]
 
 

@@ -56,3 +56,25 @@ def test_a_builder_in_a_source_checkout_is_broken_and_mended(project, tmp_path):
         assert "op_relu.py is part of the loaded toolchain" in printed and "culprit: aten.relu.default" in printed
         builder.write_text(healthy)
         assert "1 passed" in watch.until()
+
+
+def test_it_keeps_watching_files_outside_the_root_that_cannot_be_imported(project):
+    project.makefile(".ini", **{"root/pytest": "[pytest]\npythonpath = ../lib"})
+    by_path = "import importlib.util as u, sys\nspec = u.spec_from_file_location('far', '../far/far.py')\n"
+    by_path += "spec.loader.exec_module(module := u.module_from_spec(spec))\nsys.modules['far'] = module\n"
+    healthy = {"lib/early": "", "lib/outside": "", "far/far": ""}
+    project.makepyfile(**healthy | {"lib/early": "def (", "root/conftest": "import early"})
+    project.makepyfile(**{"root/test_it": f"import outside\n{by_path}def test_it(): pass"})
+    with contextlib.closing(Watch(project.path / "root")) as watch:
+        assert "SyntaxError" in watch.until()
+        project.makepyfile(**{"lib/early": ""})
+        assert "1 passed" in watch.until()
+        for name in ("lib/outside", "far/far"):
+            project.makepyfile(**{name: "def ("})
+            assert "SyntaxError" in watch.until()
+            project.makepyfile(**{name: ""})
+            assert "1 passed" in watch.until()
+
+        project.makefile(".ini", **{"root/pytest": "[pytest]\npythonpath = ../lib\nqnn_no_speedups = true"})
+        printed = watch.until()
+        assert "--qnn-no-speedups, so the tests run in a new process" in printed and "1 passed" in printed
