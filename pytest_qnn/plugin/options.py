@@ -30,22 +30,6 @@ _BORROWED = {
     "--soc_model": "soc",
     "--build_folder": "build_dir",
 }
-# ExecuTorch's flags whose name is too common to take, or whose value differs from ours.
-_INSTEAD = {
-    "--backend": "Only HTP is tested, so leave it out",
-    "--dump_intermediate_outputs": "Each op is checked by default; for a dump, pass it in compiler_options=",
-    "--enable_x86_64": "The emulator is the default, so leave it out",
-    "--host": "Use --qnn-adb-server=HOST:PORT",
-    "--htp_performance_mode": "Use --qnn-performance-mode, with the mode's name",
-    "--online_prepare": "Pass it in compiler_options=",
-    "--pre_gen_pte": "Use `pytest-qnn run`, or qnn_pipeline.verify",
-    "--seed": "Use --qnn-seed",
-    "--skip_delegate_node_ids": "Pass skip_node_id_set in lowering_options=",
-    "--skip_delegate_node_ops": "Pass skip_node_op_set in lowering_options=",
-    "--skip_push": "A library is pushed only once, so leave it out",
-    "--target": "Use --qnn-device-target",
-    "--test_report": "Use --qnn-report=DIR",
-}
 # Borrowed flags that were typed, but belong to another plugin or a conftest; each with its setting.
 FOREIGN_FLAGS = pytest.StashKey[dict[str, str]]()
 
@@ -83,13 +67,11 @@ def pytest_load_initial_conftests(
         if flag in _BORROWED and FIELDS[_BORROWED[flag]].metadata["metavar"] and value in paths:
             paths.remove(value)
     result = yield
-    if typed := sorted(_flags(args) & {*_BORROWED, *_INSTEAD}):
+    if typed := sorted(_flags(args) & _BORROWED.keys()):
         unknown = _flags(parser.parse_known_and_unknown_args(args)[1])
         for flag in (flag for flag in typed if flag in unknown):
-            if flag in _INSTEAD:
-                raise pytest.UsageError(f"unrecognized argument: {flag}. Is it for QNN tests? {_INSTEAD[flag]}.")
             _add(parser, _BORROWED[flag], flag)
-        early_config.stash[FOREIGN_FLAGS] = {f: _BORROWED[f] for f in typed if f in _BORROWED and f not in unknown}
+        early_config.stash[FOREIGN_FLAGS] = {flag: _BORROWED[flag] for flag in typed if flag not in unknown}
     return result
 
 

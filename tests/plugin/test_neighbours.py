@@ -98,10 +98,9 @@ def test_a_seed_that_a_fixture_sets_stands(project, run_pytest):
     run_pytest().assert_outcomes(passed=2)
 
 
-def test_executorchs_own_flags_are_taken_or_answered(project, run_pytest):
+def test_executorchs_own_flags_are_taken(project, run_pytest):
     project.makepyfile("def test_it(qnn_soc): pass")
     result = run_pytest("--soc_model", "SM8650", "--build_folder", "build-android", "--compile_only")
     result.stdout.fnmatch_lines(["qnn: SM8650 (v75), compile-only*", "qnn: speed-ups: *op registry*", "*1 passed*"])
-    run_pytest("--host", "lab").stderr.fnmatch_lines(["*--host*Use --qnn-adb-server=HOST:PORT."])
-    project.makeconftest("def pytest_addoption(parser): parser.addoption('--soc_model'); parser.addoption('--host')")
-    run_pytest("--soc_model=SM8650", "--host=lab").stdout.fnmatch_lines(["warning: --soc_model belongs*Use --qnn-soc*"])
+    project.makeconftest("def pytest_addoption(parser): parser.addoption('--soc_model')")
+    run_pytest("--soc_model=SM8650").stdout.fnmatch_lines(["warning: --soc_model belongs*Use --qnn-soc*"])
