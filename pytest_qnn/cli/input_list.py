@@ -5,7 +5,7 @@ A line that starts with # or %, as qnn-net-run's list of outputs does, is skippe
 
 from __future__ import annotations
 
-import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,8 +17,6 @@ from pytest_qnn.graph.tensors import RawTensor, Tensors
 from pytest_qnn.pipeline.artifacts import load_tensor
 from pytest_qnn.toolchain.pte import Method, TensorSpec
 from pytest_qnn.util.files import read_bytes, read_text
-
-_WORD = re.compile(r"""(?:([^\s"']+):=)?(?:"([^"]*)"|'([^']*)'|(\S+))""")
 
 
 def read_input_list(path: Path, method: Method, names: Sequence[str]) -> list[Tensors]:
@@ -39,7 +37,7 @@ def read_input_list(path: Path, method: Method, names: Sequence[str]) -> list[Te
 
 
 def _in_order(line: str, count: int, names: Sequence[str]) -> list[str]:
-    words = [(name, "".join(file)) for name, *file in _WORD.findall(line)]
+    words = [word.rpartition(":=")[::2] for word in _words(line)]
     if len(words) != count:
         raise InputError(f"the program takes {count} inputs, and the line has {len(words)}. Quote names with spaces.")
     given = dict(words)
@@ -50,6 +48,19 @@ def _in_order(line: str, count: int, names: Sequence[str]) -> list[str]:
     if set(given) != set(names):
         raise InputError(f"name each input once, as NAME:=FILE. The program's inputs are {', '.join(names)}.")
     return [given[name] for name in names]
+
+
+def _words(line: str) -> list[str]:
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    lexer.escape = ""  # in a list from Windows, a backslash separates folders
+    try:
+        return list(lexer)
+    except ValueError:
+        raise InputError(
+            "a quotation mark is not closed. Put a name that has an apostrophe in double quotes."
+        ) from None
 
 
 def _find(name: str, beside: Path) -> Path:
