@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pytest_qnn.compat.internals import pytree
+from pytest_qnn.errors import InputError
 from pytest_qnn.graph.tensors import Tensors
 
 
@@ -23,21 +24,33 @@ def as_tensors(batch: Any) -> Any:
     return pytree.tree_map_only(np.ndarray, convert, batch)
 
 
-def inputs_among(batch: Any, example: Tensors, keywords: Sequence[str], *, extras: bool) -> Tensors | None:
-    """The batch's tensors that are the module's inputs, if that is beyond doubt. `extras` lets it hold labels too."""
+def inputs_among(
+    batch: Any, paths: Sequence[str], keywords: Sequence[str], what: str, *, extras: bool
+) -> Tensors | None:
+    """The batch's tensors that are the module's inputs: a mapping's by name, and a sequence's by position.
+
+    `paths` and `keywords` name the inputs, as `Signature` does. `extras` lets the batch hold labels too. None leaves
+    the batch to be read like any other call.
+    """
     if isinstance(batch, Mapping) and keywords and all(isinstance(batch.get(name), torch.Tensor) for name in keywords):
-        named = tuple(batch[name] for name in keywords)
-        fits = all(_is_like(x, like) or _is_like(x[None], like) for x, like in zip(named, example, strict=True))
-        return named if fits and (extras or len(batch) == len(keywords)) else None
-    tensors = [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
+        return tuple(batch[name] for name in keywords) if extras or len(batch) == len(keywords) else None
     if not extras:
         return None
-    if not isinstance(batch, Mapping):
-        first = tuple(tensors[: len(example)])
-        return first if len(first) == len(example) and all(map(_is_like, first, example)) else None
-    fitting = [[tensor for tensor in tensors if _is_like(tensor, wanted)] for wanted in example]
-    chosen = tuple(each[0] for each in fitting if len(each) == 1)
-    return chosen if len(set(map(id, chosen))) == len(example) else None
+    arguments = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    leaves = pytree.tree_flatten_with_path(arguments)[0]
+    by_path = {f"inputs{pytree.keystr(path)}": leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
+    if all(path in by_path for path in paths):
+        return tuple(by_path[path] for path in paths)
+    if not arguments or not isinstance(named := arguments[0], Mapping):
+        return tuple(by_path.values())[: len(paths)] if len(by_path) >= len(paths) else None
+    if keywords and all(isinstance(named.get(name), torch.Tensor) for name in keywords):
+        return tuple(named[name] for name in keywords)
+    if set(named) < set(keywords):  # the other keywords keep the example's values
+        return None
+    raise InputError(
+        f"{what} has the keys {', '.join(map(str, named))}, and the module takes {', '.join(keywords or paths)}. "
+        "Give the keys those names, or make each batch a tuple that starts with the inputs."
+    )
 
 
 def in_the_examples_size(batch: Tensors, example: Tensors) -> Iterator[Tensors]:

@@ -135,7 +135,7 @@ class Signature:
         labelled = isinstance(batches, torch.utils.data.DataLoader)
         for index, batch in enumerate(map(as_tensors, batches)):
             what = f"calibration batch {index}"
-            tensors = inputs_among(batch, self.example, keywords, extras=labelled) or self._tensors_of(batch, what)
+            tensors = inputs_among(batch, self.names, keywords, what, extras=labelled) or self._tensors_of(batch, what)
             for piece in in_the_examples_size(tensors, self.example) if same_shapes else [tensors]:
                 yield self.finite(self._fitted(piece, what, same_shapes), what)
 

@@ -18,7 +18,7 @@ FORMS = {
     "by_name": DataLoader(
         [{"label": y, "input": x, "other": -x} for x, y in zip(X, LABELS, strict=True)], batch_size=2
     ),
-    "by_shape": DataLoader([{"label": y, "image": x} for x, y in zip(X, LABELS, strict=True)]),
+    "by_name_before_labels": DataLoader([({"other": -x, "input": x}, y) for x, y in zip(X, LABELS, strict=True)]),
     "dicts": [{"input": x[None]} for x in X],
     "array": X.numpy(),
     "float64_arrays": [x[None].numpy().astype(np.float64) for x in X],
@@ -32,9 +32,22 @@ def test_every_sample_reaches_calibration(form):
     assert torch.equal(torch.cat([batch[0] for batch in batches]), X)
 
 
-def test_a_dict_with_two_tensors_that_fit_is_not_guessed_at():
-    loader = DataLoader([{"image": x, "mask": x} for x in X])
-    with pytest.raises(InputError, match="has the key 'image'"):
+@pytest.mark.parametrize("other", [X, LABELS], ids=["alike", "unlike"])
+def test_a_dict_with_other_names_is_not_guessed_at(other):
+    loader = DataLoader([{"image": x, "other": y} for x, y in zip(X, other, strict=True)])
+    with pytest.raises(InputError, match="batch 0 has the keys image, other, and the module takes input"):
+        list(Signature(X[:1]).calibration(loader, ("input",), same_shapes=True))
+
+
+def test_a_dict_that_is_the_argument_is_read_by_name():
+    loader = DataLoader([{"label": y, "b": -x, "a": x} for x, y in zip(X, LABELS, strict=True)])
+    a, b = next(Signature(({"a": X[:1], "b": X[:1]},)).calibration(loader, (), same_shapes=True))
+    assert torch.equal(a, X[:1]) and torch.equal(b, -X[:1])
+
+
+def test_a_label_in_the_inputs_place_is_refused():
+    loader = DataLoader(TensorDataset(LABELS, X))
+    with pytest.raises(InputError, match=r"inputs\[0\] of calibration batch 0 is int64"):
         list(Signature(X[:1]).calibration(loader, ("input",), same_shapes=True))
 
 
