@@ -3,9 +3,11 @@
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.helpers import needs_qnn
 
@@ -18,6 +20,13 @@ def test_block(export_and_verify):
 
 def run(*command, **options):
     return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, **options).stdout
+
+
+def test_a_plain_install_takes_no_executorch_that_would_be_refused_and_keeps_a_source_build():
+    required = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    (executorch,) = [each for each in required if each.name == "executorch"]
+    versions = ["1.5.1", "1.6.0a0+1a2b3c", "1.6.0", "1.7.0a0+1a2b3c"]
+    assert list(executorch.specifier.filter(versions)) == versions[1:]
 
 
 @needs_qnn
