@@ -37,7 +37,8 @@ jobs:
           path: ~/.cache/pytest-qnn/programs
           key: qnn-${{ matrix.htp }}-${{ github.run_id }}
           restore-keys: qnn-${{ matrix.htp }}-
-      - run: .venv/bin/pytest tests/htp -n auto --soc "$HTP" --require-tools --qnn-report="reports/$HTP"
+      # A cancelled job signals only the shell of its step, so pytest takes its place.
+      - run: exec .venv/bin/pytest tests/htp -n auto --soc "$HTP" --require-tools --qnn-report="reports/$HTP"
       - uses: actions/upload-artifact@v6
         if: always()
         with:
@@ -55,7 +56,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: make .venv/installed
-      - run: .venv/bin/pytest tests/htp -n auto --device all --profile --qnn-against-emulator --qnn-report=reports/phones
+      - run: exec .venv/bin/pytest tests/htp -n auto --device all --profile --qnn-against-emulator --qnn-report=reports/phones
       - uses: actions/upload-artifact@v6
         if: always()
         with:
