@@ -68,7 +68,12 @@ class Journal:
         header = {"format": _FORMAT, "version": _VERSION, "search": search}
         refuse_foreign(self._path, _FORMAT)
         text = read_text(self._path, "journal") if self._path.exists() else ""
-        lines = [line for line in text.rpartition("\n")[0].split("\n") if line.strip()]  # a kill may have cut the last
+        lines = [line for line in text.split("\n") if line.strip()]
+        if lines and not text.endswith("\n"):
+            try:
+                json.loads(lines[-1])
+            except ValueError:  # a kill has cut it
+                lines.pop()
         first, *rest = lines or [json.dumps(header)]
         fix = "Delete it, or choose another --output."
         check_version(self._path, parse_as(_Version, first, str(self._path), fix).version, _VERSION)

@@ -41,6 +41,9 @@ class Row(Record):
     host: str
     toolchain: dict[str, str]
 
+    def __post_init__(self) -> None:
+        self.name = self.name or self.test
+
 
 @dataclass
 class _Document:
@@ -58,7 +61,7 @@ def rows_of(test: Mapping[str, Any]) -> list[Row]:
     shared = {name: test[name] for name in ("test", "outcome", "message", "rerun", "host", "toolchain")}
     scope = test["test"].partition("[")[0].split("::")[1:]
     shared["op"] = ".".join(name.removeprefix("test_") for name in scope)
-    flat = (shared | record | {"name": record["name"] or test["test"]} for record in test["records"])
+    flat = (shared | record for record in test["records"])
     rows = [parse_as(Row, json.dumps(each), f"the result of {test['test']}", "Run it again.") for each in flat]
     if test["outcome"] in ("passed", "compiled", "refused"):
         settled = rows

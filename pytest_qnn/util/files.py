@@ -17,8 +17,8 @@ from pytest_qnn.errors import InputError
 
 TEXT_LIMIT = 256 << 20
 _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/[0-9]+)|/proc/self/fd/[0-9]+")
-# Before a mark may stand a JSON document's start, up to its own format; or a FlatBuffer's size and offset.
-_BEFORE_A_MARK = r'\s*(?:\{(?:[^{}]|\{[^{}]*\})*"format"\s*:\s*"|.{0,7}\x00)?'
+# Before a mark may stand the opening of a document, or a FlatBuffer's size and offset.
+_BEFORE_A_MARK = r'\s*(?:\{\s*"format"\s*:\s*"|.{0,7}\x00)?'
 _MAKE_IT_AGAIN = "Restore it, or make it again."
 _Shape = TypeVar("_Shape")
 
@@ -63,9 +63,13 @@ def starts_with_mark(path: Path, mark: str) -> bool:
     """
     import webencodings
 
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        start, _ = webencodings.decode(file.read(4096), "utf-8")
-        return bool(re.match(f"{_BEFORE_A_MARK}(?:{mark})", start, re.DOTALL))
+    with contextlib.suppress(OSError, InputError, ValueError, RecursionError), path.open("rb") as file:
+        start, _ = webencodings.decode(file.read(1024), "utf-8")
+        if re.match(f"{_BEFORE_A_MARK}(?:{mark})", start, re.DOTALL):
+            return True
+        if start.startswith("{"):  # a tool may have put the keys in another order
+            document, _ = json.JSONDecoder().raw_decode(read_text(path, "file"))
+            return bool(document.get("format") == mark)
     return False
 
 

@@ -61,7 +61,7 @@ def test_a_file_that_merely_mentions_a_mark_is_someone_elses(tmp_path, name, tex
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_document_replaces_only_its_own_kind_however_that_was_saved(tmp_path, encoding):
     path = tmp_path / "file.json"
-    path.write_text(json.dumps({"accuracy": {"db": 1}, "format": "pytest-qnn case"}, indent="\t"), encoding)
+    path.write_text(json.dumps({"long": [{"db": 1}] * 500, "format": "pytest-qnn case"}, indent="\t"), encoding)
     with pytest.raises(InputError, match="holds something else"):
         write_document(path, "profiles", 1, {})
     write_document(path, "case", 2, {})

@@ -84,3 +84,10 @@ def test_a_damaged_journal_is_refused_and_kept(tmp_path, old, new):
     with pytest.raises(InputError, match=r"journal\.jsonl is damaged at"):
         Journal(tmp_path, {})
     assert path.read_text() == damaged
+
+
+def test_a_journal_without_its_last_newline_keeps_its_last_case(tmp_path):
+    Journal(tmp_path, {}).add([Finding("a", "fp16", "wrong")])
+    path = tmp_path / "journal.jsonl"
+    path.write_text(path.read_text().rstrip())
+    assert Journal(tmp_path, {}).findings == [Finding("a", "fp16", "wrong")]
