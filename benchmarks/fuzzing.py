@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from benchmarks import harness
 from pytest_qnn import Pipeline, QnnError
-from pytest_qnn.pipeline.context import Context
+from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.toolchain.loading import load_toolchain
 
 SOC, SIZE, PRECISIONS = "SM8750", 16, ("8a8w", "16a8w", "fp16") * 2
@@ -20,7 +20,7 @@ def main() -> None:
     from pytest_qnn.toolchain.rehearsal import rehearse
 
     rehearse()
-    context, spent = Context.standalone(SOC, {"no_cache": True, "no_diagnosis": True}), Counter[str]()
+    context, spent = Stages.standalone(SOC, {"no_cache": True, "no_diagnosis": True}), Counter[str]()
 
     @contextmanager
     def counted(*names: str) -> Iterator[None]:
@@ -32,13 +32,13 @@ def main() -> None:
     for turn, precision in enumerate(PRECISIONS):
         made = [graphs.generate(0, number) for number in range(turn * SIZE, (turn + 1) * SIZE)]
         calls = {str(graph.seed): graphs.write(graph).call(graph.seed) for graph in made}
-        with counted("screening"), context.stages(precision) as stages:
+        with counted("screening"), context.call(precision) as stages:
             passed, on_the_cpu = screen(stages, calls)
         settled += len(passed) + len(on_the_cpu)
         for name, call in calls.items():
             with counted("alone", *["confirming"] * (name not in passed and name not in on_the_cpu)):
                 try:
-                    Pipeline(SOC, _context=context.for_trials()).export_and_verify(*call, precision=precision)
+                    Pipeline(SOC, _stages=context.for_trials()).export_and_verify(*call, precision=precision)
                 except QnnError:
                     missed += name in passed
     cases, whole = SIZE * len(PRECISIONS), spent["screening"] + spent["confirming"]

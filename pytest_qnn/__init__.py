@@ -22,6 +22,7 @@ from pytest_qnn.errors import (
     SetupError,
     UnsupportedPrecision,
 )
+from pytest_qnn.records import Accuracy, Culprit, Fault, Layer, Profile, Program, Result
 
 if TYPE_CHECKING:
     from pytest_qnn.accuracy.checks import Close, Cosine, Sqnr, Steps
@@ -29,24 +30,31 @@ if TYPE_CHECKING:
     from pytest_qnn.pipeline.api import Pipeline
     from pytest_qnn.pipeline.arguments import ExportAndVerify
     from pytest_qnn.pipeline.functions import apply_workarounds, export_and_verify
-    from pytest_qnn.records import Fault, Program, Result
+    from pytest_qnn.pipeline.inspection import Inspection
+    from pytest_qnn.targets.base import Execution
 
 __all__ = [
+    "Accuracy",
     "Agreement",
     "Close",
     "Cosine",
+    "Culprit",
     "DeviceError",
+    "Execution",
     "ExecutionError",
     "ExportAndVerify",
     "ExportError",
     "Fault",
     "InputError",
+    "Inspection",
     "LatencyError",
+    "Layer",
     "LoweringError",
     "Metric",
     "NotDelegated",
     "OutputMismatch",
     "Pipeline",
+    "Profile",
     "Program",
     "QnnError",
     "QuantizeError",
@@ -63,8 +71,9 @@ __all__ = [
 _LAZY = {
     **dict.fromkeys(("Agreement", "Metric"), "accuracy.tasks"),
     **dict.fromkeys(("Close", "Cosine", "Sqnr", "Steps"), "accuracy.checks"),
-    **dict.fromkeys(("Fault", "Program", "Result"), "records"),
     **dict.fromkeys(("apply_workarounds", "export_and_verify"), "pipeline.functions"),
+    "Execution": "targets.base",
+    "Inspection": "pipeline.inspection",
     "Pipeline": "pipeline.api",
     "ExportAndVerify": "pipeline.arguments",
 }

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
-if TYPE_CHECKING:
-    from pytest_qnn.records import CpuNode, Culprit, Fault, Result
+from pytest_qnn.records import CpuNode, Culprit, Fault, Result, Stage
 
 Blame = Literal["backend", "quantization"]
-Stage = Literal[
-    "verify", "input", "export", "quantize", "lower", "partition", "run", "compare", "profile", "setup", "device"
-]
 
 
 class QnnError(Exception):
@@ -20,17 +16,22 @@ class QnnError(Exception):
 
     stage: Stage = "verify"
 
-    def __init__(self, message: str, *, log: str = "") -> None:
+    def __init__(self, message: str, *, log: str = "", timed_out: bool = False) -> None:
         super().__init__(message)
         self.message = message
         self.log = log
+        self.timed_out = timed_out
         self.precision: str | None = None
         self.where: str | None = None
         self.artifacts: Path | None = None
         self.rerun: str | None = None
         self.culprit: Culprit | None = None
         self.faults: tuple[Fault, ...] = ()
-        self.suspect: object = None  # private: a graph's node, or its name, on the way to becoming the culprit
+        # Private:
+        self.statement = message  # what was said as it was raised, before any diagnosis
+        self.suspect: object = None  # a graph's node, or its name, on the way to becoming the culprit
+        self.others: tuple[QnnError, ...] = ()  # each further kind of wrong op, as if it were the only one
+        self.unkept = ""  # why there are no files
 
     def blaming(self, suspect: object) -> Self:
         self.suspect = suspect
@@ -40,8 +41,8 @@ class QnnError(Exception):
         lines = [self.message]
         if self.where:
             lines.append(f"stage: {self.stage} ({self.where})")
-        if self.artifacts:
-            lines.append(f"files: {self.artifacts}")
+        if self.artifacts or self.unkept:
+            lines.append(f"files: {self.artifacts or self.unkept}")
         if self.rerun:
             lines.append(f"rerun: {self.rerun}")
         return "\n".join(lines)
@@ -84,11 +85,19 @@ class NotDelegated(QnnError):
 
     stage = "partition"
 
-    def __init__(self, message: str, *, ops: Mapping[str, str] | None = None, log: str = "") -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        ops: Mapping[str, str] | None = None,
+        log: str = "",
+        nodes: tuple[CpuNode, ...] = (),
+        advice: str = "",
+    ) -> None:
         super().__init__(message, log=log)
         self.ops = dict(ops or {})
-        self.nodes: tuple[CpuNode, ...] = ()  # private, as is `advice`
-        self.advice = ""
+        self.nodes = nodes  # private, as is `advice`
+        self.advice = advice
 
 
 class ExecutionError(QnnError):
@@ -102,10 +111,10 @@ class OutputMismatch(QnnError):
 
     stage = "compare"
 
-    def __init__(self, message: str, *, blame: Blame = "backend") -> None:
+    def __init__(self, message: str, *, blame: Blame = "backend", result: Result | None = None) -> None:
         super().__init__(message)
         self.blame = blame
-        self.result: Result | None = None
+        self.result = result
 
 
 class LatencyError(QnnError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from pytest_qnn.socs import Soc
+from pytest_qnn.records import Soc, Widths
 from pytest_qnn.util.names import choose
 
 PrecisionName = Literal["fp16", "8a8w", "8a4w", "16a8w", "16a4w", "16a4w_block", "16a2w", "16a16w", "fp16a8w"]
@@ -25,6 +25,13 @@ class Precision(NamedTuple):
             return f"{self.name} needs HTP v{self.since_htp} or later, and {soc} is v{soc.htp}"
         return None
 
+    def admits(self, widths: Widths) -> bool:
+        """A mixture goes by the name of any quantized precision in it, and integer ops by any name."""
+        if not widths.quantized:
+            return not widths.fp16 or self.weight_bits is None
+        same = self.activation_bits in (widths.activations or (None,))
+        return same and (not widths.weights or self.weight_bits in widths.weights)
+
 
 PRECISIONS: dict[str, Precision] = {
     precision.name: precision
@@ -41,30 +48,6 @@ PRECISIONS: dict[str, Precision] = {
     )
 }
 DEFAULT_PRECISION: PrecisionName = "8a8w"
-
-
-class Widths(NamedTuple):
-    """What a graph really computes in: the bits of its quantized activations and weights, and whether some are fp16."""
-
-    activations: tuple[int, ...]
-    weights: tuple[int, ...]
-    fp16: bool
-
-    def __str__(self) -> str:
-        """ "8a8w", "16a", "8a+fp16" or "int"."""
-        name = "+".join([*sorted(f"{bits}a" for bits in self.activations), *["fp16"] * self.fp16]) or "int"
-        return name + "a" * bool(self.weights and self.fp16) + "+".join(f"{bits}w" for bits in self.weights)
-
-    @property
-    def quantized(self) -> bool:
-        return bool(self.activations or self.weights)
-
-    def fits(self, precision: Precision) -> bool:
-        """A mixture goes by the name of any quantized precision in it, and integer ops by any name."""
-        if not self.quantized:
-            return not self.fp16 or precision.weight_bits is None
-        same = precision.activation_bits in (self.activations or (None,))
-        return same and (not self.weights or precision.weight_bits in self.weights)
 
 
 def find_precision(name: str) -> Precision:

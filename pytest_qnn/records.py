@@ -6,21 +6,64 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from pytest_qnn.errors import QnnError, Stage
-from pytest_qnn.precision import Widths
-from pytest_qnn.settings import TargetName
-from pytest_qnn.socs import Soc
-
 if TYPE_CHECKING:
     import torch
 
+TargetName = Literal["emulator", "device", "compile-only"]
+Stage = Literal[
+    "verify", "input", "export", "quantize", "lower", "partition", "run", "compare", "profile", "setup", "device"
+]
 # From the worst to the best.
 Outcome = Literal["failed", "xfailed", "passed", "compiled", "refused", "unsupported", "skipped"]
 
 
+class Soc(str):
+    """A SoC's name, such as "SM8750", with its HTP version, VTCM size and whether it has fp16."""
+
+    htp: int
+    vtcm_mb: int
+    fp16: bool
+    qnn_id: int
+
+    def __new__(cls, name: str, htp: int, vtcm_mb: int, fp16: bool, qnn_id: int) -> Soc:
+        soc = super().__new__(cls, name)
+        vars(soc).update(htp=htp, vtcm_mb=vtcm_mb, fp16=fp16, qnn_id=qnn_id)
+        return soc
+
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        return Soc, (self.name, self.htp, self.vtcm_mb, self.fp16, self.qnn_id)
+
+    @property
+    def name(self) -> str:
+        return str.__str__(self)
+
+
+class Widths(NamedTuple):
+    """What a graph really computes in: the bits of its quantized activations and weights, and whether some are fp16."""
+
+    activations: tuple[int, ...]
+    weights: tuple[int, ...]
+    fp16: bool
+
+    def __str__(self) -> str:
+        """ "8a8w", "16a", "8a+fp16" or "int"."""
+        names = sorted(f"{bits}a" for bits in self.activations)
+        if self.fp16:
+            names.append("fp16a" if self.weights else "fp16")
+        return ("+".join(names) or "int") + "+".join(f"{bits}w" for bits in self.weights)
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.activations or self.weights)
+
+    @property
+    def mixed(self) -> bool:
+        return len(self.activations) + self.fp16 > 1 or len(self.weights) > 1
+
+
 class CpuNode(NamedTuple):
     op: str  # as the edge program names it
-    layer: str  # its submodule's path, in the module that was lowered
+    layer: str  # its submodule's path, as the user's model names it
     source: str  # the name of its node there
 
 
@@ -49,6 +92,7 @@ class Program:
     widths: dict[str, Widths] = field(default_factory=dict, repr=False, hash=False)
     cpu_nodes: tuple[CpuNode, ...] = field(default=(), repr=False)
     htp_nodes: tuple[HtpNode, ...] = field(default=(), repr=False)
+    padded_layers: tuple[str, ...] = field(default=(), repr=False)  # whose block scales the plugin has padded
 
 
 @dataclass(frozen=True)
@@ -134,29 +178,15 @@ class Fault:
     location: str = ""
 
     @property
+    def place(self) -> str:
+        return _place(self.op, self.module, self.location)
+
+    @property
     def standing(self) -> str:
         return f"seen in {self.seen_in}" if self.seen_in else "known fault"
 
     def __str__(self) -> str:
-        return self.id + f" ({_place(self.op, self.module, self.location)})" * bool(self.op)
-
-
-@dataclass(frozen=True)
-class Inspection:
-    """What stands between a module and HTP. `errors` holds any other obstacle, such as an op that stays in float."""
-
-    faults: tuple[Fault, ...] = ()
-    cpu_ops: tuple[Culprit, ...] = ()
-    errors: tuple[QnnError, ...] = ()
-
-    def __str__(self) -> str:
-        lines = [f"stays on the CPU: {op.place}\n  {op.reason}" for op in self.cpu_ops]
-        lines += [f"{type(error).__name__}: {error.message}" for error in self.errors]
-        for name, f in {fault.id: fault for fault in self.faults}.items():
-            lines.append(f"{f.standing}{', if the data triggers it' * f.may}: {name}: {f.symptom}")
-            lines += [f"  {_place(x.op, x.module, x.location)}" for x in self.faults if x.id == name and x.op]
-            lines.append(f"  work-around: {f.workaround}")
-        return "\n".join(lines) or "no known fault, and every op reaches HTP; nothing was compiled or run"
+        return f"{self.id} ({self.place})" if self.op else self.id
 
 
 @dataclass(frozen=True)
@@ -189,7 +219,7 @@ class Result:
     device: str | None = None
     notes: tuple[str, ...] = ()  # what a passing test should still tell its author
     layers: tuple[Layer, ...] = field(default=(), repr=False)
-    workarounds: tuple[Fault, ...] = ()  # the faults that were avoided by a rewrite, each with its op
+    workarounds: tuple[Fault, ...] = ()  # the faults that were avoided by a rewrite or a patch, each with its op
     all_outputs: tuple[tuple[torch.Tensor | float | bool | str | None, ...], ...] = field(default=(), repr=False)
     diverged_at: int | None = None  # with `feedback`: the first step whose outputs lead off float's path
 
@@ -213,6 +243,7 @@ class Record:
     ops_checked: bool | None = None  # False: only the outputs were judged
     notes: tuple[str, ...] = ()
     workarounds: tuple[str, ...] = ()
+    workaround_ids: tuple[str, ...] = ()  # the fault behind each of them
     profile: Profile | None = None
     baseline: str | None = None  # how the profile compared
     compared: bool | None = None  # False if the baseline has no like entry
@@ -228,7 +259,7 @@ class Record:
 
 
 def _place(op: str, module: str, location: str) -> str:
-    return op + f" in {module}" * bool(module) + f" at {location}" * bool(location)
+    return op + (f" in {module}" if module else "") + (f" at {location}" if location else "")
 
 
 def plain(value: Any) -> Any:

@@ -8,14 +8,14 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.precision import PRECISIONS, find_precision
-from pytest_qnn.socs import Soc, parse_socs
+from pytest_qnn.records import Soc, TargetName
+from pytest_qnn.socs import parse_socs
 from pytest_qnn.util.names import choose
 
-TargetName = Literal["emulator", "device", "compile-only"]
 DEVICE_TARGETS = {
     "aarch64-android": "build-android",
     "aarch64-oe-linux-gcc9.3": "build-oe-linux",
@@ -54,7 +54,8 @@ def _precisions(value: Any) -> tuple[str, ...]:
 
 
 def _switch(value: Any) -> bool:
-    yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    yes = ("1", "true", "yes", "on")
+    no = ("0", "false", "no", "off")
     return choose("value", value, yes + no) in yes
 
 

@@ -7,29 +7,8 @@ import re
 from collections.abc import Iterable
 
 from pytest_qnn.errors import InputError
+from pytest_qnn.records import Soc
 from pytest_qnn.util.names import choose
-
-
-class Soc(str):
-    """A SoC's name, such as "SM8750", with its HTP version, VTCM size and whether it has fp16."""
-
-    htp: int
-    vtcm_mb: int
-    fp16: bool
-    qnn_id: int
-
-    def __new__(cls, name: str, htp: int, vtcm_mb: int, fp16: bool, qnn_id: int) -> Soc:
-        soc = super().__new__(cls, name)
-        soc.htp, soc.vtcm_mb, soc.fp16, soc.qnn_id = htp, vtcm_mb, fp16, qnn_id
-        return soc
-
-    def __reduce__(self) -> tuple[object, tuple[str]]:
-        return find_soc, (self.name,)
-
-    @property
-    def name(self) -> str:
-        return str.__str__(self)
-
 
 # Repeated from the backend's table so that options parse without importing it; a test keeps the two equal.
 # fp16 is what the compiler answers for each SoC, except on v68: there it accepts a float graph for most

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pytest_qnn.accuracy.defaults import Explained
-from pytest_qnn.accuracy.difference import Difference
+from pytest_qnn.accuracy.difference import Difference, with_masks_restored
+from pytest_qnn.accuracy.floors import Explained
 from pytest_qnn.accuracy.ops import OpReport
 from pytest_qnn.accuracy.taps import twins
 from pytest_qnn.accuracy.trace import Trace, evaluate
@@ -20,33 +20,36 @@ from pytest_qnn.graph.capture import state_of
 from pytest_qnn.graph.tensors import Tensors
 
 # The real program fuses more than the one that was read, so its rounding is another draw of the same noise.
-_MARGIN, _MARGIN_IF_INEXACT = 2.0, 1.25
+_MARGIN = 2.0
+_MARGIN_IF_INEXACT = 1.25
 _DRAWS = 8
+_ENOUGH_FOR_ONE_DRAW = 256  # values
 
 
 class Allowance:
-    """The program that was read shows what its ops' errors add up to, since each was checked."""
+    """Each op of the program that was read has been checked, so its outputs show what their errors come to."""
 
     def __init__(
         self, trace: Trace, report: OpReport, references: Sequence[Tensors], excused: Collection[Node]
     ) -> None:
         """`excused` holds the ops in `allow_inexact` that are wrong."""
-        self._trace, self._report, self._excused = trace, report, set(excused)
+        self._trace = trace
+        self._report = report
         self._references = [references[call] for call in report.calls]
+        graph = trace.captured.graph
+        tainted = queries.descendants(excused)
+        self._inexact = [node in tainted or bool(excused and state_of(graph)) for node in queries.outputs(graph)]
 
     def inexact(self, index: int) -> bool:
         """Whether this output is computed from an excused op, directly or through state."""
-        graph = self._trace.captured.graph
-        return bool(self._excused) and bool(
-            state_of(graph) or self._excused & {*queries.ancestors(queries.outputs(graph)[index])}
-        )
+        return self._inexact[index]
 
-    def measured(self, index: int) -> Explained:
-        return self._limits(index, [self._report.outputs])
-
-    def redrawn(self, index: int) -> Explained:
+    def explains(self, index: int, error: Difference) -> bool:
         """For a few values, one draw of the noise says little. The same errors with random signs give more."""
-        return self._limits(index, [self._report.outputs, *([] if self.inexact(index) else self._draws)])
+        if self._limits(index, [self._report.outputs]).covers(error):
+            return True
+        few = error.want.size < _ENOUGH_FOR_ONE_DRAW and not self.inexact(index)
+        return few and self._limits(index, [self._report.outputs, *self._draws]).covers(error)
 
     def repeats(self, call: int, index: int, output: torch.Tensor) -> bool:
         """Whether the program whose ops were checked gave this very output."""
@@ -55,7 +58,7 @@ class Allowance:
 
     def _limits(self, index: int, draws: Sequence[Sequence[Tensors]]) -> Explained:
         pairs = [pair for draw in draws for pair in zip(draw, self._references, strict=True)]
-        errors = [Difference(got[index], want[index]) for got, want in pairs]
+        errors = [Difference(with_masks_restored(got[index], want[index]), want[index]) for got, want in pairs]
         errors = [error for error in errors if math.isfinite(error.max_error)]
         margin = _MARGIN_IF_INEXACT if self.inexact(index) else _MARGIN
         return Explained(
@@ -66,10 +69,11 @@ class Allowance:
 
     @functools.cached_property
     def _draws(self) -> list[list[Tensors]]:
-        redo, graph, generator = self._report.redo, self._trace.graph, torch.Generator().manual_seed(0)
-        calls, final = [self._trace.captured.calls[call] for call in self._report.calls], graph.graph.output_node()
+        redo = self._report.redo
+        final = self._trace.graph.graph.output_node()
+        generator = torch.Generator().manual_seed(0)
         errors = [
-            {node: (x - redone[node]).nan_to_num(0, 0, 0) for node, x in readings.items() if x.is_floating_point()}
+            {node: _error(x, redone[node]) for node, x in readings.items() if x.is_floating_point()}
             for readings, redone in zip(redo.readings, redo.plain, strict=True)
         ]
         read_as = {twin: node for node in errors[0] for twin in twins(node)}
@@ -83,6 +87,10 @@ class Allowance:
             def disturb(position: int, node: Node, value: Any) -> Any:
                 return value + signed[position][read_as[node]] if node in read_as else value
 
-            return [tuple(values[final]) for values in evaluate(graph, calls, disturb, {final})]
+            return [tuple(values[final]) for values in evaluate(self._trace.graph, redo.calls, disturb, {final})]
 
         return [draw() for _ in range(_DRAWS)]
+
+
+def _error(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    return (with_masks_restored(got, want) - want).nan_to_num(0, 0, 0)

@@ -119,6 +119,10 @@ class Close(Check):
         return dataclasses.replace(self, atol=float(f"{max(excess, 0) * 1.01:.3g}")) if math.isfinite(excess) else None
 
 
+def describe_checks(checks: Iterable[Check | TaskCheck]) -> str | None:
+    return "; ".join(f"{check!r}: {check.reason}" if check.reason else repr(check) for check in checks) or None
+
+
 def as_checks(check: Any) -> tuple[Check | TaskCheck, ...]:
     checks = () if check is None else tuple(check) if isinstance(check, Iterable) else (check,)
     if not all(isinstance(item, Check | TaskCheck) for item in checks):

@@ -14,6 +14,14 @@ Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 # Equal arrays have no finite SQNR, and neither has an all-zero reference; reports need numbers.
 SQNR_LIMIT_DB = 200.0
+# HTP has no infinity: at fp16, a value beyond this saturates.
+FP16_LARGEST = 65504
+MASK = -1e8  # nobody computes with a value below this; it stands for minus infinity
+
+
+def with_masks_restored(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    """`got`, with a mask's own value wherever the target rightly saturates on it."""
+    return want.where((want <= MASK) & (got <= -FP16_LARGEST), got) if want.is_floating_point() else got
 
 
 def as_array(values: Any) -> Array:
@@ -28,9 +36,11 @@ def sqnr_db(got: torch.Tensor, want: torch.Tensor) -> float:
     """The SQNR alone, over the finite part of `want`. It is several times as fast as a Difference."""
     if got.shape != want.shape:
         return -SQNR_LIMIT_DB
-    error, want = got.double() - want.double(), want.double()
+    error = got.double() - want.double()
+    want = want.double()
     if not math.isfinite(signal := float(want.norm())):
-        error, signal = error[want.isfinite()], float(want[want.isfinite()].norm())
+        error = error[want.isfinite()]
+        signal = float(want[want.isfinite()].norm())
     return _decibels(signal**2, float(error.norm()) ** 2)
 
 
@@ -47,7 +57,8 @@ class Difference:
 
     def __init__(self, got: Any, want: Any, step: float | None = None, *, beside: Difference | None = None) -> None:
         """`beside` holds all calls. The signal is then taken to be no weaker than it is there."""
-        got, want = as_array(got), as_array(want)
+        got = as_array(got)
+        want = as_array(want)
         finite = np.isfinite(got) & np.isfinite(want)
         self.step = step
         self.got: Array = np.where(finite, got, 0.0)
@@ -59,7 +70,8 @@ class Difference:
         self._signal = float(np.square(self.want).sum())
         self._noise = float(np.square(self.error).sum())
         if beside:
-            self.peak, self._signal = beside.peak, max(self._signal, beside.rms**2 * want.size)
+            self.peak = beside.peak
+            self._signal = max(self._signal, beside.rms**2 * want.size)
 
     @property
     def sqnr_db(self) -> float:

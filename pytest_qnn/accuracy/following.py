@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -12,13 +11,13 @@ from torch.fx import GraphModule, Node, map_arg
 
 from pytest_qnn.accuracy import ties
 from pytest_qnn.accuracy.difference import Difference, pool
+from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.ops import OpReport
 from pytest_qnn.accuracy.trace import Tap, Trace, evaluate
-from pytest_qnn.accuracy.verdict import Expectation
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.kinds import Kind
 from pytest_qnn.graph.tensors import Tensors
 
-_CASTS = re.compile(r"aten\.(_to_copy|to|type_as)\.")
 # An error beyond this many times the typical one is clipping or a fault, and not rounding.
 _TYPICAL = 5
 _ENOUGH_TO_COUNT = 16
@@ -30,12 +29,13 @@ def decisions_in(trace: Trace) -> list[Tap]:
 
 
 def follow_ties(
-    expectation: Expectation, outputs: Sequence[Tensors], trace: Trace, report: OpReport | None
+    expectation: Expectation, outputs: Sequence[Tensors], report: OpReport | None
 ) -> tuple[Expectation, list[str]]:
     """The expectation for a target whose different decisions are all ties, with notes; or else the same one."""
-    taps, calls = decisions_in(trace), trace.captured.calls
-    if not taps:
+    trace = expectation.trace
+    if not (trace and (taps := decisions_in(trace))):
         return expectation, []
+    calls = trace.captured.calls
     graphs = (trace.captured.graph, trace.graph)
     keep = {each for tap in taps for node in (tap.origin, tap.node) for each in (node, *_op(node).all_input_nodes)}
     keep |= {graph.graph.output_node() for graph in graphs}
@@ -49,15 +49,18 @@ def follow_ties(
         floats, values = (evaluate(graph, calls, force, keep) for graph in graphs)
     except (RuntimeError, IndexError):  # wild indices
         return expectation, []
-    notes, differing, wrong = [], set[int](), set[int]()
+    notes = []
+    differing = set[int]()
+    wrong = set[int]()
     for tap in taps:
         made = {call: each[tap] for call, each in enumerate(chosen) if tap in each}
         other = {call: int((x.flatten() != floats[call][tap.origin].flatten()).sum()) for call, x in made.items()}
         if not any(other.values()):
             continue
         slack = _slack(tap, floats, values, expectation, report)
-        total, decision = sum(x.numel() for x in made.values()), ties.decision_of(tap.origin)
-        ordered = queries.op_name(_op(tap.origin).target).split(".")[1] in ("argsort", "sort", "topk")
+        total = sum(x.numel() for x in made.values())
+        decision = ties.decision_of(tap.origin)
+        ordered = _op(tap.origin) in Kind.ORDERING
         # If most answers are ties, quantization has left nothing to decide by.
         if not (slack and decision) or (not ordered and _ENOUGH_TO_COUNT <= total < 2 * sum(other.values())):
             return expectation, []
@@ -89,7 +92,7 @@ def _choices(trace: Trace, taps: list[Tap], outputs: Tensors, call: int, report:
     by_origin = {tap.origin: tap for tap in taps}
     for node, output in zip(queries.outputs(trace.captured.graph), outputs, strict=True):
         moves = []
-        while queries.is_reshape(node) or queries.is_transpose(node) or _CASTS.match(queries.op_name(node.target)):
+        while node in Kind.RESHAPE or node in Kind.TRANSPOSE or node in Kind.CAST:
             moves.append(node)
             node = node.all_input_nodes[0]
         if node in by_origin and (not moves or output.numel() == trace.floats[node].numel()):
@@ -101,7 +104,7 @@ def _choices(trace: Trace, taps: list[Tap], outputs: Tensors, call: int, report:
 def _undone(trace: Trace, output: torch.Tensor, source: Node, moves: list[Node]) -> torch.Tensor:
     places = torch.arange(output.numel()).view(trace.floats[source].shape)
     for move in moves:
-        if queries.is_transpose(move):
+        if move in Kind.TRANSPOSE:
             places = move.target(places, *map_arg(move.args[1:], trace.floats.__getitem__))  # type: ignore[operator]
         places = places.reshape(trace.floats[move].shape)
     return output.flatten()[places.flatten().argsort()].view(trace.floats[source].shape)

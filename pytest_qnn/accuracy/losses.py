@@ -1,44 +1,201 @@
-"""What quantization can lose while the outputs still clear their floor. Finding it needs only the CPU."""
+"""What the precision loses although the outputs may clear their floor, and the op at which that starts."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import bisect
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from pytest_qnn.accuracy.difference import pool, sqnr_db
-from pytest_qnn.accuracy.ranges import swamping_mask
-from pytest_qnn.accuracy.references import step_of
-from pytest_qnn.accuracy.taps import is_clamp
+from pytest_qnn.accuracy import ties
+from pytest_qnn.accuracy.difference import FP16_LARGEST, Difference, pool, sqnr_db, with_masks_restored
+from pytest_qnn.accuracy.expectation import Expectation
+from pytest_qnn.accuracy.origins import origin_of_loss
+from pytest_qnn.accuracy.slices import DEAD, LOST_DB, STANDS_OUT_DB, Calls, Lost, lost_slices
 from pytest_qnn.accuracy.trace import Cause, Tap, Trace, evaluate
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import ORIGIN, run_graph
 from pytest_qnn.graph.copies import copy_graph
-from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.graph.kinds import Kind
+from pytest_qnn.graph.tensors import Tensors, describe
 
-_INT32_END = 2**31 - 256
-_LOST_DB = 3
-# A trained network has dead channels. Losing them is harmless if it adds less error than rounding does anyway.
-_HARMLESS_DB = 3
-# A program responds if it moves by this share of what the float module moves, which must be this many steps.
-_RESPONSE, _CLEAR_STEPS = 0.25, 2
-_FEWEST_VALUES = 8
+_SLICES_LISTED = 4
+# A trained network has faint channels. Losing them inside is harmless while it makes under half the outputs' noise.
+_HARMFUL_SHARE = 0.5**0.5
 
 
-def find_losses(trace: Trace, floor: float, *, outputs_fail: bool) -> Iterator[Cause]:
-    """`floor` is the quantizer's, in dB. If the outputs fail, the diagnosis tells where the input was lost."""
-    yield from _dropped_writes(trace)
-    yield from _overflowing_biases(trace, floor)
-    yield from filter(None, [swamping_mask(trace, floor)])
-    yield from () if outputs_fail else _ignored_inputs(trace)
+class Losses:
+    """`results` holds the float results in the trace's call: the fake-quantized module's, or else the target's."""
+
+    def __init__(
+        self,
+        expectation: Expectation,
+        outputs: Sequence[Tensors],
+        results: Mapping[Node, Any],
+        tainted: Collection[Node],
+        skipped: Collection[int],
+    ) -> None:
+        """The nodes in `tainted` and the outputs in `skipped` are wrong on the target by the backend's fault."""
+        self._expectation = expectation
+        self._trace = expectation.trace
+        self._outputs = outputs
+        self._results = results
+        self._tainted = tainted
+        self._skipped = skipped
+        # A whole part has a floor of its own, and scatters around the output's. A check of the user's replaces that.
+        replaced = expectation.checks or expectation.tasks
+        floor = min(expectation.tolerances.quantization_rule().db - 3, expectation.tolerances.soundness_rule().db)
+        self._part_db = LOST_DB if replaced else max(LOST_DB, floor)
+
+    def __iter__(self) -> Iterator[Cause]:
+        if self._trace and self._expectation.quantized and (dropped := list(_dropped_writes(self._trace))):
+            yield from dropped  # all that is computed from such a tensor seems lost too
+            return
+        in_outputs = [cause for index in range(len(self._outputs[0])) for cause in self._in_an_output(index)]
+        yield from in_outputs or self._inside()
+
+    def _in_an_output(self, index: int) -> Iterator[Cause]:
+        expectation = self._expectation
+        trace = self._trace
+        node = trace and queries.outputs(trace.captured.graph)[index]
+        source = expectation.quantized if index in self._skipped else self._outputs
+        if source is None or not expectation.floats[0][index].is_floating_point():
+            return
+        want = [expectation.floats[call][index] for call in expectation.lifelike]
+
+        def lost_in(calls: Sequence[Tensors]) -> Lost | None:
+            got = [with_masks_restored(call[index], exact) for call, exact in zip(calls, want, strict=False)]
+            labels = [call[index] for call in expectation.parts[: len(want)]]
+            unsquashed = (lambda: [call[index] for call in self._unsquashed]) if trace else None
+            step = expectation.step(index)
+            return next(lost_slices(got, want, step, labels=labels, part_db=self._part_db, unsquashed=unsquashed), None)
+
+        if lost := lost_in(source):
+            what = f"in output {index}, {_describe(lost, want)}"
+            if trace and node:
+                yield origin_of_loss(trace, self._first_to_lose(node), what)
+            else:
+                yield Cause(None, "quantization", what)
+
+    def _inside(self) -> Iterator[Cause]:
+        """A loss inside the graph counts if it reaches the outputs, where it need not show in any one slice."""
+        trace = self._trace
+        lossy = list(self._lossy)
+        if not (trace and lossy):
+            return
+        graph = trace.captured.graph
+        final = graph.graph.output_node()
+        calls = trace.calls
+
+        def is_harmful(count: int) -> bool:
+            def with_losses(position: int, node: Node, value: Any) -> Any:
+                if position + 1 < len(calls) or node not in lossy[: count + 1]:
+                    return value
+                return self._results[node].where(self._lossy[node][0], value)
+
+            spoiled = evaluate(graph, calls, with_losses, {final}, trace.floats.__getitem__)[-1][final]
+            return any(
+                _HARMFUL_SHARE * _rms_error(got, want) < _rms_error(x, exact)
+                for x, exact, got, want in zip(
+                    spoiled,
+                    trace.floats[final],
+                    self._outputs[trace.call],
+                    self._expectation.floats[trace.call],
+                    strict=True,
+                )
+            )
+
+        if is_harmful(len(lossy)):
+            node = lossy[bisect.bisect_left(range(len(lossy) - 1), True, key=is_harmful)]
+            what = f"{self._lossy[node][1]}, which makes most of the outputs' error"
+            yield origin_of_loss(trace, self._first_to_lose(node), what)
+
+    def _first_to_lose(self, node: Node) -> Node:
+        """From a result that has lost something, back through those that had lost something already."""
+        while earlier := [source for source in map(self._last_known, node.all_input_nodes) if source in self._lossy]:
+            node = earlier[0]
+        return node
+
+    def _last_known(self, node: Node) -> Node:
+        while node not in self._results and node.all_input_nodes:
+            node = node.all_input_nodes[0]
+        return node
+
+    @functools.cached_property
+    def _lossy(self) -> dict[Node, tuple[torch.Tensor, str]]:
+        """For each result that has lost something: the lost elements, and what they are."""
+        if not (trace := self._trace) or trace.call not in self._expectation.lifelike:
+            return {}
+        tied = [tap.origin for tap in trace.taps if _decides_otherwise(trace, tap, self._results)]
+        skipped = queries.descendants(tied) | (set() if self._expectation.quantized else set(self._tainted))
+        found = {}
+        reached = dict[Node, float]()
+        for node, got in self._results.items():
+            want = trace.floats[node]
+            if node in skipped or not want.is_floating_point() or not want.numel() or got.shape != want.shape:
+                continue
+            if not self._expectation.quantized:  # a value that saturates does its harm later, if it does any
+                got = want.where((want.abs() > FP16_LARGEST) | want.isnan(), got)
+            got = with_masks_restored(got, want)
+            reached[node] = db = sqnr_db(got, want)
+            before = min((reached.get(self._last_known(x), 200) for x in node.all_input_nodes), default=200)
+            if db < min(self._part_db, before - STANDS_OUT_DB) and _rms_error(got, want) > DEAD:
+                found[node] = want.isfinite(), f"its values fall to {db:.1f} dB"
+            elif lost := next(lost_slices([got], [want], queries.step_of(trace.lowered_as(node))), None):
+                gone = lost.axis.spread_over(0, lost.slices, want) | ((got - want).abs() > want.abs() / 2)
+                found[node] = gone & want.isfinite(), _describe(lost, [want])
+        return found
+
+    @functools.cached_property
+    def _unsquashed(self) -> list[Tensors]:
+        """The outputs without the activations after the last products."""
+        assert self._trace
+        graph = copy_graph(self._trace.captured.graph)
+        final = graph.graph.output_node()
+        last = {final}
+        for node in reversed(graph.graph.nodes):
+            if any(user in last and user not in Kind.PRODUCT for user in node.users):
+                last.add(node)
+        for node in sorted(last, reverse=True):
+            source = node.args[0] if node in Kind.SQUASHING else None
+            if isinstance(source, Node) and list(map(describe, queries.values(source))) == list(
+                map(describe, queries.values(node))
+            ):
+                node.replace_all_uses_with(source)
+                graph.graph.erase_node(node)
+        calls = self._trace.captured.calls[: len(self._expectation.lifelike)]
+        floats = {node.name: value for node, value in self._trace.floats.items()}
+        found = evaluate(graph, calls, keep={final}, rescue=lambda node: floats[node.name])
+        return [tuple(x.double().nan_to_num(0, 0, 0) for x in each[final]) for each in found]
+
+
+def _decides_otherwise(trace: Trace, tap: Tap, results: Mapping[Node, Any]) -> bool:
+    """What follows a tie differs from float by right."""
+    decided = tap.origin in results and ties.decision_of(tap.origin)
+    return bool(decided) and not torch.equal(results[tap.origin].long(), trace.floats[tap.origin].long())
+
+
+def _describe(lost: Lost, want: Calls) -> str:
+    where = "a part of the concatenation"
+    if lost.axis.numbers is None:
+        indices = lost.slices.nonzero().flatten().tolist()
+        more = f" and {len(indices) - _SLICES_LISTED} more" if indices[_SLICES_LISTED:] else ""
+        where = f"index {', '.join(map(str, indices[:_SLICES_LISTED]))}{more} of dim {lost.axis.dim}"
+    values = pool(x[lost.axis.spread_over(call, lost.slices, x)] for call, x in enumerate(want))
+    what = "their variation reaches" if lost.in_variation else "they reach"
+    return f"{where} is lost: its values span {values.min():.3g} to {values.max():.3g}, and {what} {lost.db:.1f} dB"
+
+
+def _rms_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    return Difference(with_masks_restored(got, want), want).rms_error if want.is_floating_point() else 0
 
 
 def _dropped_writes(trace: Trace) -> Iterator[Cause]:
-    """A quantize between a tensor and its slice makes the slice a copy, so a write to it goes nowhere."""
-    for write in trace.captured.graph.graph.nodes:
+    """A quantize between a tensor and its slice makes the slice a copy, so the program lacks a write to it."""
+    for write in trace.ops:
         if (target := queries.writes_to(write)) and queries.is_view(target):
             matters = [_matters(graph, write.name, trace) for graph in (trace.captured.graph, trace.graph)]
             if matters == [True, False]:
@@ -53,115 +210,3 @@ def _matters(graph: GraphModule, origin: str, trace: Trace) -> bool:
         without.graph.erase_node(node)
     without.recompile()
     return not all(map(torch.equal, run_graph(graph, trace.calls)[-1], run_graph(without, trace.calls)[-1]))
-
-
-class _Overflow(NamedTuple):
-    tap: Tap
-    op: Node  # in the quantized graph
-    axis: int
-    channels: list[int]
-
-
-def _overflowing_biases(trace: Trace, floor: float) -> Iterator[Cause]:
-    """A bias is stored in steps of the input's scale times the weight's, which is tiny for a faint channel."""
-    found = []
-    for tap in trace.taps:
-        for op in [part for part in tap.parts if queries.op_name(part.target).startswith(queries.WEIGHTED)]:
-            bias = queries.arguments(op).get("bias")
-            if isinstance(bias, Node) and queries.is_dequantize(bias):
-                full = (trace.values[bias.all_input_nodes[0]].double().abs() >= _INT32_END).flatten().nonzero()
-                axis = -1 if "linear" in queries.op_name(op.target) else 1 - trace.values[op.all_input_nodes[-2]].dim()
-                lost = [int(each) for each in full if _is_lost(trace, _after_clamp(trace, tap), axis, each, floor)]
-                found += [_Overflow(tap, op, axis, lost)] if lost else []
-    harmless = bool(found) and _cost_db(trace, found) < _HARMLESS_DB
-    for tap, _, _, lost in found:
-        listed = ", ".join(map(str, lost[:4])) + (f" and {len(lost) - 4} more" if lost[4:] else "")
-        reason = f"the bias of channel {listed} overflows int32, as its step is so small, and the channel is lost"
-        yield Cause(tap.op, "quantization", reason, harmless)
-
-
-def _cost_db(trace: Trace, overflows: list[_Overflow]) -> float:
-    """How much nearer to float the last float results would be, had these channels kept their values."""
-    by_op = {each.op: each for each in overflows if trace.values[each.op].shape == trace.floats[each.tap.origin].shape}
-
-    def mend(_: int, node: Node, value: Any) -> Any:
-        if (lost := by_op.get(node)) is None:
-            return value
-        index = torch.tensor(lost.channels)
-        return value.index_copy(lost.axis, index, trace.floats[lost.tap.origin].index_select(lost.axis, index))
-
-    floats = [tap for tap in trace.taps if trace.floats[tap.origin].is_floating_point()]
-    last = [tap for tap in floats if tap.origin in queries.outputs(trace.captured.graph)] or floats[-1:]
-    mended = evaluate(trace.graph, trace.calls, mend, {tap.node for tap in last})[-1]
-    return max(sqnr_db(mended[tap.node], trace.floats[tap.origin]) - trace.quantization_db[tap] for tap in last)
-
-
-def _after_clamp(trace: Trace, tap: Tap) -> Tap:
-    """A channel that a ReLU silences anyway has nothing to lose."""
-    users = list(tap.origin.users)
-    return next((each for each in trace.taps if [each.origin] == users and is_clamp(each.origin)), tap)
-
-
-def _is_lost(trace: Trace, tap: Tap, axis: int, channel: torch.Tensor, floor: float) -> bool:
-    rounded, exact = trace.values[tap.node], trace.floats[tap.origin]
-    got, want = rounded.select(axis, int(channel)), exact.select(axis, int(channel))
-    error = _rms(got - want)
-    return (
-        sqnr_db(got, want) < floor
-        and error > 2 * (step_of(tap.node) or 0)
-        and error > 10 ** (-floor / 20) * _rms(exact)
-    )
-
-
-def _ignored_inputs(trace: Trace) -> Iterator[Cause]:
-    """Biases alone can reach the floor. An input is tried only if some tensor after it has lost its variation."""
-    placeholders = trace.captured.graph.graph.find_nodes(op="placeholder")
-    lost = dict(_flattened(trace, placeholders))
-    for position, placeholder in enumerate(placeholders):
-        where = next((node for node in lost if placeholder in queries.ancestors(node)), None)
-        if where is not None and not _responds(trace, position):
-            name = trace.captured.signature.names[position]
-            reason = (
-                f"the quantized module no longer depends on {name}, and the float module does: {lost[where]}. "
-                "Calibrate on data like the real inputs"
-            )
-            yield Cause(where if queries.is_op(where) else next(iter(where.users)), "quantization", reason)
-
-
-def _flattened(trace: Trace, placeholders: list[Node]) -> Iterator[tuple[Node, str]]:
-    pairs = [(tap.origin, tap.node, f"the result of {tap.label}") for tap in trace.taps]
-    for origin, node in zip(placeholders, trace.graph.graph.find_nodes(op="placeholder"), strict=True):
-        pairs.insert(0, (origin, queries.dequantized(node), "this op's input"))
-    for origin, node, name in pairs:
-        exact, rounded = trace.floats[origin], trace.values[node]
-        if step_of(node) and exact.numel() >= _FEWEST_VALUES and exact.isfinite().all():
-            constant = rounded.min() == rounded.max() and exact.min() != exact.max()
-            if constant or sqnr_db(rounded, exact) < _LOST_DB:
-                spans = [f"{x.min():.3g} to {x.max():.3g}" for x in (exact, rounded)]
-                yield origin, f"{name} spans {spans[0]}, and once quantized {spans[1]}"
-
-
-def _responds(trace: Trace, position: int) -> bool:
-    call = trace.calls[-1]
-    x = call[position]
-    probes = [x.flatten().flip(0).roll(1).view_as(x), *([x / 2] if x.is_floating_point() else [])]
-    calls = [(*call[:position], probe, *call[position + 1 :]) for probe in probes]
-
-    def answers(graph: GraphModule, known: dict[Node, Any]) -> list[Tensors]:
-        first = run_graph(graph, [call])[0] if trace.calls[1:] else tuple(known[graph.graph.output_node()])
-        return [first, *(run_graph(graph, [each])[0] for each in calls)]
-
-    with contextlib.suppress(RuntimeError, IndexError):  # a probe may leave the module's domain
-        exact, rounded = answers(trace.captured.graph, trace.floats), answers(trace.graph, trace.values)
-        moves = [
-            [_rms(pool(each[index] - outputs[0][index] for each in outputs[1:])) / step for outputs in (exact, rounded)]
-            for index, node in enumerate(queries.outputs(trace.graph))
-            if (step := step_of(node))
-        ]
-        clear = [moved >= _RESPONSE * should for should, moved in moves if _CLEAR_STEPS <= should < float("inf")]
-        return not clear or any(clear)
-    return True
-
-
-def _rms(values: torch.Tensor) -> float:
-    return float(values.double().square().mean().sqrt())

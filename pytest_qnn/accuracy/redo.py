@@ -9,28 +9,30 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pytest_qnn.accuracy.difference import pool
+from pytest_qnn.accuracy.floors import FP16_ROUNDING
 from pytest_qnn.accuracy.taps import twins
 from pytest_qnn.accuracy.ties import decision_of
 from pytest_qnn.accuracy.trace import Trace, evaluate
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.tensors import Tensors
 
-# For each call that was read: the target's result of each node.
-Readings = Sequence[Mapping[Node, torch.Tensor]]
 Values = list[dict[Node, Any]]
-_FP16_ROUNDING = 2.0**-11
 _SHAKES = 4
 
 
 class Redo:
     """Each way to redo the ops costs a pass over the graph, and is made only when it is asked for."""
 
-    def __init__(self, trace: Trace, calls: Sequence[Tensors], readings: Readings) -> None:
-        self._trace, self._calls, self.readings = trace, calls, readings
+    def __init__(self, trace: Trace, calls: Sequence[Tensors], readings: Sequence[Mapping[Node, torch.Tensor]]) -> None:
+        self._trace = trace
+        self.calls = calls
+        self.readings = readings
         self.constants = trace.values
         self._read_as = {twin: node for node in readings[0] for twin in twins(node)}
         unread = [node for node in trace.graph.graph.nodes if queries.is_dequantize(node) and node not in self._read_as]
         self._rounded = set(filter(queries.is_op, map(queries.producer, unread)))  # between the results that were read
+        self._discarded: dict[Node, bool] = {}
         self.raised: set[Node] = set()  # on garbage, such as wild indices
 
     @functools.cached_property
@@ -54,12 +56,32 @@ class Redo:
         return self._pass(change)
 
     @functools.cached_property
+    def unclipped(self) -> Values:
+        """With each value that lies beyond its calibrated range kept as it is."""
+        sources: dict[Node, Any] = {}
+        kept: Values = [{} for _ in self.calls]
+
+        def replace(position: int, node: Node, value: Any) -> Any:
+            if any(map(queries.is_quantize, node.users)):
+                sources[node] = value
+            step = queries.step_of(node) if queries.is_dequantize(node) else None
+            if step and (exact := sources.get(queries.producer(node))) is not None:
+                value = value.where((value - exact).abs() <= step, exact)
+            if (read := self._read_as.get(node)) is None:
+                return value
+            kept[position][read] = value
+            return self.readings[position][read].clone()
+
+        evaluate(self._trace.graph, self.calls, replace, (), self._trace.values.__getitem__)
+        return kept
+
+    @functools.cached_property
     def shaken(self) -> list[Values]:
         """With each op's inputs off by a random fp16 rounding, which shows how large the terms of a sum are."""
         generator = torch.Generator().manual_seed(0)
 
         def shake(value: torch.Tensor) -> torch.Tensor:
-            return value * (1 + _FP16_ROUNDING * torch.randn(value.shape, generator=generator)).to(value.dtype)
+            return value * (1 + FP16_ROUNDING * torch.randn(value.shape, generator=generator)).to(value.dtype)
 
         def change(node: Node, value: Any, seen: Mapping[Node, Any]) -> Any:
             return shake(value) if _is_given_float(node, value) else value
@@ -69,6 +91,21 @@ class Redo:
     def seen(self, node: Node, position: int) -> Any:
         """The node's value as the next op got it on the target."""
         return self.readings[position][self._read_as[node]] if node in self._read_as else self.plain[position][node]
+
+    def discards_what_is_not_finite(self, read: Node) -> bool:
+        """Whether no output depends on what the target has in place of an inf or a NaN, as after a `where`."""
+
+        def as_on_the_target(position: int, node: Node, value: Any) -> Any:
+            return value.where(value.isfinite(), self.readings[position][read]) if node is read else value
+
+        def outputs(**how: Any) -> torch.Tensor:
+            final = self._trace.graph.graph.output_node()
+            calls = evaluate(self._trace.graph, self.calls, keep={final}, **how)
+            return pool(x.double() for each in calls for x in each[final])
+
+        if read not in self._discarded:
+            self._discarded[read] = outputs().allclose(outputs(replace=as_on_the_target), 0, 0, equal_nan=True)
+        return self._discarded[read]
 
     def _pass(
         self,
@@ -89,7 +126,7 @@ class Redo:
             self.raised.add(node)
             return self._trace.values[node]
 
-        return evaluate(self._trace.graph, self._calls, replace, {*self.readings[0], *also}, rescue)
+        return evaluate(self._trace.graph, self.calls, replace, {*self.readings[0], *also}, rescue)
 
 
 def _is_given_float(node: Node, value: Any) -> bool:

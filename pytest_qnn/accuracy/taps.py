@@ -6,25 +6,21 @@ nothing, or a transpose: as outputs, two in a row come back wrong. Such ops are 
 
 from __future__ import annotations
 
+import functools
 import math
-import re
-from collections.abc import Collection, Iterable, Iterator
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from pytest_qnn.accuracy.trace import Tap, Trace, is_folded_norm
+from pytest_qnn.accuracy.trace import Tap, Trace
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.graph.kinds import Kind, short_name
 
 _HIGHEST_RANK = 5
 _MISREAD_FROM = 8192  # elements
-_CLAMPS = re.compile(r"aten\.(clamp|clamp_min|hardtanh|relu|relu6)_?\.")
-_COPIES = re.compile(r"aten\.(cat|copy|expand_copy|pad|repeat|slice_copy)_?\.")
-_TAKES_A_SHAPE = re.compile(r"aten\.((empty|full|ones|zeros)_like|new_(empty|full|ones|zeros)|fill_?\.Scalar)")
-_CURVES = re.compile(r"aten\.(elu|gelu|hardsigmoid|hardswish|leaky_relu|sigmoid|silu|tanh)_?\.")
-_PRODUCTS = re.compile(r"aten\.(addmm|bmm|conv[123]d|conv_transpose[123]d|convolution|linear|matmul|mm)\.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +34,8 @@ class Group:
     @property
     def computing(self) -> list[Node]:
         """The user's ops, less reshapes and transposes if there are others, and less a folded BatchNorm."""
-        ops = [op for op in self.ops if not (queries.is_reshape(op) or is_folded_norm(op))]
-        return [op for op in ops if not queries.is_transpose(op)] or ops or [self.tap.op]
+        ops = [op for op in self.ops if not (queries.is_reshape(op) or queries.is_folded_norm(op))]
+        return [op for op in ops if op not in Kind.TRANSPOSE] or ops or [self.tap.op]
 
     @property
     def op(self) -> Node:
@@ -50,10 +46,8 @@ def plan(trace: Trace, apart: Collection[Node] = (), unread: Collection[Node] = 
     """The ops in `apart` are read even where that undoes a fusion. The results in `unread` are not."""
     outputs = set(queries.outputs(trace.captured.graph))
     overwritten = queries.overwritten(trace.graph)
-    # QNN cannot return one tensor twice, and the program returns these already: as an output, or as new state.
-    written = [node.all_input_nodes[-1] for node in trace.captured.graph.graph.nodes if _writes_state(node)]
-    returned = {source for node in (*outputs, *written) for source in _same_values(trace, node)}
-
+    # QNN cannot return one tensor twice.
+    returned = {source for node in outputs for source in _same_values(trace, node)}
     from_values = _computed_from_values(trace.captured.graph)
 
     def is_read(tap: Tap) -> bool:
@@ -67,10 +61,11 @@ def plan(trace: Trace, apart: Collection[Node] = (), unread: Collection[Node] = 
             return False
         if _rescales_a_tanh(tap):
             return False
-        return tap.op in apart or not (queries.is_transpose(tap.op) or _fuses_with_the_next(tap))
+        return tap.op in apart or not (tap.op in Kind.TRANSPOSE or _fuses_with_the_next(tap))
 
     read = [tap for tap in trace.taps if tap.node not in unread and is_read(tap)]
-    origins, nodes = {tap.origin for tap in read}, {twin for tap in read for twin in twins(tap.node)}
+    origins = {tap.origin for tap in read}
+    nodes = {twin for tap in read for twin in twins(tap.node)}
     varying = {
         node for graph in (trace.captured.graph, trace.graph) for node in queries.input_dependent(graph, state=True)
     }
@@ -85,11 +80,24 @@ def twins(node: Node) -> Iterable[Node]:
     return filter(queries.is_dequantize, node.all_input_nodes[0].users) if queries.is_dequantize(node) else [node]
 
 
-def with_outputs(module: GraphModule, nodes: Iterable[Node], *, instead: bool = False) -> GraphModule:
-    """A graph that returns these nodes' results after its own outputs, or instead of them."""
-    graph, copies = Graph(), dict[Node, Node]()
+def with_outputs(
+    module: GraphModule, nodes: Iterable[Node], *, instead: bool = False, given: Sequence[Node] = ()
+) -> GraphModule:
+    """A graph that returns these nodes' results after its own outputs, or instead of them.
+
+    It takes the results of the nodes in `given` as further inputs, and does not compute them.
+    """
+    graph = Graph()
+    copies: dict[Node, Node] = {}
     graph.graph_copy(module.graph, copies)
     overwritten = queries.overwritten(module)
+    for node in given:
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            placeholder = graph.placeholder(f"given_{node.name}")
+        if queries.is_dequantize(node):
+            copies[node.all_input_nodes[0]].update_arg(0, placeholder)
+        else:
+            copies[node].replace_all_uses_with(placeholder)
 
     def as_first_made(node: Node) -> Node:
         if node not in overwritten:
@@ -107,52 +115,51 @@ def with_outputs(module: GraphModule, nodes: Iterable[Node], *, instead: bool = 
     return tapped
 
 
-def for_reading(module: GraphModule, nodes: Iterable[Node]) -> GraphModule:
-    """As `with_outputs`, but a large 8-bit result that other ops use is returned flat, and `as_read` undoes that.
+def make_returnable(tapped: GraphModule) -> dict[int, Callable[[torch.Tensor], torch.Tensor]]:
+    """Make the graph return in another form what it cannot return in its own. It gives what undoes that, by output.
 
-    In its own shape, HTP can return such a tensor with every fourth level one step too high. The ops that use it get
-    the right values, so they would seem wrong.
+    HTP can return a large 8-bit tensor with every fourth level one step too high, while the ops that use it get the
+    right values, and so would seem wrong. A tensor that becomes state is returned already. And a sort's indices
+    meet the fault `sort-indices` unless they are cast, as the graph's own ops do.
     """
-    tapped = with_outputs(module, nodes)
-    graph, outputs, shapes = tapped.graph, list(queries.outputs(tapped)), {}
-    for position, node in enumerate(outputs):
-        if shape := _shape_if_misread(node):
-            quantize, shapes[position] = node.all_input_nodes[0], shape
-            with graph.inserting_before(graph.output_node()):
-                flat = graph.call_function(torch.ops.aten.reshape.default, (node, [-1]))
-                for step in (quantize, node):
+    graph = tapped.graph
+    outputs = queries.outputs(tapped)
+    state = {_source(node.all_input_nodes[-1]) for node in graph.nodes if _writes_state(node)}
+    undo: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {}
+    with graph.inserting_before(graph.output_node()):
+        for position, node in enumerate(outputs):
+            shape = tuple(size for value in queries.values(queries.producer(node))[:1] for size in value.shape)
+            if _are_indices_that_are_cast(node):
+                cast = graph.call_function(torch.ops.aten.to.dtype, (node, torch.int32))
+                outputs[position] = graph.call_function(torch.ops.aten.add.Tensor, (cast, 0))
+                undo[position] = torch.Tensor.long
+            elif all(isinstance(size, int) for size in shape) and (_source(node) in state or _is_misread(node, shape)):
+                flat = graph.call_function(torch.ops.aten.reshape.default, (node, [-1] if shape[1:] else [1, -1]))
+                for step in (node.all_input_nodes[0], node) if queries.is_dequantize(node) else ():
                     flat = graph.create_node("call_function", step.target, (flat, *step.args[1:]), step.kwargs)
-            outputs[position] = flat
+                outputs[position] = flat
+                undo[position] = functools.partial(torch.reshape, shape=shape)
     graph.output_node().args = (tuple(outputs),)
     tapped.recompile()
-    tapped.meta = {**tapped.meta, "flattened": shapes}
-    return tapped
+    return undo
 
 
-def as_read(graph: GraphModule, outputs: Tensors) -> Tensors:
-    shapes = graph.meta["flattened"]
-    return tuple(x.view(shapes[at]) if at in shapes else x for at, x in enumerate(outputs))
+def _are_indices_that_are_cast(node: Node) -> bool:
+    users = [user for user in node.users if queries.is_op(user)]
+    sorted_by = node.target is operator.getitem and node.args[1] == 1 and node.all_input_nodes[0] in Kind.ORDERING
+    return sorted_by and bool(users) and all(user in Kind.CAST for user in users)
 
 
-def _shape_if_misread(node: Node) -> tuple[int, ...] | None:
-    if not (queries.is_dequantize(node) and "per_tensor" in queries.op_name(node.target)):
-        return None
+def _source(node: Node) -> Node:
+    node = queries.producer(node)
+    return _source(node.all_input_nodes[0]) if queries.is_reshape(node) else node
+
+
+def _is_misread(node: Node, shape: tuple[int, ...]) -> bool:
+    if not (queries.is_dequantize(node) and queries.step_of(node) and queries.quantized_bits(node) <= 8):
+        return False
     used = any(user.op != "output" for twin in twins(node) for user in twin.users)
-    shape = tuple(size for value in queries.values(queries.producer(node))[:1] for size in value.shape)
-    large = len(shape) > 1 and all(isinstance(size, int) for size in shape) and math.prod(shape) >= _MISREAD_FROM
-    return shape if used and large and queries.quantized_bits(node) <= 8 else None
-
-
-def is_curve(op: Node) -> bool:
-    return bool(_CURVES.match(queries.op_name(op.target)))
-
-
-def is_clamp(op: Node) -> bool:
-    return bool(_CLAMPS.match(queries.op_name(op.target)))
-
-
-def is_product(op: Node) -> bool:
-    return bool(_PRODUCTS.match(queries.op_name(op.target)))
+    return used and len(shape) > 1 and math.prod(shape) >= _MISREAD_FROM
 
 
 def _fuses_with_the_next(tap: Tap) -> bool:
@@ -160,16 +167,16 @@ def _fuses_with_the_next(tap: Tap) -> bool:
     node = tap.origin
     while len(users := [user for user in node.users if queries.is_op(user) or user.op == "output"]) == 1:
         if not queries.is_reshape(node := users[0]):
-            if is_clamp(node):
-                return is_product(tap.op) or queries.op_name(tap.op.target).startswith(("aten.add.", "aten.add_."))
-            return is_curve(node) and is_product(tap.op) and not queries.is_dequantize(tap.node)
+            if node in Kind.CLAMP:
+                return tap.op in Kind.PRODUCT or short_name(tap.op.target) == "add"
+            return node in Kind.CURVE and tap.op in Kind.PRODUCT and not queries.is_dequantize(tap.node)
     return False
 
 
 def _rescales_a_tanh(tap: Tap) -> bool:
     """As an output, such a result can meet the fault `tanh-rescaled`. GPT-2's GELU has one."""
-    names = [queries.op_name(node.target) for node in (tap.op, *tap.op.all_input_nodes)]
-    rescales = names[0].startswith(("aten.add.", "aten.mul.")) and names[1:] == ["aten.tanh.default"]
+    names = [short_name(node.target) for node in (tap.op, *tap.op.all_input_nodes)]
+    rescales = names in (["add", "tanh"], ["mul", "tanh"])
     return rescales and queries.is_dequantize(tap.node) and queries.quantized_bits(tap.node) > 8
 
 
@@ -181,10 +188,14 @@ def _computed_from_values(module: GraphModule) -> set[Node]:
     """`zeros_like(x)` takes only a shape, so lowering makes it a constant, which QNN cannot return."""
     found = queries.mutated_roots(module)
     for node in module.graph.nodes:
-        takes_values = not _TAKES_A_SHAPE.match(queries.op_name(node.target))
+        takes_values = not (node in Kind.TAKES_A_SHAPE or _fills_with_a_number(node))
         if node.op == "placeholder" or (takes_values and not found.isdisjoint(node.all_input_nodes)):
             found.add(node)
     return found
+
+
+def _fills_with_a_number(node: Node) -> bool:
+    return short_name(node.target) == "fill" and not isinstance(node.args[1], Node)
 
 
 def _writes_state(node: Node) -> bool:
@@ -193,7 +204,7 @@ def _writes_state(node: Node) -> bool:
 
 def _handed_on(trace: Trace, node: Node) -> Node | None:
     """The input that an op returns as it is, as a dropout or a full slice does. Lowering removes such an op."""
-    moves = queries.is_view(node) or queries.is_reshape(node) or _COPIES.match(queries.op_name(node.target))
+    moves = queries.is_view(node) or queries.is_reshape(node) or node in Kind.COPY
     if not (moves and isinstance(result := trace.floats[node], torch.Tensor)):
         return None
     tensors = [each for each in node.all_input_nodes if isinstance(trace.floats[each], torch.Tensor)]
@@ -205,12 +216,13 @@ def _handed_on(trace: Trace, node: Node) -> Node | None:
 def _same_values(trace: Trace, node: Node) -> Iterator[Node]:
     """The node, and those that it only hands on or transposes."""
     yield node
-    if source := node.all_input_nodes[0] if queries.is_transpose(node) else _handed_on(trace, node):
+    if source := node.all_input_nodes[0] if node in Kind.TRANSPOSE else _handed_on(trace, node):
         yield from _same_values(trace, source)
 
 
 def _since(last: Node, read: Collection[Node], varying: Collection[Node]) -> tuple[Node, ...]:
-    found, pending = {last}, [last]
+    found = {last}
+    pending = [last]
     while pending:
         for node in pending.pop().all_input_nodes:
             if node in varying and node not in read and node not in found and node.op != "placeholder":

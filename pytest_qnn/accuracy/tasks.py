@@ -1,9 +1,8 @@
-"""Checks of what a model is for, over all its calls together. They replace the floors on the outputs."""
+"""Checks of what a model is for, over all its calls together. They replace the floors of the outputs they read."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -12,9 +11,8 @@ from torch.fx import GraphModule
 
 from pytest_qnn.errors import InputError, summarize
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.kinds import Kind
 from pytest_qnn.graph.tensors import Tensors, describe
-
-_SCORING = re.compile(r"aten\.(addmm|linear|matmul|mm|(log_)?softmax|mean|adaptive_avg_pool[12]d)\.")
 
 
 class TaskCheck:
@@ -28,6 +26,9 @@ class TaskCheck:
 
     def measure(self, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float:
         raise NotImplementedError
+
+    def reads(self, index: int) -> bool:
+        return True
 
     def show(self, value: float) -> str:
         return f"{value:.4g}"
@@ -72,6 +73,9 @@ class Agreement(TaskCheck):
             raise InputError(f"Agreement is for output {self.output}, and the module has {len(floats[0])}.")
         hits = [self._hits(got[self.output], want[self.output]) for got, want in zip(outputs, floats, strict=True)]
         return sum(int(each.sum()) for each in hits) / sum(each.numel() for each in hits)
+
+    def reads(self, index: int) -> bool:
+        return index == self.output
 
     def show(self, value: float) -> str:
         return f"{value:.1%}"
@@ -135,16 +139,10 @@ class Metric(TaskCheck):
         return f"Metric({getattr(self.function, '__name__', 'function')}, {self.at_least:g})"
 
 
-def first_unmet(tasks: Sequence[TaskCheck], outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> TaskCheck | None:
-    return next((task for task in tasks if not task.measure(outputs, floats) >= task.needed), None)  # NaN fails
-
-
 def top1_agreement(graph: GraphModule, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float | None:
     """None unless the first output looks like class scores: a model's rows, straight from a layer that gives such."""
-    scores, node = floats[0][0], queries.outputs(graph)[0]
-    while queries.is_op(node) and queries.is_reshape(node):
-        node = node.all_input_nodes[0]
+    scores = floats[0][0]
     shaped = scores.is_floating_point() and scores.dim() in (2, 3) and scores.shape[-1] > 1
-    is_a_model = len(outputs) > 1 or not queries.single_op(graph)
-    scoring = _SCORING.match(queries.op_name(node.target))
+    is_a_model = len(outputs) > 1 or not queries.only_op(graph)
+    scoring = queries.before_reshapes(queries.outputs(graph)[0]) in Kind.SCORING
     return Agreement(1).measure(outputs, floats) if shaped and is_a_model and scoring else None

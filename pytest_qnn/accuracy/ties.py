@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from pytest_qnn.accuracy.references import step_of
+from pytest_qnn.accuracy.floors import FP16_ROUNDING
 from pytest_qnn.graph import queries
-
-_COMPARISONS = re.compile(r"aten\.(eq|ge|gt|le|lt|ne|greater|greater_equal|less|less_equal|not_equal)\.")
-_INDICES = re.compile(r"aten\.(argmax|argmin|argsort)\.")
-_VALUES_AND_INDICES = re.compile(r"aten\.((max|min)\.dim|(sort|topk)\.)")
-_FP16_ROUNDING = 2.0**-11
+from pytest_qnn.graph.kinds import Kind, short_name
 
 
 class Decision(NamedTuple):
@@ -28,18 +23,18 @@ def decision_of(node: Node) -> Decision | None:
     """The decision whose result this node is, if it is one."""
     if node.target is operator.getitem:
         op = node.all_input_nodes[0]
-        decides = node.args[1] == 1 and _VALUES_AND_INDICES.match(queries.op_name(op.target))
+        decides = node.args[1] == 1 and op in Kind.VALUES_AND_INDICES
     else:
-        op, name = node, queries.op_name(node.target)
-        decides = _COMPARISONS.match(name) or _INDICES.match(name)
+        op = node
+        decides = op in Kind.COMPARISON or op in Kind.INDICES
     operands = [each for each in op.all_input_nodes if queries.yields_float(queries.producer(each))] if decides else []
     return Decision(op, operands) if operands else None
 
 
 def rounding_of(operand: Node, value: torch.Tensor) -> torch.Tensor:
-    """How far storing each value can move it."""
-    step = step_of(operand)
-    return torch.full_like(value, step / 2) if step else value.abs().nan_to_num(0, 0, 0) * _FP16_ROUNDING
+    """How far storing each value can move it. Two neighbouring levels must overlap in spite of float error."""
+    step = queries.step_of(operand)
+    return torch.full_like(value, step * 0.505) if step else value.abs().nan_to_num(0, 0, 0) * FP16_ROUNDING
 
 
 def is_tie(
@@ -47,7 +42,7 @@ def is_tie(
 ) -> bool:
     """Whether `chosen` is the right result for some operands that are each within their slack of `values`."""
     op = decision.op
-    if not _COMPARISONS.match(queries.op_name(op.target)):
+    if op not in Kind.COMPARISON:
         return _is_a_ranking(op, chosen, values[decision.operands[0]], slack[decision.operands[0]])
     sides: list[Any] = [values[each] if isinstance(each, Node) else each for each in op.args[:2]]
     one, other = sides
@@ -56,15 +51,19 @@ def is_tie(
 
 
 def _is_a_ranking(op: Node, chosen: torch.Tensor, values: torch.Tensor, slack: torch.Tensor) -> bool:
-    name, given = queries.op_name(op.target).split(".")[1], queries.arguments(op)
+    name = short_name(op.target)
+    given = queries.arguments(op)
     largest = {"topk": given.get("largest", True), "sort": given.get("descending"), "argsort": given.get("descending")}
     if (dim := given.get("dim", None if name in ("argmax", "argmin") else -1)) is None or not values.dim():
-        values, slack, dim = values.flatten(), slack.flatten(), 0
+        values = values.flatten()
+        slack = slack.flatten()
+        dim = 0
     values = values if largest.get(name, "max" in name) else -values
     shape = list(values.shape)
     shape[dim] = -1
     chosen = chosen.long().reshape(shape).movedim(dim, -1)
-    low, high = (values - slack).movedim(dim, -1), (values + slack).movedim(dim, -1)
+    low = (values - slack).movedim(dim, -1)
+    high = (values + slack).movedim(dim, -1)
     if chosen.min() < 0 or chosen.max() >= low.shape[-1] or (chosen.sort().values.diff() == 0).any():
         return False
     if not given.get("sorted", True):

@@ -18,6 +18,7 @@ from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import Blame
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import ORIGIN, Captured, restored, state_of
+from pytest_qnn.graph.kinds import Kind, short_name
 from pytest_qnn.graph.source import culprit_at
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.records import Culprit
@@ -36,20 +37,19 @@ class Tap:
     @property
     def op(self) -> Node:
         source = self.origin.all_input_nodes[0]
-        return source if self.origin.target is operator.getitem or _folds_with_its_norm(source) else self.origin
+        return source if self.origin.target is operator.getitem or queries.folds_with_its_norm(source) else self.origin
 
     @property
     def label(self) -> str:
         path = queries.module_path(self.op)
         path = path if len(path) <= 40 else "..." + path[-40:].partition(".")[2]
-        return queries.op_name(self.op.target).split(".")[-2:][0] + (f" ({path})" if path else "")
+        return short_name(self.op.target) + (f" ({path})" if path else "")
 
 
 class Cause(NamedTuple):
-    op: Node  # in the user's graph
+    op: Node | None  # in the user's graph; None if that is not at hand
     blame: Blame
     reason: str
-    harmless: bool = False  # it is worth a note, and no failure
 
 
 @dataclass(frozen=True)
@@ -78,25 +78,41 @@ class Trace:
     @property
     def calls(self) -> Sequence[Tensors]:
         """This call, after those that lead to its state."""
-        return self.captured.calls[0 if state_of(self.graph) else self.call : self.call + 1]
+        return self.captured.calls[0 if self.has_state else self.call : self.call + 1]
+
+    @functools.cached_property
+    def has_state(self) -> bool:
+        return bool(state_of(self.graph))
 
     @functools.cached_property
     def ops(self) -> list[Node]:
-        return sorted(filter(queries.is_op, queries.input_dependent(self.captured.graph, state=True)))
+        return queries.varying_ops(self.captured.graph)
 
     @functools.cached_property
     def is_one_op(self) -> bool:
-        return sum(not (queries.is_reshape(op) or is_folded_norm(op)) for op in self.ops) <= 1
+        return len(queries.computing_ops(self.captured.graph)) <= 1
 
     @functools.cached_property
     def quantization_db(self) -> dict[Tap, float]:
         """The fake-quantized module against float, after each op."""
         return {tap: sqnr_db(self.values[tap.node], self.floats[tap.origin]) for tap in self.taps}
 
+    def lowered_as(self, node: Node) -> Node:
+        """For an input or a result in the user's graph, where it can be read in the graph that is lowered."""
+        return self._twins.get(node, node)
+
+    @functools.cached_property
+    def _twins(self) -> dict[Node, Node]:
+        ours, theirs = (graph.graph.find_nodes(op="placeholder") for graph in (self.captured.graph, self.graph))
+        inputs = dict(zip(ours, map(queries.dequantized, theirs), strict=True))
+        return inputs | {tap.origin: tap.node for tap in self.taps}
+
     def describe(self, op: Node, reason: str) -> Culprit:
         sides = {}
         if tap := next((tap for tap in self.taps if tap.op is op), None):
-            sources = [node for part in tap.parts for node in part.all_input_nodes if not made_by(node, tap.parts)]
+            sources = [
+                node for part in tap.parts for node in part.all_input_nodes if queries.producer(node) not in tap.parts
+            ]
             sides = {
                 "in": " | ".join(dict.fromkeys(filter(None, map(parameters, sources)))),
                 "out": parameters(tap.node),
@@ -143,10 +159,6 @@ def evaluate(
     return noted
 
 
-def is_folded_norm(node: Node) -> bool:
-    return _is_norm(node) and _folds_with_its_norm(node.all_input_nodes[0])
-
-
 def _both(
     float_graph: GraphModule, graph: GraphModule, calls: Sequence[Tensors]
 ) -> tuple[dict[Node, Any], dict[Node, Any]]:
@@ -161,41 +173,41 @@ def _align(float_graph: GraphModule, floats: dict[Node, Any], graph: GraphModule
     nodes = _results(graph, values)
     marked = [position.get(node.meta.get(ORIGIN, "")) for node in nodes]
     taps: dict[int, Tap] = {}
-    upcoming, parts = 0, []
+    upcoming = 0
+    parts = []
     for index, node in enumerate(nodes):
         parts.append(node)
-        own, later = marked[index], [at for at in marked[index + 1 :] if at is not None]
-        if own in later or _folds_with_its_norm(node):
+        own = marked[index]
+        later = [at for at in marked[index + 1 :] if at is not None]
+        if own in later or queries.folds_with_its_norm(node):
             continue  # more parts of the same op follow
         # A folded BatchNorm leaves its convolution with the value of the node after it.
         candidates = range(upcoming if own is None else own, later[0] if later else len(origins))
-        if own is not None and (len(candidates) == 1 or graph is float_graph) and not _is_norm(origins[own]):
+        if own is not None and (len(candidates) == 1 or graph is float_graph) and origins[own] not in Kind.BATCH_NORM:
             candidates = range(own, own + 1)
         scores = {at: _likeness(values[node], floats[origins[at]]) for at in candidates[:8] if [own] != [*candidates]}
         best = max(scores, key=scores.__getitem__, default=None)
         if best is None or scores[best] < _SAME_TENSOR_DB:
             closes_a_gap = own is None and scores and (index + 1 == len(nodes) or marked[index + 1] is not None)
             best = candidates[-1] if closes_a_gap else own
-        elif own is not None and scores[own] >= _SAME_TENSOR_DB and not _is_norm(origins[best]):
+        elif own is not None and scores[own] >= _SAME_TENSOR_DB and origins[best] not in Kind.BATCH_NORM:
             best = own
         if best is not None and values[node].shape == floats[origins[best]].shape:
             ops = [part.all_input_nodes[0] if part.target is operator.getitem else part for part in parts]
             taps[best] = Tap(origins[best], queries.dequantized(node), ops)
-            upcoming, parts = best + 1, []
+            upcoming = best + 1
+            parts = []
     return list(taps.values())
 
 
 def parameters(node: Node) -> str:
     if not queries.is_dequantize(node):
         return ""
-    given, bits = queries.arguments(node), queries.quantized_bits(node)
+    given = queries.arguments(node)
+    bits = queries.quantized_bits(node)
     if not isinstance(given.get("scale"), float):
         return f"{bits} bits per channel"
     return f"{bits} bits, scale {given['scale']:.3g}, zero point {given['zero_point']}"
-
-
-def made_by(node: Node, ops: list[Node]) -> bool:
-    return queries.producer(node) in ops
 
 
 def _results(graph: GraphModule, values: dict[Node, Any]) -> list[Node]:
@@ -208,15 +220,6 @@ def _results(graph: GraphModule, values: dict[Node, Any]) -> list[Node]:
         and (queries.is_op(node) or node.target is operator.getitem)
         and isinstance(values[node], torch.Tensor)
     ]
-
-
-def _is_norm(node: Node) -> bool:
-    return "batch_norm" in queries.op_name(node.target)
-
-
-def _folds_with_its_norm(node: Node) -> bool:
-    """The two are lowered as one convolution. Reading between them would test a BatchNorm that the program lacks."""
-    return queries.op_name(node.target).startswith("aten.conv") and [*map(_is_norm, node.users)] == [True]
 
 
 def _likeness(one: torch.Tensor, other: torch.Tensor) -> float:

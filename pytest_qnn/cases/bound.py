@@ -9,6 +9,7 @@ from typing import Any
 from pytest_qnn.cases.marks import expecting
 from pytest_qnn.cases.values import Call, Case, build
 from pytest_qnn.errors import OutputMismatch
+from pytest_qnn.faults.rewrites import REWRITES
 from pytest_qnn.records import Result
 
 
@@ -42,7 +43,8 @@ class BoundCase:
         options = {"check": self.case.checks.get(self.precision), **self.case.options}
         if self.workarounds:
             result = self.export_and_verify(*call, **options | {"workarounds": True})
-            assert result.workarounds and not any("not rewritten" in note for note in result.notes), result.notes
+            made = {REWRITES[fault.id] for fault in result.workarounds}  # one rewrite can serve several faults
+            assert made & set(map(REWRITES.get, self.faults)), result.notes
             return result
         with expecting(self.refusal):
             try:

@@ -13,7 +13,8 @@ from pytest_qnn.errors import NotDelegated, QnnError
 from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.faults.entry import SEEN_IN
 from pytest_qnn.precision import PRECISIONS
-from pytest_qnn.socs import Soc, htp_versions
+from pytest_qnn.records import Soc
+from pytest_qnn.socs import htp_versions
 from pytest_qnn.util.names import choose
 
 

@@ -23,7 +23,8 @@ class Marked(NamedTuple):
 
 def marked_cases() -> dict[str, list[Marked]]:
     """By the fault's id."""
-    found, root = defaultdict(list), suite_root()
+    found = defaultdict(list)
+    root = suite_root()
     sys.path.insert(0, str(root))
     for path in sorted(root.glob("tests/htp/*/ops/test_*.py")):
         module = importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))

@@ -144,7 +144,8 @@ class _WithConstants(torch.nn.Module):
     def __init__(self, call: Call, fixed: Sequence[bool]) -> None:
         super().__init__()
         leaves, self.structure = pytree.tree_flatten((call.args, call.kwargs))
-        self.op, self.others = call.module, [None if isinstance(x, torch.Tensor) else x for x in leaves]
+        self.op = call.module
+        self.others = [None if isinstance(x, torch.Tensor) else x for x in leaves]
         self.places = [at for at, x in enumerate(leaves) if isinstance(x, torch.Tensor) and not fixed[at]]
         self.example = tuple(leaves[at] for at in self.places)
         self.constants = torch.nn.ParameterDict(

@@ -17,7 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for_pytest = []
     for module in (doctor, socs, faults, coverage, run, etdump, report, watch, suite, fuzz):
-        name, summary = module.__name__.rpartition(".")[2], (module.__doc__ or "").partition("\n")[0]
+        name = module.__name__.rpartition(".")[2]
+        summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(main=module.main)

@@ -16,7 +16,9 @@ def main(options: argparse.Namespace) -> int:
     from pytest_qnn.reports.coverage import UNREACHABLE, measure
     from pytest_qnn.toolchain.inventory import decomposed_ops, default_passes, registered_ops
 
-    registered, decomposed, passes = registered_ops(), decomposed_ops(), default_passes()
+    registered = registered_ops()
+    decomposed = decomposed_ops()
+    passes = default_passes()
     found = measure(resolve_arguments(given_settings(options)).golden_dir, registered, decomposed, passes)
     for op, reason in found.unreachable.items():
         print(f"unreachable  {op}: {reason}")

@@ -24,11 +24,12 @@ def main(options: argparse.Namespace) -> int:
     if options.script:
         print(_script(options.script))
         return 0
-    found, installed = search(options.words), versions()
+    found = search(options.words)
+    installed = versions()
     for entry in found:
         fault = entry.fault(installed)
         precisions = "any precision" if len(entry.precisions) == len(PRECISIONS) else ", ".join(entry.precisions)
-        where = [entry.ops.replace(" ", ", "), precisions, f"HTP {entry.htp}" * (entry.htp != ">=v68")]
+        where = [entry.ops.replace(" ", ", "), precisions, "" if entry.htp == ">=v68" else f"HTP {entry.htp}"]
         print(f"{entry.id} ({fault.standing}): {'; '.join(filter(None, where))}")
         rewrite = f"no rewrite: {entry.no_rewrite}" if entry.no_rewrite else "workarounds=True rewrites it"
         details = [entry.symptom, entry.cause and f"cause: {entry.cause}", f"work-around: {entry.workaround}", rewrite]

@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     given = {"timeout": 120} | given_settings(options)
-    settings, workers = resolve_arguments(given), options.workers or len(os.sched_getaffinity(0))
+    settings = resolve_arguments(given)
+    workers = options.workers or len(os.sched_getaffinity(0))
     if not (options.minutes >= 0 and options.batch > 0 and workers > 0):
         raise InputError("--minutes must be at least 0, and --batch and --workers at least 1.")
     soc, *others = settings.soc or (DEFAULT_SOC,)

@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    output, inputs = options.output, [*options.folders, *(options.compare or ())]
+    output = options.output
+    inputs = [*options.folders, *(options.compare or ())]
     if not (output or options.compare):
         raise InputError("pass --output DIR to write a report, or --compare DIR to list what changed.")
     if output and any(path.resolve() in (output.resolve(), output.resolve() / FILE) for path in inputs):
@@ -52,7 +53,9 @@ def main(options: argparse.Namespace) -> int:
 
 def _report(options: argparse.Namespace) -> int:
     output = options.output
-    results, changes, earlier = read_results(options.folders), None, []
+    results = read_results(options.folders)
+    changes = None
+    earlier = []
     for source in results.incomplete:
         print(f"warning: {source} is from a run that did not reach its end")
     if options.compare:

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
-from pytest_qnn.errors import InputError
-from pytest_qnn.records import HtpNode
+from pytest_qnn.errors import ExecutionError, InputError
+from pytest_qnn.records import HtpNode, Soc
 from pytest_qnn.settings import Settings, resolve_arguments
-from pytest_qnn.socs import Soc
 from pytest_qnn.toolchain.pte import Method, read_method, read_methods, read_pte
-from pytest_qnn.util.files import refuse_foreign, starts_with_mark, write_atomically, write_document
+from pytest_qnn.util.files import refuse_foreign, write_atomically, write_document
 from pytest_qnn.util.names import plural
 from pytest_qnn.util.progress import progress
 from pytest_qnn.util.tables import printable
 
 if TYPE_CHECKING:
     from pytest_qnn.graph.tensors import Tensors
+    from pytest_qnn.pipeline.artifacts import Replay
     from pytest_qnn.targets.base import Job, Target
 
 
@@ -36,29 +35,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    replay = options.model.is_dir()
-    pte = read_pte(options.model / "model.pte" if replay else options.model)
-    methods = read_methods(pte)
-    if not (replay or options.input_list):
+    is_folder = options.model.is_dir()
+    path = options.model / "model.pte" if is_folder else options.model
+    pte = None if is_folder and not path.exists() else read_pte(path)
+    if not (is_folder or options.input_list):
         raise InputError("pass --input-list FILE, with one line of .pt or raw files per inference.")
     with progress("loading torch"):
-        import torch
+        from pytest_qnn.pipeline.artifacts import Replay
 
-        from pytest_qnn.accuracy.judging import judge
-        from pytest_qnn.cli.input_list import read_input_list
-        from pytest_qnn.graph.tensors import describe
-        from pytest_qnn.pipeline.artifacts import read_case, stored_mismatch
-        from pytest_qnn.pipeline.saved import read_record
-        from pytest_qnn.targets.base import UNSHARED, Job
-        from pytest_qnn.targets.select import open_target
+    replay = Replay(options.model) if is_folder else None
+    if replay and pte is None:
+        raise replay.stored_error("there is nothing to run, since the test failed before it had a program")
+    assert pte is not None
+    if replay and (options.input_list or options.method not in (None, replay.case.method)):
+        options.method = options.method or replay.case.method
+        replay = None  # what it expects belongs to the test's own inputs
+    try:
+        outputs = _run(options, pte, replay)
+    except ExecutionError as error:
+        if replay and replay.case.error == type(error).__name__:
+            raise replay.stored_error(f"{error.message}\nThe test had failed in the same stage") from None
+        raise
+    if replay and (failure := replay.error_for(outputs)):
+        raise failure
+    if replay and replay.expectation:
+        print("the outputs match the test's references; a replay does not check each op")
+    else:
+        print("the outputs were not compared with anything")
+    return 0
 
-    if saved := None if replay else read_record(options.model, pte):
-        print(printable(f"{options.model.name} was {saved.summary}"))
-    name, expectation = read_case(options.model) if replay else (None, None)
-    if options.input_list or options.method not in (None, name):
-        expectation = None  # it belongs to the test's own inputs
+
+def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> list[Tensors]:
+    from pytest_qnn.cli.input_list import read_input_list
+    from pytest_qnn.cli.run_outputs import OutputFolder
+    from pytest_qnn.graph.tensors import describe
+    from pytest_qnn.pipeline.saved import read_record
+    from pytest_qnn.targets.base import UNSHARED, Job
+    from pytest_qnn.targets.select import open_target
+
+    if saved := None if options.model.is_dir() else read_record(options.model, pte):
+        print(printable(f"{options.model.name} was {saved}"))
+    methods = read_methods(pte)
     only = [method.name for method in methods.values() if method.partitions]
-    method = read_method(pte, options.method or name or (only[0] if len(only) == 1 else "forward"))
+    name = replay.case.method if replay else options.method or (only[0] if len(only) == 1 else "forward")
+    method = read_method(pte, name)
     given = given_settings(options)
     soc = _soc(method, resolve_arguments(given))
     settings = resolve_arguments(given | {"soc": soc})
@@ -68,48 +88,23 @@ def main(options: argparse.Namespace) -> int:
             refuse_foreign(options.output / dump, "ED00")
     names = methods["input_order"].strings if "input_order" in methods else ()
     calls = read_input_list(options.input_list or options.model / "input_list.txt", method, names)
+    folder = OutputFolder(options.output, len(calls), len(method.outputs))
+    expectation = replay.expectation if replay else None
     shapes = [[tensor.shape for tensor in call] for call in expectation.floats] if expectation else None
     job = Job(pte, method, calls, soc, shapes)
-    for warning in settings.warnings + [UNSHARED] * (settings.shared_buffer and not method.shared_buffer):
+    for warning in [*settings.warnings, *([UNSHARED] if settings.shared_buffer and not method.shared_buffer else [])]:
         print(f"warning: {warning}")
 
     with contextlib.closing(open_target(settings)) as target:
         with progress(f"running {plural(len(calls), 'input')} on the {settings.target}"):
             execution = target.run(job, settings)
-        _remove_earlier_run(options.output)
-        for line, outputs in enumerate(execution.outputs):
-            (folder := options.output / f"Result_{line}").mkdir(parents=True, exist_ok=True)
-            for index, tensor in enumerate(outputs):
-                torch.save(tensor, folder / f"output_{index}.pt")
+        folder.write(execution.outputs)
         where = f"device {execution.device}" if execution.device else "the emulator"
         print(f"ran {plural(len(calls), 'input')} for {soc} on {where}")
         print(f"outputs: {', '.join(map(describe, execution.outputs[0]))} in {options.output / 'Result_*'}")
         if settings.profile:
             _profile(target, job, settings, execution.outputs[0], saved.htp_nodes if saved else (), options.output)
-    if expectation is None:
-        as_the_test = replay and not options.input_list and options.method in (None, name)
-        if as_the_test and (same := stored_mismatch(options.model, execution.outputs)):  # that of a task check
-            raise same
-        print("the outputs were not compared with anything")
-    elif mismatch := judge(expectation, execution.outputs).mismatch or stored_mismatch(
-        options.model, execution.outputs
-    ):
-        raise mismatch
-    else:
-        print("the outputs match the test's references; a replay does not check each op")
-    return 0
-
-
-def _remove_earlier_run(folder: Path) -> None:
-    """Its files would pass for this run's. Whatever else the folder holds stays."""
-    for path in list(folder.glob("Result_*/output_*.pt")):
-        if re.fullmatch(r"Result_[0-9]+/output_[0-9]+\.pt", path.relative_to(folder).as_posix()):
-            path.unlink()
-            with contextlib.suppress(OSError):
-                path.parent.rmdir()
-    if starts_with_mark(folder / "performance.json", "pytest-qnn performance"):
-        for name in ("performance.json", "etdump.etdp", "cycles.etdp"):
-            (folder / name).unlink(missing_ok=True)
+    return execution.outputs
 
 
 def _soc(method: Method, settings: Settings) -> Soc:
@@ -141,7 +136,8 @@ def _profile(
         except Uncounted as error:
             counted = None
             print(f"warning: {error}")
-    dumps, tables = {"etdump.etdp": dump}, export.to_plain(ETDump(dump), profile.warmup)
+    dumps = {"etdump.etdp": dump}
+    tables = export.to_plain(ETDump(dump), profile.warmup)
     if counted:
         profile, dumps["cycles.etdp"] = counted
         tables["ops"] = export.to_plain(ETDump(counted.etdump), min(profile.warmup, COUNTING_WARMUP))["ops"]

@@ -29,5 +29,7 @@ def main(options: argparse.Namespace) -> int:
     ini = {"cache_dir": Path.cwd() / ".pytest_cache", "qnn_artifacts_dir": Path.cwd() / "qnn-artifacts"}
     own = [f"--rootdir={root}", f"--confcutdir={root / _TESTS}", "-c", os.devnull, "--import-mode=importlib"]
     own += [f"--override-ini={key}={value}" for key, value in (ini | {"pythonpath": shlex.quote(str(root))}).items()]
-    own += ["-W", "ignore::pytest.PytestAssertRewriteWarning", *[str(root / _TESTS)] * (words == options.rest)]
+    own += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
+    if words == options.rest:
+        own.append(str(root / _TESTS))
     return int(pytest.main([*own, *words]))

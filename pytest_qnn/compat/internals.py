@@ -45,9 +45,11 @@ def adopt(parent: torch.nn.Module, children: Mapping[str, torch.nn.Module]) -> N
 
 def exported_from(node: Node) -> str | None:
     """For a node of an edge program: the name of the node that it came from, in the module that was lowered."""
-    name, sources = None, node.meta.get("from_node")
+    name = None
+    sources = node.meta.get("from_node")
     while sources:
-        name, sources = sources[0].name, sources[0].from_node
+        name = sources[0].name
+        sources = sources[0].from_node
     return name
 
 

@@ -25,7 +25,8 @@ def after_partitioning(
         return
     from executorch.backends.qualcomm.partition.qnn_partitioner import QnnOperatorSupport, QnnPartitioner
 
-    partition, is_supported = QnnPartitioner.partition, QnnOperatorSupport.is_node_supported
+    partition = QnnPartitioner.partition
+    is_supported = QnnOperatorSupport.is_node_supported
 
     def watched(partitioner: Any, program: Any) -> Any:
         result = partition(partitioner, program)
@@ -84,7 +85,8 @@ def without_refused_parts(
 
 
 def _drop(program: Any, names: set[str], dropped: Callable[[Node, Node], None]) -> None:
-    graph, signature = program.graph, program.graph_signature
+    graph = program.graph
+    signature = program.graph_signature
     results = list(graph.output_node().args[0])
     for op in (node for node in graph.nodes if node.name in names):
         part = [op]

@@ -75,7 +75,7 @@ def describe_speedups(wanted: bool = True) -> str:
         return "speed-ups: none, as --qnn-no-speedups asks"
     off = [speedup for speedup in Speedup if not is_on(speedup)]
     text = f"speed-ups: {', '.join(speedup for speedup in Speedup if speedup not in off) or 'none'}"
-    return text + f"; off, since the code that they rely on has changed: {', '.join(off)}" * bool(off)
+    return f"{text}; off, since the code that they rely on has changed: {', '.join(off)}" if off else text
 
 
 def package_folders(package: str) -> list[Path]:
@@ -84,7 +84,8 @@ def package_folders(package: str) -> list[Path]:
 
 
 def digest_of(need: str) -> str | None:
-    (package, _, inside), names = need.split()[0].partition("/"), need.split()[1:]
+    (package, _, inside) = need.split()[0].partition("/")
+    names = need.split()[1:]
     path = next((folder / inside for folder in package_folders(package) if (folder / inside).exists()), None)
     try:
         texts = path and (_functions(path, names) if names else _matching_files(path))
@@ -95,7 +96,8 @@ def digest_of(need: str) -> str | None:
 
 def _functions(path: Path, names: list[str]) -> list[object]:
     source = path.read_bytes()
-    lines, found = source.splitlines(), [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.FunctionDef)]
+    lines = source.splitlines()
+    found = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.FunctionDef)]
     return [
         any(node.name == name[1:] for node in found)
         if name.startswith("?")

@@ -16,7 +16,8 @@ TRACE_LOGGER = "torch.__trace"
 def quiet() -> Iterator[None]:
     """Drop the warnings, log lines and prints that the toolchain makes in a healthy run."""
     disabled = logging.root.manager.disable
-    handlers, level = logging.root.handlers[:], logging.root.level
+    handlers = logging.root.handlers[:]
+    level = logging.root.level
     logging.disable(logging.CRITICAL)
     trace = logging.getLogger(TRACE_LOGGER)
     tracers = trace.handlers[:]

@@ -65,7 +65,8 @@ def lowers_like_strict_export(module: Any) -> bool:
 @_if_on(Speedup.EXPORT)
 def quick_export(captured: Any) -> Iterator[None]:
     """Lowering exports a captured graph again, and strictly, which takes up to a third of its time."""
-    export, nodes = torch.export.export, list(captured.graph.nodes)
+    export = torch.export.export
+    nodes = list(captured.graph.nodes)
     flat = not any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in nodes)
     # The quantizer gives each linear a source, on which no pass matches.
     sourced = any(
@@ -194,7 +195,8 @@ def deferred_code(untraced: Any = None) -> Iterator[None]:
     from torch.fx import GraphModule
     from torch.fx.graph import _PyTreeCodeGen
 
-    generate, stock_code = GraphModule.recompile, GraphModule.code
+    generate = GraphModule.recompile
+    stock_code = GraphModule.code
 
     def run_fresh(module: Any, *args: Any, **kwargs: Any) -> Any:
         generate(module)
@@ -212,11 +214,13 @@ def deferred_code(untraced: Any = None) -> Iterator[None]:
             generate(module)
         return module._code
 
-    GraphModule.recompile, GraphModule.code = recompile, property(code)  # type: ignore[assignment]
+    GraphModule.recompile = recompile  # type: ignore[assignment]
+    GraphModule.code = property(code)  # type: ignore[assignment]
     try:
         yield
     finally:
-        GraphModule.recompile, GraphModule.code = generate, stock_code  # type: ignore[method-assign]
+        GraphModule.recompile = generate  # type: ignore[method-assign]
+        GraphModule.code = stock_code  # type: ignore[method-assign]
 
 
 class SharedEdge:
@@ -258,7 +262,8 @@ class SharedEdge:
 
         def note(edge: Any, partitioner: Any) -> Any:
             if self._edge is None and not _a_pass_sees_the_soc():
-                self._edge, self._weights = edge, _weight_versions(edge)
+                self._edge = edge
+                self._weights = _weight_versions(edge)
                 self._annotations = {
                     node: {key: copy.copy(value) for key, value in node.meta.items() if type(value) in (dict, list)}
                     for name in edge.methods

@@ -18,6 +18,7 @@ from torch.fx import Graph, Node
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.errors import QnnError
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.kinds import short_name
 from pytest_qnn.graph.tensors import dense_copy
 from pytest_qnn.toolchain.quantize import QuantConfig
 
@@ -45,18 +46,16 @@ def test_{name}(export_and_verify):
 
 def that_fails(
     trace: Trace, culprit: Node, config: QuantConfig, error: type[QnnError], verify: Callable[..., object]
-) -> tuple[dict[str, bytes], str]:
-    """The files of the smallest test that has been seen to fail with this error; or else why there is none."""
+) -> dict[str, bytes]:
+    """The files of the smallest test that has been seen to fail with this error, if there is one."""
     for ops in _candidates(trace, culprit):
         files = _files(trace, ops, config)
         try:
             _run(files, verify)
         except QnnError as failure:
             if type(failure) is error:
-                return files, ""
-        except TimeoutError:
-            return {}, "no reproducer: there was no time to run one"
-    return {}, "no reproducer: cut out of the model, the op does not fail in this way"
+                return files
+    return {}
 
 
 def run_alone(trace: Trace, op: Node, config: QuantConfig, verify: Callable[..., object]) -> None:
@@ -82,13 +81,12 @@ def _is_stored(trace: Trace, node: Node) -> bool:
 
 
 def _files(trace: Trace, ops: list[Node], config: QuantConfig) -> dict[str, bytes]:
-    op = queries.op_name(ops[-1].target)
     forward, inputs, weights = _cut_out(trace, ops)
     source = _SOURCE.format(
         ops=" and ".join(dict.fromkeys(queries.op_name(each.target) for each in ops)),
         file=FILE,
         soc=config.soc,
-        name=re.sub(r"\W", "_", op.split(".")[-2:][0]),
+        name=re.sub(r"\W", "_", short_name(ops[-1].target)),
         forward=textwrap.indent(forward, " " * 8),
         options=_options(dataclasses.replace(config, precision=config.precision_at(ops[-1])), weights),
     )
@@ -107,8 +105,11 @@ def _run(files: dict[str, bytes], verify: Callable[..., object]) -> None:
 def _cut_out(trace: Trace, ops: list[Node]) -> tuple[str, tuple[object, ...], dict[str, torch.Tensor]]:
     """The source of a `forward` that computes `ops`, with its inputs and its weights."""
     varying = queries.input_dependent(trace.captured.graph)
-    graph, copies, names = Graph(), dict[Node, Node](), dict[int, str]()
-    inputs, weights = list[object](), dict[str, torch.Tensor]()
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    names: dict[int, str] = {}
+    inputs: list[object] = []
+    weights: dict[str, torch.Tensor] = {}
     for node in dict.fromkeys(source for op in ops for source in op.all_input_nodes):
         if node in varying and node not in ops:
             copies[node] = graph.placeholder(f"x{len(inputs)}")
@@ -119,7 +120,8 @@ def _cut_out(trace: Trace, ops: list[Node]) -> tuple[str, tuple[object, ...], di
         """Constants are made as the model makes them, since how they are made can be the fault."""
         if node.op == "get_attr" and node not in copies:
             name = names.setdefault(trace.floats[node].data_ptr(), f"weight{len(names)}")  # so what is shared stays so
-            weights[name], copies[node] = dense_copy(trace.floats[node]), graph.get_attr(name)
+            weights[name] = dense_copy(trace.floats[node])
+            copies[node] = graph.get_attr(name)
         elif node not in copies:
             copies[node] = graph.node_copy(node, copy)
             copies[node].meta = {}

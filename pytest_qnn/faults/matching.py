@@ -9,7 +9,7 @@ from pytest_qnn.faults.entry import Entry
 from pytest_qnn.faults.site import Scene, Site
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.source import location
-from pytest_qnn.records import Fault
+from pytest_qnn.records import Fault, Program
 from pytest_qnn.toolchain.sdk import versions
 
 
@@ -28,15 +28,23 @@ class Match(NamedTuple):
 
 def find_matches(scene: Scene) -> list[Match]:
     """In the graph's order."""
-    config, found = scene.config, []
+    config = scene.config
+    found = []
     for node in scene.captured.graph.graph.nodes:
         site = Site(scene, node)
         if node.op == "output" or queries.is_op(node):
-            name, precision = site.name, config.precision_at(node).name
+            name = site.name
+            precision = config.precision_at(node).name
             named = [entry for entry in CATALOGUE.values() if name in (entry.ops.split() or [""])]
             named = [entry for entry in named if entry.applies(precision, config.soc.htp)]
             found += [Match(entry, site) for entry in named if _holds(entry, site)]
     return found
+
+
+def patched_faults(program: Program) -> list[Fault]:
+    """Those that this program avoids only through a patch of the plugin's, which the user's own export lacks."""
+    entry = CATALOGUE["block-weights-dirty-heap"]
+    return [entry.fault(versions(), "aten.linear.default", layer) for layer in program.padded_layers]
 
 
 def _holds(entry: Entry, site: Site) -> bool:

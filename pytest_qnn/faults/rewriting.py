@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
@@ -17,7 +17,7 @@ from pytest_qnn.faults.matching import Match, find_matches
 from pytest_qnn.faults.rewrites import REWRITES, Unsupported, arithmetic, indexing, layers, resampling
 from pytest_qnn.faults.site import Scene, Site
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import recapture, run_graph
+from pytest_qnn.graph.capture import Captured, recapture, run_graph
 from pytest_qnn.graph.copies import copy_graph
 from pytest_qnn.records import Fault
 
@@ -29,18 +29,13 @@ _EQUAL_DB = 90
 _CALLS_CHECKED = 4
 
 
-class Rewritten(NamedTuple):
-    scene: Scene
-    made: tuple[Fault, ...] = ()
-    notes: tuple[str, ...] = ()  # on the rewrites that could not be made
-
-
-def rewrite(scene: Scene, only: Collection[type[QnnError]] | None = None) -> Rewritten:
+def rewrite(scene: Scene, only: Collection[type[QnnError]] | None = None) -> Captured:
     """With `only`, just the faults that end in one of those errors are avoided."""
     made: list[Fault] = []
     notes: dict[str, None] = {}
     for _ in range(_ROUNDS):
-        graph, done = copy_graph(scene.captured.graph), dict[Node, Fault]()
+        graph = copy_graph(scene.captured.graph)
+        done = dict[Node, Fault]()
         nodes = {node.name: node for node in graph.graph.nodes}
         # An op that a rewrite kept, such as the index with wrapped indices, can match again.
         wanted = [m for m in find_matches(scene) if not m.entry.no_rewrite and not _is_among(m.fault, made)]
@@ -67,7 +62,7 @@ def rewrite(scene: Scene, only: Collection[type[QnnError]] | None = None) -> Rew
             break
         scene = dataclasses.replace(scene, captured=captured)
         made += done.values()
-    return Rewritten(scene, tuple(made), tuple(notes))
+    return dataclasses.replace(scene.captured, workarounds=tuple(made), declined=tuple(notes))
 
 
 def _is_among(fault: Fault, made: list[Fault]) -> bool:

@@ -15,6 +15,7 @@ from pytest_qnn.accuracy.trace import evaluate
 from pytest_qnn.compat.internals import schema_of
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, state_of
+from pytest_qnn.graph.kinds import short_name
 from pytest_qnn.graph.tensors import dtype_name
 from pytest_qnn.toolchain.quantize import QuantConfig
 
@@ -58,8 +59,7 @@ class Site:
     @property
     def name(self) -> str:
         """ "add" for aten.add.Tensor, and for aten.add_.Tensor."""
-        parts = queries.op_name(self.node.target).split(".") if self.node.op == "call_function" else [""]
-        return parts[1 if parts[1:] else 0].removesuffix("_")
+        return short_name(self.node.target) if self.node.op == "call_function" else ""
 
     @property
     def overload(self) -> str:
@@ -128,7 +128,8 @@ class Site:
     def each(self, name: str) -> list[int]:
         """A pooling's or a convolution's argument, with a number for each spatial dim."""
         given = self[name] or (self["kernel_size"] if name == "stride" else 0)
-        numbers, dims = [given] if isinstance(given, int) else list(given), int(self.name[-2])
+        numbers = [given] if isinstance(given, int) else list(given)
+        dims = int(self.name[-2])
         return numbers * dims if len(numbers) == 1 else numbers
 
     def is_last(self, dim: int) -> bool:

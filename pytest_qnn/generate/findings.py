@@ -14,7 +14,8 @@ from pytest_qnn.errors import InputError
 from pytest_qnn.util.files import check_version, parse_as, read_text, refuse_foreign, write_atomically
 from pytest_qnn.util.tables import table
 
-_FORMAT, _VERSION = "pytest-qnn fuzz", 1
+_FORMAT = "pytest-qnn fuzz"
+_VERSION = 1
 _Text = TypeVar("_Text", bound=str)
 JOURNAL = "journal.jsonl"
 _HEADER = "# Found by pytest-qnn fuzz."
@@ -64,7 +65,8 @@ class Journal:
     """A line for each finished case, after one that says which search it is."""
 
     def __init__(self, folder: Path, search: dict[str, Any]) -> None:
-        self.folder, self._path = folder, folder / JOURNAL
+        self.folder = folder
+        self._path = folder / JOURNAL
         header = {"format": _FORMAT, "version": _VERSION, "search": search}
         refuse_foreign(self._path, _FORMAT)
         text = read_text(self._path, "journal") if self._path.exists() else ""
@@ -93,10 +95,8 @@ class Journal:
 def summarize(journal: Journal, *, catalogue: bool) -> tuple[list[str], int]:
     """The lines to print, and the number of new causes. The smallest case of each is written beside the journal."""
     findings = journal.findings
-    counts, precisions = (
-        Counter((each.outcome, each.precision) for each in findings),
-        _distinct(f.precision for f in findings),
-    )
+    counts = Counter((each.outcome, each.precision) for each in findings)
+    precisions = _distinct(f.precision for f in findings)
     rows = [[outcome, *(counts[outcome, p] for p in precisions)] for outcome in _distinct(sorted(o for o, _ in counts))]
     lines = table([f"{len(findings)} cases", *precisions], rows)
     if known := _distinct(sorted(fault for each in findings for fault in each.faults)):

@@ -17,7 +17,8 @@ from pytest_qnn.cases.values import Call, build
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.generate.families import COMMON_STARTS, FAMILIES, SHAPES
 
-_OPTION, _CHOICE = re.compile(r"\[\[(,.*?)\]\]"), re.compile(r"<([^<>]*)>")
+_OPTION = re.compile(r"\[\[(,.*?)\]\]")
+_CHOICE = re.compile(r"<([^<>]*)>")
 _LARGEST = 1e3  # beyond it, the input was too near a pole for rounding to leave anything
 _TRIES = 30
 _SOURCE = """class {name}(nn.Module):
@@ -50,7 +51,9 @@ class Graph:
         for at, step in enumerate(self.steps):
             options = [n for n in range(len(_OPTION.findall(step.family))) if _has_option(step, n)]
             plainer = [step._replace(without=(*step.without, n)) for n in options]
-            for other in plainer + [step._replace(twice=False)] * step.twice:
+            if step.twice:
+                plainer.append(step._replace(twice=False))
+            for other in plainer:
                 yield dataclasses.replace(self, steps=(*self.steps[:at], other, *self.steps[at + 1 :]))
 
 
@@ -89,7 +92,9 @@ def generate(seed: int, number: int) -> Graph:
         families = [FAMILIES[number // 2 % len(FAMILIES)]]
         if number % 2:
             families = [draw.choice(COMMON_STARTS if draw.random() < 0.7 else FAMILIES), *families]
-            families += [draw.choice(FAMILIES + COMMON_STARTS * 5)] * (draw.random() < 0.4)
+            further = draw.choice(FAMILIES + COMMON_STARTS * 5)
+            if draw.random() < 0.4:
+                families.append(further)
         for _ in range(_TRIES):
             steps = (Step(f, draw.getrandbits(32), twice=number % 2 > draw.random() * 10) for f in families)
             graph = Graph(draw.choice(SHAPES), draw.random() < 0.25, tuple(steps), draw.getrandbits(32))
@@ -121,7 +126,8 @@ def _has_option(step: Step, number: int) -> bool:
 
 
 def _add(written: Written, step: Step, result: str) -> None:
-    draw, (x, shape) = random.Random(step.seed), list(written.shapes.items())[-1]
+    draw = random.Random(step.seed)
+    (x, shape) = list(written.shapes.items())[-1]
     text = step.family
     while _CHOICE.search(text):
         text = _CHOICE.sub(lambda choice: draw.choice(choice[1].split("|")), text)
@@ -131,7 +137,8 @@ def _add(written: Written, step: Step, result: str) -> None:
     facts = {**sizes, "x": x, "rank": len(shape), "shape": shape, "tail": shape[-2:]}
 
     def operand(kind: str, size: tuple[int, ...]) -> str:
-        listed, name = ", ".join(map(str, size)), f"{kind}{len(written.inputs) + len(written.attributes)}"
+        listed = ", ".join(map(str, size))
+        name = f"{kind}{len(written.inputs) + len(written.attributes)}"
         if draw.random() < 0.5:
             written.inputs[name] = {"mask": "bools({})", "index": "indices(2, {})"}.get(kind, "randn({})").format(
                 listed

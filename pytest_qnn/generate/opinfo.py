@@ -33,7 +33,8 @@ _RANDOM = ("empty", "empty_strided", "rand", "rand_like", "randn", "randn_like")
 def samples() -> dict[str, Call]:
     """By the op's name and the sample's number. A usable one has tensors with elements, and a finite result."""
     names = {op.split(".")[1].removesuffix("_copy").strip("_") for op in registered_ops() + decomposed_ops()}
-    names, found = (names | set(_COMPOSITE.split())) - set(_RANDOM), dict[str, Call]()
+    names = (names | set(_COMPOSITE.split())) - set(_RANDOM)
+    found = dict[str, Call]()
     with quiet(), torch.no_grad():
         for info in op_infos():
             if info.name.rpartition(".")[2] in names and not info.name.startswith("masked."):
@@ -45,7 +46,8 @@ def samples() -> dict[str, Call]:
 
 def in_turns(names: Iterable[str], seed: int) -> list[str]:
     """One sample of each op, then another of each, so that a short search meets every op."""
-    by_op, draw = defaultdict(list), random.Random(seed)
+    by_op = defaultdict(list)
+    draw = random.Random(seed)
     for name in names:
         by_op[name.rpartition(":")[0]].append(name)
     shuffled = [draw.sample(some, len(some)) for some in by_op.values()]

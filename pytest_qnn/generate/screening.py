@@ -8,21 +8,19 @@ from typing import NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
 
-from pytest_qnn.accuracy.judging import judge
-from pytest_qnn.accuracy.references import expect
-from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn.accuracy.expectation import Expectation
+from pytest_qnn.accuracy.judging import Run, Waiver, judge
 from pytest_qnn.cases.values import Call
 from pytest_qnn.errors import ExecutionError, LoweringError, QnnError
 from pytest_qnn.faults.entry import Entry
 from pytest_qnn.faults.matching import find_matches
-from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.allowed import Allowed
-from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.pipeline.stages import Stages
+from pytest_qnn.targets.base import Job
 from pytest_qnn.toolchain import nativelog
 from pytest_qnn.toolchain.lower import LoweringInput
-from pytest_qnn.toolchain.quantize import QuantConfig, Quantized
+from pytest_qnn.toolchain.pte import read_method
+from pytest_qnn.toolchain.quantize import Quantized
 from pytest_qnn.toolchain.worker import RAISES, Request
 
 
@@ -40,19 +38,19 @@ class _Member(NamedTuple):
 
 def screen(stages: Stages, calls: Mapping[str, Call], *, catalogue: bool = True) -> Screened:
     """Each case is captured, quantized and judged by itself. Only its outputs are judged, by the floor of one op."""
-    members, screened = {}, Screened([], {})
+    members = {}
+    screened = Screened([], {})
     for name, (module, args, kwargs) in calls.items():
         try:
-            signature = Signature(args, kwargs)
-            captured = stages.capture(module, signature, [signature.example])
-            config = QuantConfig(stages.soc, stages.precision)
-            if catalogue and any(_spoils_a_batch(match.entry) for match in find_matches(Scene(captured, config))):
+            task = stages.task(module=module, inputs=args, kwargs=kwargs)
+            captured = stages.capture(task)
+            if catalogue and any(_spoils_a_batch(match.entry) for match in find_matches(task.scene(captured))):
                 continue
-            quantized = stages.quantize(captured, config, Allowed())
-            expectation = expect(captured.eager, quantized.graph, captured.calls, stages.precision, ())
+            quantized = stages.quantize(task, captured)
+            expectation = stages.expect(task, quantized)
         except QnnError:
             continue
-        if any(not queries.is_reshape(op) for op in queries.input_dependent(captured.graph) if queries.is_op(op)):
+        if not (expectation.added or all(map(queries.is_reshape, queries.varying_ops(captured.graph)))):
             strict = dataclasses.replace(expectation, tolerances=expectation.tolerances.of_one_op())
             members[name] = _Member(quantized, strict)
     _run_together(stages, members, screened)
@@ -68,7 +66,8 @@ def _run_together(stages: Stages, members: dict[str, _Member], screened: Screene
         return
     graph, owners = _merged(members)
     inputs = tuple(x for member in members.values() for x in member.quantized.captured.calls[0])
-    request, suspects = Request(stages.compiler(), prune=True), set[str]()
+    request = Request(stages.compiler(), prune=True)
+    suspects = set[str]()
     try:
         with stages.session.lowering(LoweringInput(graph, inputs), request, stages.settings) as finish:
             program = finish()
@@ -79,14 +78,16 @@ def _run_together(stages: Stages, members: dict[str, _Member], screened: Screene
         suspects = {owners[node.source] for node in program.cpu_nodes if node.source in owners}
         if not program.partitions or any(node.source not in owners for node in program.cpu_nodes):
             return _go_on(stages, members, suspects, screened)
-        outputs = iter(stages.run(stages.job(program, "forward", [inputs])).outputs[0])
+        outputs = iter(
+            stages.run(Job(program.pte, read_method(program.pte, "forward"), [inputs], stages.soc)).outputs[0]
+        )
     except QnnError as error:
         blamed = owners.get(error.suspect) if isinstance(error.suspect, str) else None
         suspects |= {name for name in members if blamed and _ops(members[name]) == _ops(members[blamed])}
         return _go_on(stages, members, suspects, screened)
     for name, (_, expectation) in members.items():
         own = tuple(tensor for _, tensor in zip(expectation.floats[0], outputs, strict=False))
-        if name not in suspects and not judge(expectation, [own]).mismatch:
+        if name not in suspects and judge(expectation, Run([own], waiver=Waiver.OUTPUTS_ONLY)).passed:
             screened.passed.append(name)
     return None
 
@@ -94,7 +95,8 @@ def _run_together(stages: Stages, members: dict[str, _Member], screened: Screene
 def _go_on(stages: Stages, members: dict[str, _Member], suspects: set[str], screened: Screened) -> None:
     """Without the suspects; or if there are none, in two halves."""
     names = [name for name in members if name not in suspects]
-    for some in [names] if suspects else [names[: len(names) // 2], names[len(names) // 2 :]] * (len(names) > 4):
+    halves = [names[: len(names) // 2], names[len(names) // 2 :]] if len(names) > 4 else []
+    for some in [names] if suspects else halves:
         _run_together(stages, {name: members[name] for name in some}, screened)
 
 
@@ -104,7 +106,9 @@ def _ops(member: _Member) -> tuple[str, ...]:
 
 def _merged(members: Mapping[str, _Member]) -> tuple[GraphModule, dict[str, str]]:
     """One graph with all inputs and all outputs, and the case that each of its nodes belongs to."""
-    graph, attributes, owners = Graph(), dict[str, object](), dict[str, str]()
+    graph = Graph()
+    attributes = dict[str, object]()
+    owners = dict[str, str]()
     copies: dict[Node, Node] = {}
     graphs = {name: member.quantized.graph for name, member in members.items()}
     for placeholders in (True, False):

@@ -41,7 +41,8 @@ def batches(
 
 def search(worker: Worker, work: Iterator[Batch], journal: Journal, workers: int, seconds: float) -> None:
     """A batch that has begun is finished. One that kills its worker is run again, a case at a time."""
-    deadline, again = time.monotonic() + seconds, deque[Batch]()
+    deadline = time.monotonic() + seconds
+    again = deque[Batch]()
     busy: dict[Child, tuple[Batch, float]] = {}
     idle: list[Child] = []
     try:
@@ -59,7 +60,8 @@ def search(worker: Worker, work: Iterator[Batch], journal: Journal, workers: int
                     each for each, (_, due) in busy.items() if each.fileno() in ready or time.monotonic() > due
                 ]:
                     found = _answer(child, busy.pop(child)[0], again)
-                    idle += [child] * child.alive
+                    if child.alive:
+                        idle.append(child)
                     journal.add(found)
                     bar.update(len(found))
     finally:

@@ -88,14 +88,17 @@ def as_script(captured: Captured, config: QuantConfig, title: str) -> str:
         title=textwrap.fill(title, 116),
         module=_module(captured),
         inputs=", ".join(map(_tensor, captured.signature.example)),
-        quantizing=_QUANTIZING.format(**settings, blocks=blocks) * bool(config.precision.weight_bits),
+        quantizing=_QUANTIZING.format(**settings, blocks=blocks) if config.precision.weight_bits else "",
         fp16=config.precision.activation_bits is None,
         soc=config.soc,
     )
 
 
 def _module(captured: Captured) -> str:
-    graph, copies, names, attributes = Graph(), dict[Node, Node](), dict[int, str](), []
+    graph = Graph()
+    copies = dict[Node, Node]()
+    names = dict[int, str]()
+    attributes = []
     for node in captured.graph.graph.nodes:
         if node.op == "placeholder":
             copies[node] = graph.placeholder(f"x{len(copies)}")

@@ -17,7 +17,7 @@ from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.pipeline.api import Pipeline
-from pytest_qnn.pipeline.context import Context
+from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.socs import find_soc
 
 GRAPH = "graph:"
@@ -30,6 +30,7 @@ _OUTCOMES: Mapping[type[QnnError], Outcome] = {
     errors.LoweringError: "failed to lower",
     errors.ExecutionError: "failed to run",
     errors.OutputMismatch: "wrong",
+    QnnError: "failed to run",  # its ops could not be read
 }
 
 
@@ -40,12 +41,15 @@ class Batch(NamedTuple):
 
 class Worker:
     def __init__(self, soc: str, settings: Mapping[str, object], seed: int, *, catalogue: bool) -> None:
-        self._soc, self._settings, self._seed, self._catalogue = soc, settings, seed, catalogue
+        self._soc = soc
+        self._settings = settings
+        self._seed = seed
+        self._catalogue = catalogue
         self._shrunk_causes: set[tuple[str, str, str]] = set()
 
     @functools.cached_property
-    def _context(self) -> Context:
-        return Context.standalone(self._soc, {**self._settings, "no_cache": True, "no_diagnosis": True})
+    def _stages(self) -> Stages:
+        return Stages.standalone(self._soc, {**self._settings, "no_cache": True, "no_diagnosis": True})
 
     def serve(self, batch: Batch) -> list[Finding] | QnnError:
         """An error of the host or the device ends the search."""
@@ -58,7 +62,7 @@ class Worker:
         precision = batch.precision
         made = {n: graphs.generate(self._seed, int(n.removeprefix(GRAPH))) for n in batch.names if n.startswith(GRAPH)}
         calls = {name: _call(made[name]) if name in made else opinfo.samples()[name] for name in batch.names}
-        with self._context.stages(precision) as stages:
+        with self._stages.call(precision) as stages:
             passed, on_the_cpu = screen(stages, calls if len(calls) > 1 else {}, catalogue=self._catalogue)
         found = [Finding(name, precision, "passed") for name in passed]
         found += [Finding(name, precision, "not delegated", message=why) for name, why in on_the_cpu.items()]
@@ -71,8 +75,10 @@ class Worker:
 
     def _alone(self, name: str, call: Call, precision: Any) -> Finding:
         try:
-            Pipeline(self._soc, _context=self._context.for_trials()).export_and_verify(*call, precision=precision)
-        except tuple(_OUTCOMES) as error:
+            Pipeline(self._soc, _stages=self._stages.for_trials()).export_and_verify(*call, precision=precision)
+        except (errors.SetupError, errors.DeviceError):
+            raise
+        except QnnError as error:
             outcome = next(outcome for kind, outcome in _OUTCOMES.items() if isinstance(error, kind))
             faults = tuple(dict.fromkeys(fault.id for fault in error.faults))
             if isinstance(error, OutputMismatch) and error.blame == "quantization":
@@ -89,13 +95,16 @@ class Worker:
 
     def _shrunk(self, finding: Finding, graph: graphs.Graph) -> Finding:
         """One small case is enough for each cause."""
-        trials, candidates = 0, iter(()) if finding.cause in self._shrunk_causes else graph.smaller()
+        trials = 0
+        candidates = iter(()) if finding.cause in self._shrunk_causes else graph.smaller()
         while trials < _SHRINKING_TRIALS and (smaller := next(candidates, None)):
             if graphs.write(smaller):
                 trials += 1
                 other = self._alone(finding.name, _call(smaller), finding.precision)
                 if other.outcome == finding.outcome and finding.op in ("", other.op):
-                    finding, graph, candidates = other, smaller, smaller.smaller()
+                    finding = other
+                    graph = smaller
+                    candidates = smaller.smaller()
                     if not finding.is_new(self._catalogue):
                         break
         if finding.op and finding.is_new(self._catalogue):

@@ -18,11 +18,15 @@ from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.copies import modules_of, private_copy
 from pytest_qnn.graph.inputs import Signature, check_tensor, output_leaves
+from pytest_qnn.graph.kinds import Kind
 from pytest_qnn.graph.tensors import Tensors, dense_copy, dtype_name
+from pytest_qnn.records import Fault
 
 # In a node's meta: the name that it had when it was captured. Most of the quantizer's passes hand it on.
 ORIGIN = "qnn_origin"
 _NOTES = "qnn_notes"
+_OPS = "qnn_ops"
+_SINGLE_OP = "qnn_single_op"
 _CALLS_REPLAYED = 16
 
 
@@ -37,6 +41,8 @@ class Captured:
     graph: GraphModule
     eager: Sequence[Sequence[Any]]
     shared: Sequence[torch.Tensor] = ()  # the model's own tensors that a call may change
+    workarounds: tuple[Fault, ...] = ()  # the faults that a rewrite of the graph avoids
+    declined: tuple[str, ...] = ()  # why each other rewrite was not made
 
     @classmethod
     def unrun(
@@ -53,9 +59,19 @@ class Captured:
         return cls(model, signature, dims, calls or [signature.example], graph, ())
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> tuple[str, ...]:
         """Where the graph is something other than the module as given."""
-        return list(self.graph.meta[_NOTES])
+        return (*self.graph.meta.get(_NOTES, ()), *self.declined)
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """As the user wrote them, before any rewrite."""
+        return tuple(self.graph.meta.get(_OPS, ()))
+
+    @property
+    def single_op(self) -> str:
+        """Likewise. It is empty if there are several."""
+        return str(self.graph.meta.get(_SINGLE_OP, ""))
 
 
 class _TensorsOnly(torch.nn.Module):
@@ -89,10 +105,8 @@ def capture(
     """
 
     def export(strict: bool, grad: bool = True) -> GraphModule:
-        flat, example = (
-            _TensorsOnly(private_copy(model), signature.private()),
-            tuple(map(dense_copy, signature.example)),
-        )
+        flat = _TensorsOnly(private_copy(model), signature.private())
+        example = tuple(map(dense_copy, signature.example))
         with quiet(), torch.set_grad_enabled(grad):
             program = torch.export.export(flat, example, dynamic_shapes=dims and (dims,), strict=strict)
             # A no_grad region becomes a subgraph, which the quantizer does not enter, unless grad is off already.
@@ -111,18 +125,27 @@ def capture(
             "Remove control flow that depends on tensor values, and calls that leave torch."
         ) from error
     if not training:
-        _refuse_training_mode(module)
+        _refuse_training_ops(module)
+    notes = list(signature.notes)
     if not (speed_up and lowers_like_strict_export(module)):
-        with contextlib.suppress(Exception):
+        try:
             module = export(strict=True)
+        except Exception as error:
+            notes.append(
+                f"the module was exported with strict=False, since strict=True fails ({summarize(error, lines=1)}). "
+                "Ship the saved program, or export it in the same way"
+            )
     written = queries.mutated_roots(module)
     inputs = zip(signature.names, module.graph.find_nodes(op="placeholder"), strict=False)
-    notes = [f"the module writes to {name}, and the program does not" for name, node in inputs if node in written]
+    notes += [f"the module writes to {name}, and the program does not" for name, node in inputs if node in written]
     shared = _take_ownership(module)
     if not training and written:
         module = _write_state_last(module, signature.example, dims)
     _mark(module)
-    module.meta[_NOTES] = [*signature.notes, *_layout_notes(model, shared), *notes]
+    only = queries.only_op(module)
+    module.meta[_NOTES] = (*notes, *_layout_notes(model, shared))
+    module.meta[_OPS] = queries.op_names(module)
+    module.meta[_SINGLE_OP] = queries.op_name(only.target) if only else ""
     return module, shared
 
 
@@ -141,7 +164,7 @@ def recapture(captured: Captured, changed: GraphModule, *, functional: bool = Fa
     if functional:
         module = _write_state_last(module, example, captured.dims)
     _mark(module)
-    module.meta[_NOTES] = captured.notes
+    module.meta |= {key: captured.graph.meta[key] for key in (_NOTES, _OPS, _SINGLE_OP)}
     return dataclasses.replace(captured, graph=module)
 
 
@@ -299,9 +322,7 @@ def _take_ownership(module: GraphModule) -> list[torch.Tensor]:
 def _folds(constant: Node) -> bool:
     """Whether torchao will fold a BatchNorm into this weight or bias, which it can do only to a parameter."""
     return any(
-        queries.op_name(op.target).startswith(queries.WEIGHTED)
-        and constant in op.args[1:]
-        and any("batch_norm" in queries.op_name(user.target) for user in op.users)
+        op in Kind.WEIGHTED and constant in op.args[1:] and any(user in Kind.BATCH_NORM for user in op.users)
         for op in constant.users
     )
 
@@ -332,9 +353,10 @@ def _write_state_last(module: GraphModule, example: Tensors, dims: tuple[Any, ..
     return functional
 
 
-def _refuse_training_mode(module: GraphModule) -> None:
+def _refuse_training_ops(module: GraphModule) -> None:
     for node in module.graph.nodes:
-        name, given = queries.op_name(node.target), queries.arguments(node)
+        name = queries.op_name(node.target)
+        given = queries.arguments(node)
         drops = ("dropout" in name and given.get("train") and given.get("p")) or given.get("dropout_p")
         tracks = "batch_norm" in name and given.get("training") and given.get("running_mean") is not None
         if drops or tracks:

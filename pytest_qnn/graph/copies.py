@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from pytest_qnn.compat.internals import adopt
 from pytest_qnn.compat.quiet import quiet
@@ -88,7 +88,8 @@ def _with_copied_modules(function: Callable[..., Any]) -> Callable[..., Any]:
         keywords = {name: own(name, value) for name, value in function.keywords.items()}
         rebuilt = functools.partial(own("function", function.func), *args, **keywords)
     elif isinstance(function, types.FunctionType):
-        code, known = function.__code__, function.__globals__
+        code = function.__code__
+        known = function.__globals__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, cell in cells.items():
             if cell != types.CellType() and (value := own(name, cell.cell_contents)) is not cell.cell_contents:
@@ -99,7 +100,14 @@ def _with_copied_modules(function: Callable[..., Any]) -> Callable[..., Any]:
     return _Closure(rebuilt, modules) if modules else function
 
 
-def copy_graph(module: GraphModule) -> GraphModule:
-    """A graph that may be rewritten freely. It shares its tensors, which passes replace and do not write to."""
+def empty_graph() -> GraphModule:
+    graph = Graph()
+    graph.output(())
+    return GraphModule({}, graph)
+
+
+def copy_graph(module: GraphModule, *, own_tensors: bool = False) -> GraphModule:
+    """A graph that may be rewritten freely. It can share its tensors, which passes replace and do not write to."""
+    shared = () if own_tensors else (*module.parameters(), *module.buffers())
     with quiet():
-        return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+        return copy.deepcopy(module, {id(tensor): tensor for tensor in shared})

@@ -82,4 +82,6 @@ def _node_content(module: GraphModule, node: Node) -> list[Any]:
         raise Opaque
     held = queries.attribute(module, node) if node.op == "get_attr" else None
     meta = [re.sub(r" at 0x[0-9a-f]+", "", str(node.meta.get(key))) for key in _META]
-    return [node.op, node.name, node.target, node.args, node.kwargs, held, meta]
+    # A Program names each op's layer, and its node if that has a line.
+    shown = [queries.module_path(node), bool(node.meta.get("nn_module_stack")), bool(node.meta.get("stack_trace"))]
+    return [node.op, node.name, node.target, node.args, node.kwargs, held, meta, shown]

@@ -34,7 +34,8 @@ class Signature:
             )
         if isinstance(inputs, Mapping):
             inputs, kwargs = (), {**inputs, **(kwargs or {})}
-        self._args, self._kwargs = _as_args(inputs), dict(kwargs or {})
+        self._args = _as_args(inputs)
+        self._kwargs = dict(kwargs or {})
         paths, self._structure = pytree.tree_flatten_with_path((self._args, self._kwargs))
         self._leaves = [leaf for _, leaf in paths]
         self._paths = [_name(path) for path, _ in paths]
@@ -81,9 +82,11 @@ class Signature:
                     f"{what} has the key {unknown[0]!r}, which is no keyword of the inputs ({', '.join(self.names)}). "
                     "Drop labels and other extras from it, and give positional inputs as a tuple."
                 )
-            args, kwargs = self._args, self._kwargs | dict(batch)
+            args = self._args
+            kwargs = self._kwargs | dict(batch)
         else:
-            args, kwargs = (batch,) if isinstance(batch, Mapping) else _as_args(batch), self._kwargs
+            args = (batch,) if isinstance(batch, Mapping) else _as_args(batch)
+            kwargs = self._kwargs
         by_path = {_name(path): leaf for path, leaf in pytree.tree_flatten_with_path((args, kwargs))[0]}
         # A dict's keys may come in another order than in the inputs.
         leaves = [by_path[path] for path in (self._paths if by_path.keys() == set(self._paths) else by_path)]
@@ -221,7 +224,8 @@ def output_leaves(output: Any) -> list[Any]:
 
 def _holds_tensors(value: object) -> bool:
     """At any depth, in attributes, slots, containers and closures. Classes and modules are not entered."""
-    seen, pending = set(), [value]
+    seen = set()
+    pending = [value]
     while pending:
         if isinstance(value := pending.pop(), torch.Tensor):
             return True

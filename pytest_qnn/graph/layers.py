@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.errors import InputError, UnsupportedPrecision
 from pytest_qnn.graph import queries
 from pytest_qnn.precision import Precision, find_precision
-from pytest_qnn.socs import Soc
+from pytest_qnn.records import Soc
 
 
 def is_within(path: str, layer: str) -> bool:

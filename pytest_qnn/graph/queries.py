@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from pytest_qnn.compat.internals import TorchOp, pytree, schema_of
-
-WEIGHTED = ("aten.conv", "aten.linear")
-_TRANSPOSES = re.compile(r"aten\.(mT|movedim|numpy_T|permute|swapaxes|swapdims|t|transpose)(_copy)?\.")
-_RESHAPES = re.compile(
-    r"aten\.(alias|clone|contiguous|detach|(feature_)?dropout|(un)?flatten|reshape|(un)?squeeze|(_unsafe_)?view)"
-    r"(_|_as|_copy)?\."
-)
+from pytest_qnn.graph.kinds import Kind
 
 
 def op_name(target: Any) -> str:
@@ -51,14 +46,18 @@ def before_reshapes(node: Node) -> Node:
 
 def is_reshape(node: Node) -> bool:
     """Whether the op hands on its input's values, in their order."""
-    name = op_name(node.target)
-    if name.startswith(("aten.to.", "aten._to_copy.", "aten.type_as.")):
+    if node in Kind.CAST:
         return [x.dtype for x in values(node)] == [x.dtype for x in values(node.all_input_nodes[0])]
-    return bool(_RESHAPES.match(name))
+    return node in Kind.RESHAPE
 
 
-def is_transpose(node: Node) -> bool:
-    return bool(_TRANSPOSES.match(op_name(node.target)))
+def folds_with_its_norm(node: Node) -> bool:
+    """Whether it is a convolution that is lowered as one op with the BatchNorm after it."""
+    return node in Kind.CONVOLUTION and [user in Kind.BATCH_NORM for user in node.users] == [True]
+
+
+def is_folded_norm(node: Node) -> bool:
+    return node in Kind.BATCH_NORM and folds_with_its_norm(node.all_input_nodes[0])
 
 
 def is_op(node: Node) -> bool:
@@ -92,11 +91,20 @@ def op_names(module: GraphModule) -> tuple[str, ...]:
     return tuple(sorted({op_name(node.target) for node in module.graph.nodes if is_op(node)}))
 
 
-def single_op(module: GraphModule) -> str:
-    """The name of the graph's only op, apart from reshapes. It is empty if there are several."""
-    ops = list(filter(is_op, input_dependent(module)))
-    computing = [op for op in ops if not is_reshape(op)] or ops
-    return op_name(computing[0].target) if len(computing) == 1 else ""
+def varying_ops(module: GraphModule) -> list[Node]:
+    """The ops that a call runs, in order. Those that compute constants are folded when the graph is lowered."""
+    return sorted(filter(is_op, input_dependent(module, state=True)))
+
+
+def computing_ops(module: GraphModule) -> list[Node]:
+    """What counts as an op of its own: no folded BatchNorm, and no reshape unless there is nothing else."""
+    ops = varying_ops(module)
+    return [op for op in ops if not (is_reshape(op) or is_folded_norm(op))] or ops[:1]
+
+
+def only_op(module: GraphModule) -> Node | None:
+    ops = computing_ops(module)
+    return ops[0] if len(ops) == 1 else None
 
 
 def attribute(module: GraphModule, node: Node) -> Any:
@@ -133,12 +141,24 @@ def overwritten(module: GraphModule) -> set[Node]:
 
 def ancestors(node: Node) -> list[Node]:
     """The node and all that it is computed from, in the graph's order."""
-    found, pending = {node}, [node]
+    found = {node}
+    pending = [node]
     while pending:
         fresh = set(pending.pop().all_input_nodes) - found
         found |= fresh
         pending += fresh
     return sorted(found)
+
+
+def descendants(nodes: Collection[Node]) -> set[Node]:
+    """The nodes and all that is computed from them."""
+    found = set(nodes)
+    pending = list(nodes)
+    while pending:
+        fresh = pending.pop().users.keys() - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def _root(node: Node) -> Node:
@@ -160,15 +180,25 @@ def quantized_bits(node: Node) -> int:
     return int(given["quant_max"] - given["quant_min"]).bit_length()
 
 
+def step_of(node: Any) -> float | None:
+    """The quantization scale of a result that has just one."""
+    if not (isinstance(node, Node) and is_dequantize(node := before_reshapes(node))):
+        return None
+    scale = arguments(node).get("scale")
+    return scale if isinstance(scale, float) else None
+
+
+def is_blockwise(node: Node) -> bool:
+    return "dequantize_affine" in op_name(node.target)
+
+
 def module_path(node: Node) -> str:
     """The submodule that the node came from, as the user's model names it; empty for the model itself."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
-    return users_path(stack[-1][0]) if stack else ""
-
-
-def users_path(path: str) -> str:
-    """A submodule's path without the wrapper that capturing puts around the model."""
-    return re.sub(r"^(L\['self'\]\.?)?(model\b\.?)?", "", path)
+    path = re.sub(r"^L\['self'\]\.?", "", stack[-1][0]) if stack else ""
+    # Capturing makes the model an attribute of a wrapper. A module that is lowered as it is has no such prefix.
+    wrapped = any("_TensorsOnly" in str(kind) for _, kind in stack)
+    return f"{path}.".removeprefix("model.")[:-1] if wrapped else path
 
 
 def outputs(module: GraphModule) -> list[Node]:

@@ -19,10 +19,12 @@ def without_repeats(module: GraphModule) -> tuple[GraphModule, dict[str, str]]:
 
     It also returns, by name, the node that stands in for each one that was left out.
     """
-    module, stand_ins = copy_graph(module), dict[Node, Node]()
+    module = copy_graph(module)
+    stand_ins = dict[Node, Node]()
     if queries.mutated_roots(module):
         return module, {}
-    varying, layers = queries.input_dependent(module), _numbered_layers(module)
+    varying = queries.input_dependent(module)
+    layers = _numbered_layers(module)
     for (parent, number), nodes in layers.items():
         before = layers.get((parent, number - 1), [])
         equal = len(nodes) >= _FEWEST_OPS and _outline(nodes, varying) == _outline(before, varying)

@@ -27,6 +27,11 @@ class RawTensor(NamedTuple):
         return torch.frombuffer(bytearray(self.data), dtype=dtype).reshape(tuple(self.shape))
 
 
+def identical(one: Sequence[Tensors], other: Sequence[Tensors]) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    return [RawTensor.of(x) for call in one for x in call] == [RawTensor.of(x) for call in other for x in call]
+
+
 def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with standard strides. `contiguous()` would keep odd strides on dimensions of size 1."""
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())

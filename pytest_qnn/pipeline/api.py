@@ -2,41 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from typing import Any, Unpack, cast
 
-import torch
 from torch.fx import GraphModule
 
-from pytest_qnn.accuracy.checks import as_checks
-from pytest_qnn.accuracy.references import expect
-from pytest_qnn.errors import InputError, NothingRuns, QnnError, QuantizeError
-from pytest_qnn.faults.site import Scene
-from pytest_qnn.graph import queries
+from pytest_qnn.errors import InputError, NothingRuns, QuantizeError
 from pytest_qnn.graph.allowed import Allowed
-from pytest_qnn.graph.capture import run_eagerly
-from pytest_qnn.graph.inputs import Signature, inputs_to_lower
-from pytest_qnn.graph.layers import LayerPrecisions
+from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.pipeline import arguments as types
-from pytest_qnn.pipeline import passes
-from pytest_qnn.pipeline.conclusion import run_and_judge, unrun
-from pytest_qnn.pipeline.context import Context
-from pytest_qnn.pipeline.decoding import Decoding
+from pytest_qnn.pipeline import passes, staged
 from pytest_qnn.pipeline.given import GivenProgram
-from pytest_qnn.pipeline.inquiry import explaining_a_lowering
-from pytest_qnn.pipeline.inspection import inspect
+from pytest_qnn.pipeline.inspection import Inspection, inspect
+from pytest_qnn.pipeline.saved import Shelf
 from pytest_qnn.pipeline.stages import Stages
-from pytest_qnn.pipeline.variants import HowLowered, inside_of_staged
-from pytest_qnn.pipeline.whole import Task, verify_task
+from pytest_qnn.pipeline.task import arguments_in
+from pytest_qnn.pipeline.verifying import verify_module
 from pytest_qnn.precision import PrecisionName
-from pytest_qnn.records import Inspection, Program, Result
-from pytest_qnn.targets.base import Execution
-from pytest_qnn.toolchain import quantize, widths
-from pytest_qnn.toolchain.lower import LoweringInput
+from pytest_qnn.records import Program, Result
+from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.toolchain import widths
+from pytest_qnn.toolchain.pte import read_method
+from pytest_qnn.toolchain.quantize import provenance_of
 
 
 class Pipeline:
@@ -47,15 +37,13 @@ class Pipeline:
         **settings: The flags' names as keywords, such as `device="..."`.
     """
 
-    def __init__(
-        self, soc: str, *, _context: Context | None = None, **settings: Unpack[types.PipelineSettings]
-    ) -> None:
-        self._context = _context or Context.standalone(soc, settings)
-        self._lowered: MutableMapping[Program, HowLowered] = weakref.WeakKeyDictionary()
+    def __init__(self, soc: str, *, _stages: Stages | None = None, **settings: Unpack[types.PipelineSettings]) -> None:
+        self._stages = _stages or Stages.standalone(soc, settings)
+        self._lowered: MutableMapping[Program, Mapping[str, staged.Method]] = weakref.WeakKeyDictionary()
 
     def close(self) -> None:
         """End the helper processes. They also end with this process."""
-        self._context.session.close()
+        self._stages.session.close()
 
     def export_and_verify(
         self,
@@ -93,7 +81,7 @@ class Pipeline:
             precision: By default the test's `qnn_precision`, or else "8a8w".
             layer_precision: Another precision for a layer and all below it, such as `{"embeddings": "16a8w"}`.
             calibration: Batches, each laid out like `inputs`. By default, `inputs` and `more_inputs`.
-            check: Explicit checks, such as `Sqnr(40)` or `Agreement(0.98)`, in place of the floors on the outputs.
+            check: Explicit checks, such as `Sqnr(40)` or `Agreement(0.98)`, for the floors of the outputs they read.
             allow_cpu: Ops or layer paths that may stay on the CPU, such as `{"aten.embedding.default"}`.
             allow_float: Ops or layer paths that the quantizer may leave in float.
             allow_inexact: Ops or layer paths whose own error is a note, and no failure.
@@ -121,33 +109,8 @@ class Pipeline:
             export_and_verify(nn.Conv2d(3, 4, 3), torch.randn(1, 3, 8, 8), precision="16a8w")
         """
         __tracebackhide__ = True
-        with self._context.stages(precision, settings, whole=True) as stages:
-            signature = Signature(inputs, kwargs)
-            dims = signature.dynamic_dims(module, dynamic_shapes)
-            calls = signature.calls(more_inputs, same_shapes=dims is None)
-            decoding = Decoding.of(feedback, steps, signature, other_inputs=len(calls) > 1 or dims is not None)
-            layers = LayerPrecisions.of(layer_precision, stages.precision, stages.soc)
-            config = _config(
-                stages, per_channel, block_size, observer, quantizer, calibration=calibration, layers=layers
-            )
-            task = Task(
-                module,
-                signature,
-                dims,
-                calls,
-                config.for_several_batches() if calibration is not None or len(calls) > 1 or decoding else config,
-                stages.compiler(compiler_options),
-                lowering_options or {},
-                as_checks(check),
-                Allowed.of(allow_cpu),
-                Allowed.of(allow_float),
-                Allowed.of(allow_inexact),
-                workarounds,
-                max_latency_ms,
-                decoding,
-            )
-            trials = self._context.for_trials()
-            return verify_task(task, stages, trials, Pipeline(stages.soc, _context=trials).export_and_verify)
+        with self._stages.call(precision, settings, whole=True) as stages:
+            return verify_module(stages.task(**arguments_in(locals())), stages)
 
     def inspect(
         self,
@@ -170,10 +133,8 @@ class Pipeline:
             The known `faults`, the `cpu_ops` and any other `errors`, each with its line. Print it for a summary.
         """
         __tracebackhide__ = True
-        with self._context.stages(precision) as stages:
-            signature = Signature(inputs, kwargs)
-            captured = stages.capture(module, signature, [signature.example])
-            return inspect(stages, Scene(captured, _config(stages, per_channel, block_size, observer, quantizer)))
+        with self._stages.call(precision) as stages:
+            return inspect(stages.task(**arguments_in(locals())), stages)
 
     def verify_pass(
         self,
@@ -211,15 +172,14 @@ class Pipeline:
         statement = passes.Statement(name, *stated)
         if within_a_lowering:
             with passes.watching(cast(type, graph_pass)) as changes:
-                self._context.session.lowerer.close()  # a child that was kept has run the passes already
+                self._stages.session.lowerer.close()  # a child that was kept has run the passes already
                 self.export_and_verify(module, inputs, precision=precision, no_cache=True, no_diagnosis=True)
-                self._context.session.lowerer.close()
-                with self._context.stages(precision):
+                self._stages.session.lowerer.close()
+                with self._stages.call(precision):
                     statement.check(changes())
         else:
-            with self._context.stages(precision) as stages:
-                signature = Signature(inputs)
-                passes.apply_alone(statement, graph_pass, stages.capture(module, signature, [signature.example]))
+            with self._stages.call(precision) as stages:
+                passes.apply_alone(statement, graph_pass, stages.capture(stages.task(module=module, inputs=inputs)))
         return f"pass {name}"
 
     def prepare(
@@ -229,28 +189,28 @@ class Pipeline:
         kwargs: types.Keywords | None = None,
         *,
         precision: PrecisionName | None = None,
+        layer_precision: Mapping[str, PrecisionName] | None = None,
+        workarounds: bool = False,
         per_channel: bool = True,
         block_size: int = 32,
         observer: types.Observer | None = None,
         quantizer: types.QuantizerOrHook | None = None,
+        dynamic_shapes: types.DynamicShapes | None = None,
         qat: bool = False,
     ) -> GraphModule:
         """Capture `module`, and insert observers.
 
         Args:
-            module, inputs, kwargs, precision, per_channel, block_size, observer, quantizer: As for `export_and_verify`.
+            module, inputs, kwargs, precision, layer_precision, workarounds, per_channel, block_size, observer,
+                quantizer, dynamic_shapes: As for `export_and_verify`. They hold for the later stages too.
             qat: Insert fake quantization instead, for training.
 
         Returns:
             A copy that takes the input tensors alone, and returns a flat tuple.
         """
         __tracebackhide__ = True
-        with self._context.stages(precision) as stages:
-            captured = stages.capture(module, signature := Signature(inputs, kwargs), calls=(), training=qat)
-            config = _config(stages, per_channel, block_size, observer, quantizer, qat=qat)
-            return quantize.prepare(
-                captured.graph, config if qat else config.for_several_batches(), signature.keywords(module)
-            )
+        with self._stages.call(precision) as stages:
+            return staged.prepare(stages.task(**arguments_in(locals())), stages)
 
     def quantize(
         self, prepared: GraphModule, calibration: Iterable[types.Inputs] = (), *, allow_float: types.Ops = ()
@@ -266,18 +226,12 @@ class Pipeline:
             The fake-quantized module.
         """
         __tracebackhide__ = True
-        asked = quantize.prepared_for(prepared)
-        with self._context.stages(asked and asked.precision) as stages:
-            if not isinstance(prepared, GraphModule):
-                raise InputError(f"cannot quantize a {type(prepared).__name__}. Pass what prepare() returned.")
-            example = [torch.ones(x.shape, dtype=x.dtype) for x in queries.inputs(prepared)]
-            batches = Signature(example).calibration(calibration, asked.keywords if asked else (), same_shapes=True)
-            graph = quantize.convert(prepared, batches)
+        provenance = provenance_of(prepared)
+        with self._stages.call(provenance.config.precision.name if provenance else None) as stages:
+            graph = staged.convert(stages, prepared, calibration)
         try:
-            if asked:
-                widths.check_quantized(
-                    graph, stages.precision, custom=asked.custom, allow_float=Allowed.of(allow_float)
-                )
+            if provenance:
+                widths.check_quantized(graph, provenance.config, Allowed.of(allow_float))
         except QuantizeError as error:
             warnings.warn(error.message, stacklevel=2)
         return graph
@@ -297,18 +251,14 @@ class Pipeline:
         Args:
             module: An `nn.Module` or an `ExportedProgram`. A dict of them gives a method for each key.
             inputs: Its positional inputs, or a dict of them by method.
-            precision: What the module was prepared for, or "fp16".
+            precision: By default what `prepare` made the module for, or else the test's.
             allow_cpu, compiler_options, lowering_options: As for `export_and_verify`.
         """
         __tracebackhide__ = True
-        with self._context.stages(precision) as stages:
-            source = LoweringInput(module, inputs_to_lower(module, inputs), lowering_options or {})
-            compiler = stages.compiler(compiler_options)
-            with explaining_a_lowering(stages, source):
-                program = stages.lower(source, compiler, Allowed.of(allow_cpu))
-            widths.check_program(program, stages.precision)
-        if not isinstance(module, Mapping):
-            self._lowered[program] = HowLowered(module, compiler, source.options, Allowed.of(allow_cpu))
+        first = provenance_of(next(iter(module.values()), None) if isinstance(module, Mapping) else module)
+        with self._stages.call(precision or (first.config.precision.name if first else None)) as stages:
+            program, methods = staged.lower(stages, **arguments_in(locals()))
+        self._lowered[program] = methods
         return program
 
     def lower_with(
@@ -326,9 +276,8 @@ class Pipeline:
             precision, allow_cpu, compiler_options: As for `lower`.
         """
         __tracebackhide__ = True
-        with self._context.stages(precision) as stages:
-            compiler = stages.compiler(compiler_options)
-            program = stages.lower(recipe, compiler, Allowed.of(allow_cpu))
+        with self._stages.call(precision) as stages:
+            program = stages.lower(recipe, stages.compiler(compiler_options), Allowed.of(allow_cpu))
             widths.check_program(program, stages.precision)
             return program
 
@@ -346,48 +295,34 @@ class Pipeline:
         allow_cpu: types.Ops = (),
         allow_inexact: types.Ops = (),
         more_inputs: Iterable[types.Inputs] = (),
+        feedback: types.Feedback | None = None,
+        steps: int | None = None,
         max_latency_ms: float | None = None,
         **settings: Unpack[types.CallSettings],
     ) -> Result:
-        """Run a program, and fail unless its output matches the module's.
+        """Run a program, and fail unless its outputs are right; and if `lower` made it, each op too.
 
         Args:
             program: A `Program`, a program manager, or a `.pte` by path or as bytes.
             module: The float module.
-            quantized: What `quantize` returned. Without it, only the lower floor against float applies.
+            quantized: What `quantize` returned. A program that `lower` did not make needs it, or else only the lower
+                floor against float applies.
             method: The method to run.
             precision: By default a `Program`'s own, or that in a saved program's record. A bare `.pte` names none.
-            inputs, kwargs, check, allow_cpu, allow_inexact, more_inputs, max_latency_ms, **settings:
+            inputs, kwargs, check, allow_cpu, allow_inexact, more_inputs, feedback, steps, max_latency_ms, **settings:
                 As for `export_and_verify`.
         """
         __tracebackhide__ = True
+        arguments = arguments_in(locals())
         given = GivenProgram.of(program)
+        made_of = self._lowered.get(program, {}).get(method) if isinstance(program, Program) else None
         judged_at = given.precision(precision, method, quantized=quantized is not None)
-        with self._context.stages(judged_at, settings, whole=True) as stages:
-            signature = Signature(inputs, kwargs)
-            calls = signature.calls(more_inputs, same_shapes=False)
-            stages.attempt.called(calls, method)
-            stages.attempt.named(signature.keywords(module) or signature.names)
-            program = given.adopt(stages, allow_cpu)
-            widths.check_program(program, stages.precision, method)
-            if quantized is not None:
-                widths.check_module(quantized, stages.precision)
-            captured = None
-            with contextlib.suppress(QnnError):  # the reference need not be exportable
-                captured = stages.capture(module, signature, calls)
-            eager = captured.eager if captured else run_eagerly(module, signature, calls)
-            graph = quantized or (captured.graph if captured else None)
-            expectation = expect(eager, graph, calls, stages.precision, as_checks(check))
-            stages.attempt.expected(expectation)
-            return run_and_judge(
-                stages,
-                unrun(stages, program, queries.op_names(captured.graph) if captured else ()),
-                stages.job(program, method, calls, expectation.floats),
-                expectation,
-                inside_of_staged(stages, captured, quantized, self._lowered.get(program), Allowed.of(allow_inexact)),
-                eager=eager,
-                max_latency_ms=max_latency_ms,
-            )
+        with self._stages.call(judged_at, settings, whole=True) as stages:
+            if given.saved:  # it has its record, which knows more of it than this call does
+                stages = dataclasses.replace(stages, shelf=Shelf())
+            adopted = given.adopt(stages, allow_cpu)
+            widths.check_program(adopted, stages.precision, method)
+            return staged.verify(stages, adopted, made_of, quantized, **arguments)
 
     def run(
         self, program: Program, inputs: types.Inputs, *, method: str = "forward", debug_buffer_size: int = 0
@@ -406,18 +341,15 @@ class Pipeline:
         __tracebackhide__ = True
         if not isinstance(program, Program):
             raise InputError(f"run takes a Program, not {type(program).__name__}. For a .pte, use verify().")
-        with self._context.stages(program.precision, whole=True) as stages:
+        with self._stages.call(program.precision, whole=True) as stages:
             calls = [Signature(inputs).example]
             stages.attempt.called(calls, method)
             GivenProgram(program).adopt(stages)
             if stages.settings.compile_only:
                 raise NothingRuns("--qnn-compile-only runs nothing, and this test needs a run")
-            job = dataclasses.replace(stages.job(program, method, calls), debug_buffer_size=debug_buffer_size)
+            job = Job(
+                program.pte, read_method(program.pte, method), calls, stages.soc, debug_buffer_size=debug_buffer_size
+            )
             execution = stages.run(job)
-            stages.profile(program, job, None, None)
+            stages.profile(program, job)
             return execution
-
-
-def _config(stages: Stages, *options: Any, **more: Any) -> quantize.QuantConfig:
-    more["speed_up"] = not stages.settings.no_speedups
-    return quantize.QuantConfig(stages.soc, stages.precision, *options, **more)

@@ -1,27 +1,71 @@
-"""The folder that a failed test keeps, and reading it back for a replay."""
+"""The folder that a failed test keeps, and judging a replay of it."""
 
 from __future__ import annotations
 
 import dataclasses
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from pytest_qnn import errors
 from pytest_qnn.accuracy import checks
-from pytest_qnn.accuracy.defaults import Tolerances
-from pytest_qnn.accuracy.verdict import Expectation, judge_outputs
-from pytest_qnn.errors import InputError, OutputMismatch, QnnError, summarize
-from pytest_qnn.graph.tensors import RawTensor, Tensors
-from pytest_qnn.records import Program, plain
+from pytest_qnn.accuracy.expectation import Expectation
+from pytest_qnn.accuracy.floors import Tolerances
+from pytest_qnn.accuracy.judging import Run, judge
+from pytest_qnn.diagnosis.diagnosing import diagnose
+from pytest_qnn.diagnosis.findings import Failure
+from pytest_qnn.diagnosis.render import render
+from pytest_qnn.errors import Blame, InputError, OutputMismatch, QnnError, summarize
+from pytest_qnn.graph.tensors import Tensors, identical
+from pytest_qnn.records import Culprit, Fault, Program, plain
 from pytest_qnn.targets.base import Execution
-from pytest_qnn.util.files import read_document, read_text, write_document
+from pytest_qnn.util.failure_folder import remove_failure
+from pytest_qnn.util.files import read_document_as, read_text, write_document
 
 CASE_FILE = "case.json"
-_VERSION = 2
+_VERSION = 3
 _CHECKS = {kind.__name__: kind for kind in (checks.Steps, checks.Sqnr, checks.Cosine, checks.Close)}
+_FIX = "Run the test again."
+
+
+@dataclass(frozen=True)
+class _Scale:
+    activation_bits: int | None
+    weight_bits: int | None
+    depth: int
+    blockwise: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rule:
+    """An Expectation without its tensors."""
+
+    calls: int
+    outputs: int
+    quantized: bool
+    steps: list[float | None]
+    scale: _Scale
+    parts: bool
+    checks: list[dict[str, Any]]
+    added: int = 0
+    made_up: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """`case.json`. Each field with a default is missing from some earlier version."""
+
+    soc: str
+    precision: str
+    method: str
+    verdict: _Rule | None  # None with a task check, since a Metric's function cannot be stored
+    blame: Blame | None = None
+    error: str | None = None  # the name of its class
+    culprit: Culprit | None = None
+    faults: tuple[Fault, ...] = ()
 
 
 @dataclass
@@ -38,78 +82,113 @@ class Artifacts:
     extra_files: dict[str, bytes] = field(default_factory=dict)
 
     def save(self, folder: Path, error: QnnError) -> None:
-        if (folder / CASE_FILE).exists():  # ours, from an earlier run
-            shutil.rmtree(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        case: dict[str, object] = {"soc": self.soc, "precision": self.precision, "method": self.method}
-        case["blame"] = error.blame if isinstance(error, OutputMismatch) and self.execution else None
-        write_document(folder / CASE_FILE, "case", _VERSION, plain(case | {"verdict": self._verdict()}))
+        tensors = {"input": self.calls, "target": self.execution.outputs if self.execution else ()}
+        if expectation := self.expectation:
+            tensors |= {
+                "float": expectation.floats,
+                "quantized": expectation.quantized or (),
+                "parts": expectation.parts,
+            }
+        lines = [
+            " ".join(f"input_{call}_{at}.pt" for at in range(len(xs))) + "\n" for call, xs in enumerate(self.calls)
+        ]
         logs = [item.log for item in (self.program, self.execution, error) if item]
-        files = {"error.txt": error.message + "\n", "log.txt": "".join(dict.fromkeys(logs))}
-        if names := _save_tensors(folder, "input", self.calls):
-            files["input_list.txt"] = "".join(" ".join(line) + "\n" for line in names)
-        for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
-        for name, data in (
-            self.extra_files | ({"model.pte": self.program.pte} if self.program and self.program.pte else {})
-        ).items():
-            (folder / name).write_bytes(data)
-        if self.execution:
-            _save_tensors(folder, "target", self.execution.outputs)
-        if self.expectation:
-            _save_tensors(folder, "float", self.expectation.floats)
-            _save_tensors(folder, "quantized", self.expectation.quantized or ())
-            _save_tensors(folder, "parts", self.expectation.parts)
-
-    def _verdict(self) -> dict[str, object] | None:
-        if (expectation := self.expectation) is None or expectation.tasks:  # a Metric's function cannot be stored
-            return None
-        return {
-            "calls": len(expectation.floats),
-            "outputs": len(expectation.floats[0]),
-            "quantized": expectation.quantized is not None,
-            "steps": expectation.steps,
-            "scale": expectation.tolerances,
-            "parts": bool(expectation.parts),
-            "checks": [{"kind": type(check).__name__, **dataclasses.asdict(check)} for check in expectation.checks],
+        texts = {
+            "error.txt": error.message + "\n",
+            "log.txt": "".join(dict.fromkeys(logs)),
+            "input_list.txt": "".join(lines),
         }
+        files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+        files |= {**self.extra_files, "model.pte": self.program.pte if self.program else b""}
+        case = Case(
+            soc=self.soc,
+            precision=self.precision,
+            method=self.method,
+            verdict=_rule_of(expectation) if expectation and not expectation.tasks else None,
+            blame=error.blame if isinstance(error, OutputMismatch) and self.execution else None,
+            error=type(error).__name__,
+            culprit=error.culprit,
+            faults=error.faults,
+        )
+        remove_failure(folder)
+        if foreign := [path for name in (*files, CASE_FILE) if (path := folder / name).exists()]:
+            raise InputError(f"{foreign[0].name} there was not written by pytest-qnn")
+        write_document(folder / CASE_FILE, "case", _VERSION, plain(case))
+        for name, data in files.items():
+            if data or name == "log.txt":
+                (folder / name).write_bytes(data)
+        for kind, calls in tensors.items():
+            for call, each in enumerate(calls):
+                for index, tensor in enumerate(each):
+                    with (folder / f"{kind}_{call}_{index}.pt").open("xb") as file:
+                        torch.save(tensor.contiguous(), file)
 
 
-def read_case(folder: Path) -> tuple[str, Expectation | None]:
-    """The method and the expectation that a failed test's folder holds."""
-    case = read_document(folder / CASE_FILE, "case", _VERSION)
-    try:
-        verdict = case["verdict"]
-        if verdict is None:
-            return case["method"], None
-
-        def load(kind: str) -> list[Tensors]:
-            indices, calls = range(verdict["outputs"]), range(verdict["calls"])
-            return [tuple(load_tensor(folder / f"{kind}_{call}_{index}.pt") for index in indices) for call in calls]
-
-        explicit = tuple(_CHECKS[check.pop("kind")](**check) for check in verdict["checks"])
-        quantized = load("quantized") if verdict["quantized"] else None
-        scale, parts = Tolerances(**verdict["scale"]), load("parts") if verdict["parts"] else ()
-        expectation = Expectation(load("float"), quantized, verdict["steps"], scale, explicit, parts)
-        judge_outputs(expectation, expectation.floats)  # uses every field, so that a bad one shows here
-        return case["method"], expectation
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
-        raise InputError(f"{folder / CASE_FILE} is damaged ({summarize(error)}). Run the test again.") from None
+def _rule_of(expectation: Expectation) -> _Rule:
+    scale = expectation.tolerances
+    return _Rule(
+        calls=len(expectation.floats),
+        outputs=len(expectation.floats[0]),
+        quantized=expectation.quantized is not None,
+        steps=list(expectation.steps),
+        scale=_Scale(scale.activation_bits, scale.weight_bits, scale.depth, scale.blockwise),
+        parts=bool(expectation.parts),
+        checks=[{"kind": type(check).__name__, **dataclasses.asdict(check)} for check in expectation.checks],
+        added=expectation.added,
+        made_up=expectation.made_up,
+    )
 
 
-def stored_mismatch(folder: Path, outputs: Sequence[Tensors]) -> OutputMismatch | None:
-    """The test's own error, if a replay gave the very outputs that it failed with.
+class Replay:
+    """A failed test's folder. It has no module, so the diagnosis that it gives is the stored one."""
 
-    A replay has no module, so by itself it cannot see a wrong op that the outputs hide.
-    """
-    if (blame := read_document(folder / CASE_FILE, "case", _VERSION).get("blame")) is None:
-        return None
-    for call, tensors in enumerate(outputs):
-        for index, tensor in enumerate(tensors):
-            if RawTensor.of(tensor) != RawTensor.of(load_tensor(folder / f"target_{call}_{index}.pt")):
-                return None
-    text = read_text(folder / "error.txt", "error").strip()
-    return OutputMismatch(f"the outputs are the same as when the test failed:\n{text}", blame=blame)
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.case = read_document_as(Case, folder / CASE_FILE, "case", _VERSION, _FIX)
+        try:
+            self.expectation = self._expectation(rule) if (rule := self.case.verdict) else None
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{folder / CASE_FILE} is damaged ({summarize(error)}). {_FIX}") from None
+
+    def stored_error(self, introduction: str) -> QnnError:
+        case = self.case
+        text = f"{introduction}:\n{read_text(self._folder / 'error.txt', 'error').strip()}"
+        kind = getattr(errors, case.error or "", QnnError)
+        kind = kind if isinstance(kind, type) and issubclass(kind, QnnError) else QnnError
+        error = OutputMismatch(text, blame=case.blame) if case.blame else kind(text)
+        error.culprit = case.culprit
+        error.faults = case.faults
+        return error
+
+    def error_for(self, outputs: Sequence[Tensors]) -> QnnError | None:
+        """The test's own if the outputs are the very same, since they may hide a wrong op; and else a new verdict's."""
+        failed_on_them = self.case.blame or self.case.error == QnnError.__name__
+        if failed_on_them and identical(outputs, self._load("target", len(outputs), len(outputs[0]), missing_ok=True)):
+            return self.stored_error("the outputs are the same as when the test failed")
+        verdict = judge(self.expectation, Run(outputs)) if self.expectation else None
+        if not (verdict and verdict.blame):
+            return None
+        failure = Failure(error=OutputMismatch("", blame=verdict.blame), verdict=verdict)
+        return OutputMismatch(render(failure, diagnose(failure, None)), blame=verdict.blame)
+
+    def _expectation(self, rule: _Rule) -> Expectation:
+        scale = rule.scale
+        expectation = Expectation(
+            floats=self._load("float", rule.calls, rule.outputs),
+            quantized=self._load("quantized", rule.calls, rule.outputs) if rule.quantized else None,
+            steps=rule.steps,
+            tolerances=Tolerances(scale.activation_bits, scale.weight_bits, scale.depth, scale.blockwise),
+            checks=tuple(_CHECKS[check.pop("kind")](**check) for check in map(dict, rule.checks)),
+            parts=self._load("parts", rule.calls, rule.outputs) if rule.parts else (),
+            added=rule.added,
+            made_up=rule.made_up,
+        )
+        judge(expectation, Run(expectation.floats))  # it uses every field, so that a bad one shows here
+        return expectation
+
+    def _load(self, kind: str, calls: int, outputs: int, *, missing_ok: bool = False) -> list[Tensors]:
+        paths = ((self._folder / f"{kind}_{call}_{index}.pt" for index in range(outputs)) for call in range(calls))
+        return [tuple(load_tensor(path) for path in call if path.exists() or not missing_ok) for call in paths]
 
 
 def load_tensor(path: Path) -> torch.Tensor:
@@ -122,11 +201,3 @@ def load_tensor(path: Path) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise InputError(f"{path} does not hold one tensor. Write it with torch.save(tensor, path).")
     return tensor
-
-
-def _save_tensors(folder: Path, kind: str, calls: Sequence[Tensors]) -> list[list[str]]:
-    names = [[f"{kind}_{call}_{index}.pt" for index in range(len(tensors))] for call, tensors in enumerate(calls)]
-    for line, tensors in zip(names, calls, strict=True):
-        for name, tensor in zip(line, tensors, strict=True):
-            torch.save(tensor, folder / name)
-    return names

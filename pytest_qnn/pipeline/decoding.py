@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.errors import InputError, summarize
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.tensors import Tensors
-from pytest_qnn.pipeline.stages import Stages
-from pytest_qnn.records import Program
-from pytest_qnn.targets.base import Execution
+from pytest_qnn.lab.lab import Lab
+from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.util.progress import bar
 
 _ANOTHER_PATH_DB = 20
@@ -26,6 +28,7 @@ class Decoding:
     feedback: Callable[[Tensors, Tensors], Any]
     steps: int
     signature: Signature
+    seed: int  # a `feedback` that samples gets the same random numbers on float's path and on the target's
 
     @classmethod
     def of(cls, feedback: Any, steps: Any, signature: Signature, *, other_inputs: bool) -> Decoding | None:
@@ -35,40 +38,49 @@ class Decoding:
             raise InputError("feedback and steps go together: feedback=lambda inputs, outputs: ..., steps=16.")
         if other_inputs:
             raise InputError("feedback makes every later call, in one shape. Drop more_inputs and dynamic_shapes.")
-        return cls(feedback, steps, signature)
+        return cls(feedback, steps, signature, int(torch.randint(2**31, ())))
 
-    def next_call(self, inputs: Tensors, outputs: Sequence[Any]) -> Tensors:
-        copies = (tuple(x.clone() for x in each if isinstance(x, torch.Tensor)) for each in (inputs, outputs))
+    def extend(self, calls: list[Tensors], outputs: Sequence[Any]) -> None:
+        """Add the call that follows from the outputs of the last one, unless there are enough."""
+        if len(calls) == self.steps:
+            return
+        copies = (tuple(x.clone() for x in each if isinstance(x, torch.Tensor)) for each in (calls[-1], outputs))
         try:
-            with torch.no_grad():
+            with torch.no_grad(), _seeded(self.seed + len(calls)):
                 values = self.feedback(*copies)
         except Exception as error:
             raise InputError(
                 f"feedback fails: {summarize(error)}. It gets a call's input tensors and its output tensors, as two "
                 "flat tuples."
             ) from error
-        return self.signature.fed_back(values, same_shapes=True)
+        calls.append(self.signature.fed_back(values, same_shapes=True))
 
-    def extend(self, calls: list[Tensors], done: int, outputs: Sequence[Any]) -> None:
-        """Add the call that follows from the outputs of the `done` calls so far, unless that was the last."""
-        if done < self.steps:
-            calls.append(self.next_call(calls[-1], outputs))
-
-    def on_the_target(self, stages: Stages, program: Program) -> tuple[list[Tensors], Execution]:
+    def on_the_target(self, job: Job, lab: Lab, calls: list[Tensors], terminal: int) -> Execution:
         """A device's runner cannot wait for its next input. So a program with state starts over for each step."""
-        calls, outputs = [self.signature.example], list[Tensors]()
-        job = stages.job(program, "forward", calls)
-        stateful = job.has_state
-        with bar(f"decoding on the {stages.settings.target}", self.steps, stages.terminal) as advance:
-            for done in range(1, self.steps + 1):
-                stages.attempt.called(list(calls))
-                execution = stages.target.run(
-                    dataclasses.replace(job, calls=calls[0 if stateful else -1 :]), stages.settings
-                )
-                outputs = execution.outputs if stateful else outputs + execution.outputs
-                self.extend(calls, done, outputs[-1])
+        outputs: list[Tensors] = []
+        with bar(f"decoding on the {lab.settings.target}", self.steps, terminal) as advance:
+            for _ in range(self.steps):
+                step = dataclasses.replace(job, calls=calls[0 if job.has_state else -1 :])
+                execution = lab.target.run(step, lab.settings)
+                outputs.append(execution.outputs[-1])
+                self.extend(calls, outputs[-1])
                 advance(1)
-        return calls, dataclasses.replace(execution, outputs=outputs)
+        return dataclasses.replace(execution, outputs=outputs)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    pythons = random.getstate()
+    numpys = np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
 
 
 def diverged_at(target: Sequence[Tensors], floats: Sequence[Tensors]) -> int | None:
@@ -83,9 +95,3 @@ def diverged_at(target: Sequence[Tensors], floats: Sequence[Tensors]) -> int | N
     return next(
         (step - 1 for step, pair in enumerate(zip(target, floats, strict=True)) if any(map(differs, *pair))), None
     )
-
-
-def describe_path(step: int | None, steps: int) -> str:
-    if step is None:
-        return f"the target follows float's path through all {steps} steps"
-    return f"the target's path leaves float's at step {step} of {steps}, counting from 0"

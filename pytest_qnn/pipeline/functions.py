@@ -7,20 +7,17 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
+import torch
 from torch.fx import GraphModule
 
-from pytest_qnn.faults.rewriting import rewrite
-from pytest_qnn.faults.site import Scene
-from pytest_qnn.graph.capture import Captured
-from pytest_qnn.graph.inputs import Signature
-from pytest_qnn.graph.layers import LayerPrecisions
 from pytest_qnn.pipeline import arguments as types
 from pytest_qnn.pipeline.api import Pipeline
+from pytest_qnn.pipeline.head import capture_task
+from pytest_qnn.pipeline.task import Task, arguments_in
 from pytest_qnn.precision import DEFAULT_PRECISION, PrecisionName, find_precision
 from pytest_qnn.records import Result
-from pytest_qnn.settings import FIELDS
+from pytest_qnn.settings import FIELDS, Settings
 from pytest_qnn.socs import find_soc
-from pytest_qnn.toolchain.quantize import QuantConfig
 
 
 def export_and_verify(
@@ -52,30 +49,28 @@ def apply_workarounds(
     soc: str,
     precision: PrecisionName = DEFAULT_PRECISION,
     layer_precision: Mapping[str, PrecisionName] | None = None,
+    calibration: Iterable[types.Inputs] | None = None,
     per_channel: bool = True,
+    block_size: int = 32,
     observer: types.Observer | None = None,
+    quantizer: types.QuantizerOrHook | None = None,
     dynamic_shapes: types.DynamicShapes | None = None,
     more_inputs: Iterable[types.Inputs] = (),
 ) -> GraphModule:
     """The float module that `workarounds=True` tests, for your own export. It warns of a rewrite that it cannot make.
 
     Args:
-        module, inputs, kwargs, precision, layer_precision, per_channel, observer, dynamic_shapes, more_inputs:
-            As in the test, since some faults depend on each.
-            A test with `calibration` has `observer=MinMaxObserver`.
+        module, inputs, kwargs, precision, layer_precision, calibration, per_channel, block_size, observer, quantizer,
+            dynamic_shapes, more_inputs: As in the test, since some faults depend on each.
         soc: A SoC's name, such as "SM8750".
 
     Returns:
         A copy that takes the input tensors alone, and returns a flat tuple.
     """
-    signature = Signature(inputs, kwargs)
-    dims = signature.dynamic_dims(module, dynamic_shapes)
-    calls = signature.calls(more_inputs, same_shapes=dims is None)
-    captured = Captured.unrun(module, signature, calls, dims)
-    layers = LayerPrecisions.of(layer_precision, find_precision(precision), find_soc(soc))
-    layers.refuse_unknown_paths(captured.graph)
-    config = QuantConfig(find_soc(soc), find_precision(precision), per_channel, observer=observer, layers=layers)
-    rewritten = rewrite(Scene(captured, config.for_several_batches() if len(calls) > 1 else config))
-    for note in rewritten.notes:
-        warnings.warn(note, stacklevel=2)
-    return rewritten.scene.captured.graph
+    arguments = arguments_in(locals())
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        task = Task.parse(find_soc(soc), find_precision(precision), Settings(), **arguments, workarounds=True)
+        captured = capture_task(task)
+    for reason in captured.declined:
+        warnings.warn(reason, stacklevel=2)
+    return captured.graph

@@ -15,6 +15,7 @@ from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.precision import find_precision
 from pytest_qnn.records import Program
 from pytest_qnn.toolchain import lowered
+from pytest_qnn.toolchain.delegation import check_delegated
 from pytest_qnn.toolchain.pte import read_method, read_pte
 
 
@@ -38,11 +39,10 @@ class GivenProgram:
     def precision(self, asked: str | None, method: str, *, quantized: bool) -> str | None:
         """The precision to judge it at, or None to take the test's."""
         if self.saved:
-            if asked and find_precision(asked).name != self.saved.precision:
-                raise InputError(
-                    f"The program was verified at {self.saved.precision}, not {asked}. Leave out precision."
-                )
-            return self.saved.precision
+            verified = self.saved.precision_of(method)
+            if asked and find_precision(asked).name != verified:
+                raise InputError(f"The program was verified at {verified}, not {asked}. Leave out precision.")
+            return verified
         if asked:
             return asked
         if isinstance(self.program, Program):
@@ -52,13 +52,11 @@ class GivenProgram:
 
     def adopt(self, stages: Stages, allow_cpu: types.Ops = ()) -> Program:
         """CPU ops that were accepted when it was lowered or saved stay accepted. Another SoC's program is refused."""
-        if isinstance(self.program, Program):
-            lowered.describe_pte(self.program.pte, stages.soc, stages.precision.name)
-            return stages.accept(self.program, Allowed.of(self.program.cpu_ops))
-        if self.saved:
-            allow_cpu = [*Allowed.of(allow_cpu).names, *self.saved.cpu_ops]
-        described = lowered.describe_pte(self.program, stages.soc, stages.precision.name)
-        program = stages.accept(described, Allowed.of(allow_cpu), from_a_file=True)
-        if self.saved and not program.htp_nodes:
-            return dataclasses.replace(program, htp_nodes=self.saved.htp_nodes)
-        return program
+        if isinstance(program := self.program, Program):
+            lowered.describe_pte(program.pte, stages.soc, stages.precision.name)
+            stages.attempt.lowered(program, program.cached)
+            return program
+        program = lowered.describe_pte(program, stages.soc, stages.precision.name)
+        stages.attempt.lowered(program, None)
+        check_delegated(program, Allowed.of(allow_cpu, self.saved.cpu_ops if self.saved else ()))
+        return dataclasses.replace(program, htp_nodes=self.saved.htp_nodes) if self.saved else program

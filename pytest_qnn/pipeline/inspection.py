@@ -3,54 +3,75 @@
 from __future__ import annotations
 
 import dataclasses
+from dataclasses import dataclass
 
 from pytest_qnn.accuracy.trace import Trace
-from pytest_qnn.diagnosis.explaining import cpu_culprits, explain
+from pytest_qnn.diagnosis.findings import Failure
+from pytest_qnn.diagnosis.suspects import cpu_culprits
 from pytest_qnn.errors import LoweringError, NotDelegated, QnnError, QuantizeError
-from pytest_qnn.faults.matching import find_matches
+from pytest_qnn.faults.matching import find_matches, patched_faults
 from pytest_qnn.faults.rewriting import rewrite
-from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.repeats import without_repeats
 from pytest_qnn.graph.source import culprit_at
+from pytest_qnn.pipeline.failing import explained
 from pytest_qnn.pipeline.stages import Stages
-from pytest_qnn.records import Inspection
+from pytest_qnn.pipeline.task import Task
+from pytest_qnn.records import Culprit, Fault
 from pytest_qnn.toolchain import widths
 from pytest_qnn.toolchain.delegation import check_delegated
-from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
+from pytest_qnn.toolchain.lower import LoweringInput
 from pytest_qnn.toolchain.quantize import quantize
 
 
-def inspect(stages: Stages, scene: Scene) -> Inspection:
-    found = Inspection(tuple(match.fault for match in find_matches(scene)))
+@dataclass(frozen=True)
+class Inspection:
+    """What stands between a module and HTP. `errors` holds any other obstacle, such as an op that stays in float."""
+
+    faults: tuple[Fault, ...] = ()
+    cpu_ops: tuple[Culprit, ...] = ()
+    errors: tuple[QnnError, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"stays on the CPU: {op.place}\n  {op.reason}" for op in self.cpu_ops]
+        lines += [f"{type(error).__name__}: {error.message}" for error in self.errors]
+        for name, fault in {fault.id: fault for fault in self.faults}.items():
+            lines.append(f"{fault.standing}{', if the data triggers it' if fault.may else ''}: {name}: {fault.symptom}")
+            lines += [f"  {each.place}" for each in self.faults if each.id == name and each.op]
+            lines.append(f"  work-around: {fault.workaround}")
+        return "\n".join(lines) or "no known fault, and every op reaches HTP; nothing was compiled or run"
+
+
+def inspect(task: Task, stages: Stages) -> Inspection:
+    captured = stages.capture(task)
+    faults = [match.fault for match in find_matches(task.scene(captured))]
     # A fault that stops the lowering would hide all that comes after it.
-    whole, trace, errors = rewrite(scene, only=[LoweringError]).scene, None, list[QnnError]()
+    whole = rewrite(task.scene(captured), only=[LoweringError])
     # A user's quantizer may treat equal layers differently.
-    graph, stand_ins = (whole.captured.graph, {}) if scene.config.custom else without_repeats(whole.captured.graph)
-    scene = dataclasses.replace(whole, captured=dataclasses.replace(whole.captured, graph=graph))
+    graph, stand_ins = (whole.graph, {}) if task.config.custom else without_repeats(whole.graph)
+    scene = task.scene(dataclasses.replace(whole, graph=graph))
+    trace = None
+    errors: list[QnnError] = []
+    cpu_ops: tuple[Culprit, ...] = ()
     try:
         with stages.progress("quantizing"):
-            quantized = quantize(scene.captured, scene.config)
+            quantized = quantize(scene.captured, task.config)
         trace = Trace.of(scene.captured, quantized.graph)
         try:
-            widths.check_quantized(quantized.graph, stages.precision, custom=scene.config.custom, allow_float=Allowed())
+            widths.check_quantized(quantized.graph, task.config, Allowed())
         except QuantizeError as error:
             errors.append(error)
         with stages.progress("partitioning"):
-            source, compiler = LoweringInput.of(quantized, {}), CompilerConfig(stages.soc, stages.precision)
-            check_delegated(stages.session.survey(source, compiler, stages.settings), Allowed())
+            source = LoweringInput(quantized.graph, task.signature.example)
+            program = stages.session.survey(source, task.compiler, stages.settings)
+        faults += patched_faults(program)
+        check_delegated(program, Allowed())
     except NotDelegated as error:
         reasons = {op.name: culprit.reason for op, culprit in cpu_culprits(error, scene, trace).items()}
-        ops = [(op, reasons.get(stand_ins.get(op.name, op.name))) for op in whole.captured.graph.graph.nodes]
-        cpu_ops = tuple(culprit_at(op, whole.captured.model, reason) for op, reason in ops if reason)
-        found = dataclasses.replace(found, cpu_ops=cpu_ops)
-        errors += [] if found.cpu_ops else [error]
+        ops = [(op, reasons.get(stand_ins.get(op.name, op.name))) for op in whole.graph.graph.nodes]
+        if not (cpu_ops := tuple(culprit_at(op, whole.model, reason) for op, reason in ops if reason)):
+            errors.append(error)
     except (QuantizeError, LoweringError) as error:
         errors.append(error)
-    return dataclasses.replace(found, errors=tuple(_explained(error, scene, trace) for error in errors))
-
-
-def _explained(error: QnnError, scene: Scene, trace: Trace | None) -> QnnError:
-    explain(error, scene, trace, None)
-    error.suspect = None
-    return error
+    failures = (Failure(error=error, scene=scene, trace=trace) for error in errors)
+    return Inspection(tuple(faults), cpu_ops, tuple(explained(failure, stages, None) for failure in failures))

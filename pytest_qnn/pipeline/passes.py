@@ -63,7 +63,8 @@ def resolve(graph_pass: Any) -> tuple[str, Any, bool]:
 
 
 def apply_alone(statement: Statement, graph_pass: Any, captured: Captured) -> None:
-    graph, before = copy_graph(captured.graph), _count(captured.graph)
+    graph = copy_graph(captured.graph)
+    before = _count(captured.graph)
     try:
         with quiet():
             if isinstance(graph_pass, type):  # the backend's passes take this to mean that the ops are ATen's
@@ -102,7 +103,8 @@ def watching(kind: type) -> Iterator[Callable[[], list[Change]]]:
         log.touch()
 
         def noting(self: Any, graph: GraphModule) -> Any:
-            before, result = _count(graph), run(self, graph)
+            before = _count(graph)
+            result = run(self, graph)
             with log.open("a") as file:
                 print(json.dumps(_change(before, _count(getattr(result, "graph_module", graph)))), file=file)
             return result

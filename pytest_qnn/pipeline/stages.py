@@ -1,136 +1,131 @@
-"""The five stages, each from one frozen value to the next.
-
-capture -> Captured -> quantize -> Quantized -> lower -> Program -> run -> Execution -> judge -> Verdict
-"""
+"""The stages, with the collaborators of one test or script. They tell its recorder what reports need."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_qnn.accuracy.judging import Inside, Verdict, judge
-from pytest_qnn.accuracy.verdict import Expectation
-from pytest_qnn.errors import QnnError
-from pytest_qnn.faults.rewriting import Rewritten, rewrite
-from pytest_qnn.faults.site import Scene
+import torch
+
+from pytest_qnn.accuracy.expectation import Expectation
+from pytest_qnn.errors import InputError, QnnError
 from pytest_qnn.graph.allowed import Allowed
-from pytest_qnn.graph.capture import Captured, capture, run_eagerly
-from pytest_qnn.graph.inputs import Signature
-from pytest_qnn.graph.tensors import Tensors
-from pytest_qnn.pipeline.recorder import Attempt
-from pytest_qnn.pipeline.session import Session
+from pytest_qnn.graph.capture import Captured
+from pytest_qnn.lab.lab import Progress
+from pytest_qnn.lab.session import Session
+from pytest_qnn.pipeline.head import capture_task, expectation_of
+from pytest_qnn.pipeline.recorder import Attempt, Recorder
+from pytest_qnn.pipeline.saved import Shelf
+from pytest_qnn.pipeline.task import Task
 from pytest_qnn.pipeline.timing import Timer, hold_to_limits
-from pytest_qnn.precision import Precision
-from pytest_qnn.profiling.baseline import Entry
+from pytest_qnn.precision import DEFAULT_PRECISION, PRECISIONS, Precision, find_precision
+from pytest_qnn.profiling.baseline import Entries, group_of
 from pytest_qnn.profiling.layers import layer_names
-from pytest_qnn.records import Profile, Program
-from pytest_qnn.settings import Settings
-from pytest_qnn.socs import Soc
-from pytest_qnn.targets.base import Execution, Job, Target
+from pytest_qnn.records import Profile, Program, Soc
+from pytest_qnn.settings import Settings, override, resolve_arguments
+from pytest_qnn.socs import find_soc
+from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain import widths
 from pytest_qnn.toolchain.delegation import check_delegated
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
-from pytest_qnn.toolchain.pte import read_method
-from pytest_qnn.toolchain.quantize import QuantConfig, Quantized, quantize
-from pytest_qnn.util.progress import bar
-
-Progress = Callable[[str], AbstractContextManager[None]]
+from pytest_qnn.toolchain.quantize import Quantized, quantize
+from pytest_qnn.util.progress import bar, progress
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stages:
-    """The stages for one SoC at one precision. They tell `attempt` what a report or a failure's folder needs."""
-
     soc: Soc
-    precision: Precision
     settings: Settings
     session: Session
-    attempt: Attempt
-    progress: Progress
-    baseline: Entry | None
-    expects: Callable[[QnnError], bool]  # whether the test has marked this error as a known fault
-    terminal: int
+    recorder: Recorder
+    shelf: Shelf = field(default_factory=Shelf)
+    precision: Precision = PRECISIONS[DEFAULT_PRECISION]
+    baseline: Entries = field(default_factory=dict)
+    expects: Callable[[QnnError], bool] = lambda _: False  # whether the test has marked this error as a known fault
+    progress: Progress = progress
+    terminal: int = 2  # the file descriptor for progress bars
+    # Of one call:
+    attempt: Attempt = field(default_factory=Attempt.unrecorded)
+    started: float = 0
 
-    def capture(
-        self,
-        model: Any,
-        signature: Signature,
-        calls: Sequence[Tensors],
-        dims: tuple[Any, ...] | None = None,
-        *,
-        training: bool = False,
-        after: Callable[[list[Any]], None] = lambda _: None,
-    ) -> Captured:
+    @classmethod
+    def standalone(cls, soc: str, given: Mapping[str, object]) -> Stages:
+        settings = resolve_arguments({"soc": find_soc(soc), **given})
+        if settings.baseline or settings.save_baseline:
+            raise InputError("baselines are keyed by test, so they need pytest. Compare `result.profile` yourself.")
+        recorder = Recorder(folder=settings.artifacts_dir / settings.soc[0] if "artifacts_dir" in given else None)
+        shelf = Shelf(settings.save_programs)
+        return cls(soc=settings.soc[0], settings=settings, session=Session(settings), recorder=recorder, shelf=shelf)
+
+    def for_trials(self, settings: Settings | None = None) -> Stages:
+        """For trying out advice: they record nothing, measure nothing, and look for no culprit."""
+        off = {"against_emulator": False, "profile": False, "baseline": None, "save_baseline": None}
+        settings = dataclasses.replace(settings or self.settings, no_diagnosis=True, **off)  # type: ignore[arg-type]
+        return dataclasses.replace(self, settings=settings, recorder=Recorder(), shelf=Shelf())
+
+    @contextlib.contextmanager
+    def call(
+        self, precision: str | None, settings: Mapping[str, object] | None = None, *, whole: bool = False
+    ) -> Iterator[Stages]:
+        """The stages for one call of a public function, recorded as one attempt."""
+        __tracebackhide__ = True
+        own = override(self.settings, settings or {})
+        wanted = self.precision if precision is None else find_precision(precision)
+        recording = self.recorder.attempt(self.soc, wanted, own.target, self.expects, whole=whole)
+        # Export and lowering cannot work with inference tensors, and both draw random numbers.
+        with recording as attempt, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            yield dataclasses.replace(self, settings=own, precision=wanted, attempt=attempt, started=time.monotonic())
+
+    def task(self, **arguments: Any) -> Task:
+        task = Task.parse(self.soc, self.precision, self.settings, **arguments)
+        self.attempt.called(task.calls, task.method)
+        return task
+
+    def capture(self, task: Task) -> Captured:
         with self.progress("exporting"):
-            graph, shared = capture(model, signature, dims, training=training, speed_up=not self.settings.no_speedups)
-            eager = run_eagerly(model, signature, calls, shared, after)
-            captured = Captured(model, signature, dims, calls, graph, eager, shared)
-        self.attempt.captured(graph)
+            captured = capture_task(task)
+        self.attempt.captured(captured)
         return captured
 
-    def avoid_faults(self, scene: Scene) -> Rewritten:
-        """Between capturing and quantizing, if the user asks for it."""
-        with self.progress("rewriting"):
-            rewritten = rewrite(scene)
-        self.attempt.rewrote(rewritten.made)
-        return rewritten
-
-    def quantize(self, captured: Captured, config: QuantConfig, allow_float: Allowed) -> Quantized:
+    def quantize(self, task: Task, captured: Captured) -> Quantized:
         with self.progress("quantizing"):
-            quantized = quantize(captured, config)
-        widths.check_quantized(
-            quantized.graph, self.precision, custom=config.custom, allow_float=allow_float, layers=config.layers
-        )
+            quantized = quantize(captured, task.config)
+        widths.check_quantized(quantized.graph, task.config, task.allow_float)
         return quantized
+
+    def expect(self, task: Task, quantized: Quantized) -> Expectation:
+        with self.progress("working out the references"):
+            expectation = expectation_of(task, quantized, will_run=not self.settings.compile_only)
+        self.attempt.expected(expectation)
+        return expectation
 
     def lower(self, source: LoweringInput | Recipe, compiler: CompilerConfig, allow_cpu: Allowed) -> Program:
         with self.progress("lowering"):
             early = allow_cpu if isinstance(source, LoweringInput) and not isinstance(source.module, Mapping) else None
-            return self.accept(self.session.lower(source, compiler, self.settings, early), allow_cpu)
+            program = self.session.lower(source, compiler, self.settings, early)
+        self.attempt.lowered(program, program.cached)
+        check_delegated(program, allow_cpu)
+        return program
 
     def run(self, job: Job) -> Execution:
         doing = f"running on the {self.settings.target}"
         with self.progress(doing), bar(doing, len(job.calls), self.terminal) as advance:
-            execution = self.target.run(dataclasses.replace(job, on_calls=advance), self.settings)
+            execution = self.session.target.run(dataclasses.replace(job, on_calls=advance), self.settings)
         self.attempt.executed(execution)
         return execution
 
-    def judge(self, expectation: Expectation, execution: Execution, inside: Inside) -> Verdict:
-        with self.progress("judging"):
-            verdict = judge(expectation, execution.outputs, inside)
-        self.attempt.judged(verdict)
-        return verdict
-
-    def accept(self, program: Program, allow_cpu: Allowed, *, from_a_file: bool = False) -> Program:
-        """The end of `lower`, and all of it for a program that was lowered elsewhere."""
-        self.attempt.lowered(program, None if from_a_file else program.cached)
-        check_delegated(program, allow_cpu)
-        return program
-
-    def job(self, program: Program, method: str, calls: Sequence[Tensors], like: Sequence[Tensors] = ()) -> Job:
-        """`like` holds tensors in the shapes of each call's outputs, if they are known."""
-        shapes = [[tensor.shape for tensor in call] for call in like] or None
-        return Job(program.pte, read_method(program.pte, method), calls, self.soc, shapes)
-
     def profile(
-        self, program: Program, job: Job, verified: Tensors | None, max_latency_ms: float | None
+        self, program: Program, job: Job, verified: Execution | None = None, max_latency_ms: float | None = None
     ) -> tuple[Profile | None, tuple[str, ...]]:
+        before = self.baseline.get(group_of(self.soc, self.settings.target), {}).get(self.attempt.name)
+        outputs = verified.outputs[0] if verified else None
         with self.progress("profiling"):
-            timer = Timer(self.target, job, self.settings, verified, layer_names(program.htp_nodes))
-            return hold_to_limits(timer, self.baseline, max_latency_ms, self.attempt)
+            timer = Timer(self.session.target, job, self.settings, outputs, layer_names(program.htp_nodes))
+            return hold_to_limits(timer, before, max_latency_ms, self.attempt)
 
     def compiler(self, options: Mapping[str, Any] | None = None) -> CompilerConfig:
-        shared = {"shared_buffer": True} if self.settings.shared_buffer else {}
-        return CompilerConfig(self.soc, self.precision, {**shared, **(options or {})})
-
-    def on_the_emulator(self) -> Stages:
-        """The same stages, for a second opinion on a device's run. They record nothing."""
-        settings = dataclasses.replace(self.settings, device=(), shared_buffer=False)
-        return dataclasses.replace(self, settings=settings, attempt=self.attempt.unrecorded())
-
-    @property
-    def target(self) -> Target:
-        return self.session.target if self.settings.device else self.session.emulator
+        return CompilerConfig.of(self.soc, self.precision, options, shared_buffer=self.settings.shared_buffer)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_qnn.accuracy.difference import Difference
-from pytest_qnn.errors import DeviceError, ExecutionError, InputError, LatencyError
+from pytest_qnn.errors import DeviceError, ExecutionError, LatencyError
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.recorder import Attempt
 from pytest_qnn.profiling import baseline, latency
@@ -23,8 +23,10 @@ from pytest_qnn.toolchain.sdk import versions
 # A disturbance passes and a regression stays, so only a slowdown that repeats fails a test.
 _MEASUREMENTS = 3
 # Counting each op's cycles slows hardware down, so it has a short run of its own.
-_WHOLE_GRAPH, _EACH_OP = 1, 2
-COUNTING_WARMUP, _COUNTING_ITERATIONS = 2, 5
+_WHOLE_GRAPH = 1
+_EACH_OP = 2
+COUNTING_WARMUP = 2
+_COUNTING_ITERATIONS = 5
 _SAME_OUTPUT_DB = 50
 
 
@@ -100,8 +102,6 @@ def hold_to_limits(
 ) -> tuple[Profile | None, tuple[str, ...]]:
     """The profile, if one is wanted, and any notes. It raises if the program is over its budget or its baseline."""
     settings = timer.settings
-    if budget_ms is not None and not (isinstance(budget_ms, int | float) and budget_ms > 0):
-        raise InputError(f"max_latency_ms must be a positive number, not {budget_ms!r}.")
     budget_ms = budget_ms if settings.device else None  # the emulator's time says nothing about a budget
     if not (settings.profiling or budget_ms):
         return None, ()

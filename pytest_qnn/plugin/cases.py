@@ -10,8 +10,9 @@ from typing import Any
 import pytest
 
 from pytest_qnn.plugin.state import STATE
+from pytest_qnn.records import Soc
 from pytest_qnn.settings import FIELDS, flag_of, from_environment
-from pytest_qnn.socs import SOCS, Soc, find_soc
+from pytest_qnn.socs import SOCS, find_soc
 from pytest_qnn.util.places import INSTALLED_SUITE
 
 _NAMES = "|".join(SOCS)
@@ -30,7 +31,8 @@ def soc_of(item: pytest.Item) -> Soc | None:
 
 def case_of(item: pytest.Item) -> str:
     """The test's id without its SoC and without pytest-repeat's count. It keys goldens, baselines and results."""
-    case, step = without_soc(item.nodeid), parameter(item, "__pytest_repeat_step_number")
+    case = without_soc(item.nodeid)
+    step = parameter(item, "__pytest_repeat_step_number")
     return case if step is None else re.sub(rf"\[{step + 1}-[0-9]+\]$|-{step + 1}-[0-9]+(?=\]$)", "", case)
 
 
@@ -64,7 +66,8 @@ def rerun_command(item: pytest.Item, *extra: str) -> str:
     )
     from_the_environment = from_environment()
     for name in FIELDS:
-        given, value = item.config.getoption(f"qnn_{name}"), getattr(settings, name)
+        given = item.config.getoption(f"qnn_{name}")
+        value = getattr(settings, name)
         # The next shell may lack this one's variables, and another seed would be another test.
         if given is None and (name in from_the_environment or (name == "seed" and value)):
             given = ",".join(value) if isinstance(value, tuple) else value

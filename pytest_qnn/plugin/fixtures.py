@@ -13,16 +13,19 @@ from pytest_qnn.plugin import markers
 from pytest_qnn.plugin.cases import case_of, rerun_command, soc_of
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.precision import DEFAULT_PRECISION, PrecisionName, find_precision
-from pytest_qnn.socs import Soc, find_soc
+from pytest_qnn.records import Soc
+from pytest_qnn.socs import find_soc
 
 if TYPE_CHECKING:
     from pytest_qnn.pipeline.api import Pipeline
     from pytest_qnn.pipeline.arguments import ExportAndVerify
     from pytest_qnn.pipeline.recorder import Recorder
+    from pytest_qnn.pipeline.saved import Shelf
     from pytest_qnn.targets.device import Device
     from pytest_qnn.targets.pool import Pool
 
 RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
+SHELF: pytest.StashKey[Shelf] = pytest.StashKey()
 _SCOPES = ("function", "class", "module", "package", "session")
 
 
@@ -86,13 +89,15 @@ def qnn_device(request: pytest.FixtureRequest, qnn_soc: Soc) -> Iterator[Device 
 @pytest.fixture
 def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
     """The stages of `export_and_verify`, one at a time."""
-    item, state = request.node, request.config.stash[STATE]
+    item = request.node
+    state = request.config.stash[STATE]
     if soc_of(item) is None:
         pytest.fail("name the QNN fixture among the test's arguments, so that it can be parametrized by SoC", False)
     session = state.session
     from pytest_qnn.pipeline.api import Pipeline
-    from pytest_qnn.pipeline.context import Context
     from pytest_qnn.pipeline.recorder import Recorder
+    from pytest_qnn.pipeline.saved import Shelf
+    from pytest_qnn.pipeline.stages import Stages
     from pytest_qnn.util.progress import progress
 
     # Different ids can look alike once they are made safe for a file name.
@@ -104,21 +109,22 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
         folder=state.settings.artifacts_dir / folder,
         rerun=rerun_command(item),
         on_start=lambda precision: markers.mark_faults(item, precision),
-        expects=lambda error, precision: markers.is_known(item, error, precision),
     )
-    context = Context(
-        find_soc(qnn_soc),
-        markers.settings_for(item),
-        session,
-        recorder,
-        precision=request.getfixturevalue("qnn_precision")
-        if "qnn_precision" in item.fixturenames
-        else DEFAULT_PRECISION,
+    item.stash[SHELF] = Shelf(state.settings.save_programs)
+    precision = request.getfixturevalue("qnn_precision") if "qnn_precision" in item.fixturenames else DEFAULT_PRECISION
+    stages = Stages(
+        soc=find_soc(qnn_soc),
+        settings=markers.settings_for(item),
+        session=session,
+        recorder=recorder,
+        shelf=item.stash[SHELF],
+        precision=find_precision(precision),
+        expects=lambda error: markers.is_known(item, error),
         baseline=state.baseline,
         progress=lambda doing: progress(f"{doing}: {item.name}", state.say),
         terminal=state.terminal,
     )
-    return Pipeline(qnn_soc, _context=context)
+    return Pipeline(qnn_soc, _stages=stages)
 
 
 @pytest.fixture

@@ -12,11 +12,10 @@ from pytest_qnn.plugin.cases import case_of, rerun_command, soc_of
 from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.markers import has_known_faults
 from pytest_qnn.plugin.state import PluginState
-from pytest_qnn.records import Program, Result
+from pytest_qnn.records import Program, Result, Soc
 from pytest_qnn.reports.golden_store import GoldenStore, key_of, lines_of
 from pytest_qnn.reports.goldens import Lines
 from pytest_qnn.reports.outcomes import Settled
-from pytest_qnn.socs import Soc
 
 _SEEN = pytest.StashKey[dict[str, Lines]]()
 _SELECTING = ("keyword", "markexpr", "lf", "deselect", "stepwise", "collectonly", "setuponly")
@@ -42,7 +41,8 @@ class Goldens:
         def check(value: Result | Program | Iterable[str], name: str | None = None) -> None:
             __tracebackhide__ = True
             module, case = _split(case_of(request.node))
-            key, lines = key_of(case, name), lines_of(value)
+            key = key_of(case, name)
+            lines = lines_of(value)
             if request.node.stash.setdefault(_SEEN, {}).setdefault(key, lines) != lines or not lines:
                 raise InputError("qnn_golden was given nothing, or a second value. Give each value its own name=.")
             command = rerun_command(request.node, "--qnn-update-golden")
@@ -73,10 +73,8 @@ class Goldens:
             from pytest_qnn.toolchain.sdk import describe_versions
 
             passed = all(part["outcome"] in ("passed", "refused", "compiled") for part in test.parts)
-            toolchain, passed = (
-                describe_versions(test.main["toolchain"]),
-                passed and not self._state.settings.compile_only,
-            )
+            toolchain = describe_versions(test.main["toolchain"])
+            passed = passed and not self._state.settings.compile_only
             self._store.add(*_split(test.main["test"]), told["htp"], told["seen"], toolchain, passed)
 
     @pytest.hookimpl(optionalhook=True)

@@ -14,8 +14,10 @@ from pytest_qnn.errors import DeviceError, InputError, NothingRuns, SetupError, 
 from pytest_qnn.plugin.cases import parameter, soc_of
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.precision import find_precision
+from pytest_qnn.records import Soc
+from pytest_qnn.reports.xfails import excuses
 from pytest_qnn.settings import Settings, override
-from pytest_qnn.socs import Soc, htp_versions
+from pytest_qnn.socs import htp_versions
 from pytest_qnn.util.names import choose
 
 if TYPE_CHECKING:
@@ -91,7 +93,8 @@ def has_known_faults(item: pytest.Item, *, before_running: bool = False) -> bool
 def mark_faults(item: pytest.Item, precision: str | None) -> None:
     """Turn the known faults that apply into one xfail, as pytest heeds only one. A precision may come up late."""
     known = item.stash.setdefault(_FAULTS, [])
-    soc, target = soc_of(item), item.config.stash[STATE].settings.target
+    soc = soc_of(item)
+    target = item.config.stash[STATE].settings.target
     marks = [mark.kwargs for mark in item.iter_markers("qnn_xfail")]
     if fresh := [fault for fault in marks if soc and fault not in known and applies(fault, soc, precision, target)]:
         known += fresh
@@ -99,21 +102,15 @@ def mark_faults(item: pytest.Item, precision: str | None) -> None:
         measured = list(filter(_is_of_this_toolchain, measured))
         if item.config.stash[STATE].settings.against_emulator:  # a wrong run that the device lacks is a finding
             measured = [fault for fault in measured if fault.get("target") or not _needs_a_run(fault)]
-        raises = pytest.RaisesExc(
-            Exception, check=lambda error: is_known(item, error, getattr(error, "precision", None))
-        )
+        raises = pytest.RaisesExc(Exception, check=lambda error: is_known(item, error))
         reason = "; ".join(fault["reason"] for fault in measured or known)
         item.add_marker(pytest.mark.xfail(raises=raises, reason=reason, strict=bool(measured)), append=False)
 
 
-def is_known(item: pytest.Item, error: BaseException, precision: str | None) -> bool:
-    if isinstance(error, SetupError | DeviceError) or item.config.getoption("runxfail", False):
-        return False
-    return any(
-        pytest.RaisesExc(fault["raises"], match=fault.get("match")).matches(error)
-        for fault in item.stash.get(_FAULTS, [])
-        if precision is None or _covers(fault, precision)
-    )
+def is_known(item: pytest.Item, error: BaseException) -> bool:
+    precision = getattr(error, "precision", None)
+    marks = [fault for fault in item.stash.get(_FAULTS, []) if precision is None or _covers(fault, precision)]
+    return not item.config.getoption("runxfail", False) and excuses(marks, error)
 
 
 def _covers(fault: Any, precision: str | None) -> bool:
@@ -150,7 +147,8 @@ def what_was_fixed(item: pytest.Item) -> str:
     """For a test with a known fault that has passed."""
     from pytest_qnn.toolchain.sdk import describe_versions, versions
 
-    faults, (path, line, _) = item.stash.get(_FAULTS, []), item.location
+    faults = item.stash.get(_FAULTS, [])
+    (path, line, _) = item.location
     if not faults or any(
         fault.get("target") not in (None, item.config.stash[STATE].settings.target) for fault in faults
     ):
@@ -228,7 +226,8 @@ def _validate(mark: pytest.Mark) -> None:
     if not isinstance(given.get("vtcm_mb", 0), int | float):
         raise InputError("vtcm_mb must be a number.")
     if mark.name == "qnn_xfail":
-        kinds, reason = _many(given.get("raises")), isinstance(given.get("reason"), str) and given["reason"]
+        kinds = _many(given.get("raises"))
+        reason = isinstance(given.get("reason"), str) and given["reason"]
         if not reason or not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise InputError("qnn_xfail needs raises=<error class> and reason=<what comes out, and what should>.")
         if any(issubclass(kind, SetupError | DeviceError) for kind in kinds):

@@ -21,14 +21,16 @@ from pytest_qnn.reports.profiles import (
 
 class Profiles:
     def __init__(self, state: PluginState, ledger: Ledger) -> None:
-        self._state, self._tests = state, ledger.tests
+        self._state = state
+        self._tests = ledger.tests
         self._profiled: list[Profiled] = []
         self._notes: list[str] = []
         self._started_ns = time.time_ns()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        settings, typed = self._state.settings, session.config.getoption
+        settings = self._state.settings
+        typed = session.config.getoption
         if not self._tests:
             return
         self._profiled = [record for test in self._tests for part in test.parts for record in profiled_in(part)]
@@ -69,7 +71,8 @@ class Profiles:
             self._fail(session, f"the baseline {settings.save_baseline} could not be saved: {error}")
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        on_device, lines = bool(self._state.settings.device), self._notes
+        on_device = bool(self._state.settings.device)
+        lines = self._notes
         if self._profiled:
             where = "device" if on_device else "emulator: not device latency"
             terminalreporter.section(f"qnn latency in ms, on the {where}")

@@ -17,7 +17,8 @@ from pytest_qnn.util.tables import printable
 
 class Reporter:
     def __init__(self, state: PluginState, ledger: Ledger) -> None:
-        self._state, self.tests = state, ledger.tests
+        self._state = state
+        self.tests = ledger.tests
 
     def pytest_report_header(self) -> list[str]:
         if not self._state.configured:

@@ -15,19 +15,21 @@ from pytest_qnn.errors import QnnError
 from pytest_qnn.plugin.clock import Clock
 from pytest_qnn.plugin.options import read_settings
 from pytest_qnn.profiling.baseline import baseline_for
+from pytest_qnn.records import Soc
 from pytest_qnn.settings import resolve
-from pytest_qnn.socs import DEFAULT_SOC, Soc, parse_socs
+from pytest_qnn.socs import DEFAULT_SOC, parse_socs
 from pytest_qnn.util.files import refuse_foreign
 
 if TYPE_CHECKING:
-    from pytest_qnn.pipeline.session import Session
+    from pytest_qnn.lab.session import Session
 
 STATE = pytest.StashKey["PluginState"]()
 
 
 class PluginState:
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.clock = config, Clock()
+        self.config = config
+        self.clock = Clock()
         told = getattr(config, "workerinput", {}).get("qnn")
         self.is_worker = told is not None
         self.devices: dict[str, str] = {}  # SoCs by serial
@@ -35,8 +37,10 @@ class PluginState:
         self.baseline: dict[str, Any] = {}
         try:
             if told:
-                self.devices, self.baseline = told["devices"], told["baseline"]
-                self.settings, self.configured = resolve((told["settings"], config.rootpath)), True
+                self.devices = told["devices"]
+                self.baseline = told["baseline"]
+                self.settings = resolve((told["settings"], config.rootpath))
+                self.configured = True
             else:
                 self.settings, self.configured = read_settings(config)
                 self._check_setup()
@@ -58,13 +62,13 @@ class PluginState:
         with self.clock.stopped():
             load_toolchain(not self.settings.no_speedups)  # before the next imports, which would bring in torch noisily
             importlib.import_module("pytest_qnn.pipeline.api")
-            from pytest_qnn.pipeline.session import Session
+            from pytest_qnn.lab.session import Session
 
             return Session(self.settings, self.devices, self.clock.stopped)
 
     def say(self, line: str) -> None:
         """Write to the terminal now, past pytest's capturing. A worker's stderr is the controller's."""
-        end = "\n" * (self.config.getoption("capture") == "no")  # the test's own output may come next
+        end = "\n" if self.config.getoption("capture") == "no" else ""  # the test's own output may come next
         os.write(self.terminal, f"\n{line}{end}".encode(errors="replace"))
 
     def close(self) -> None:

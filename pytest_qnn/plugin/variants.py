@@ -9,8 +9,8 @@ import pytest
 
 from pytest_qnn.plugin.markers import applies
 from pytest_qnn.plugin.state import STATE
+from pytest_qnn.records import Soc
 from pytest_qnn.settings import FIELDS
-from pytest_qnn.socs import Soc
 
 if TYPE_CHECKING:
     from pytest_qnn.cases import BoundCase, Case
@@ -24,14 +24,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     from pytest_qnn.cases.marks import fault_id_of
     from pytest_qnn.faults.catalogue import CATALOGUE
 
-    variants, asked = mark.args[0], metafunc.config.stash[STATE].settings.precision
+    variants = mark.args[0]
+    asked = metafunc.config.stash[STATE].settings.precision
     for other in (*test.iter_markers("qnn_fault"), *test.iter_markers("qnn_refusal")):
         if unknown := [name for name in other.kwargs["variants"] if name not in variants]:
             pytest.fail(f"{test.name} has no variant {unknown[0]!r}. It has: {', '.join(variants)}.", pytrace=False)
     parameters = []
     for name, case in variants.items():
         faults = [each.kwargs for each in test.iter_markers("qnn_fault") if name in each.kwargs["variants"]]
-        marks = [pytest.mark.qnn_extended] * (name != "main")
+        marks = [] if name == "main" else [pytest.mark.qnn_extended]
         marks += [pytest.mark.qnn_xfail(**{k: v for k, v in each.items() if k != "variants"}) for each in faults]
         for precision in _precisions(name, case, asked):
             parameters.append(pytest.param((name, case, False), precision, id=f"{name}-{precision}", marks=marks))
@@ -66,7 +67,8 @@ def case(
 
     if not request.node.get_closest_marker("qnn_cases"):
         pytest.fail("the case fixture needs @cases(...) from pytest_qnn.cases on the test", pytrace=False)
-    (name, variant, workarounds), settings = request.param, request.config.stash[STATE].settings
+    (name, variant, workarounds) = request.param
+    settings = request.config.stash[STATE].settings
     marks = [mark.kwargs for mark in request.node.iter_markers("qnn_fault") if name in mark.kwargs["variants"]]
     faults = [fault_id_of(keywords) for keywords in marks if applies(keywords, qnn_soc, qnn_precision, "emulator")]
     refusal = refusal_of(request.node, qnn_soc, qnn_precision)

@@ -99,7 +99,9 @@ def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
     if before["level"] != now["level"]:
         return Comparison(None, f"not compared: the baseline is of profile level {before['level']}")
     statistic, share = parse_threshold(threshold)
-    new, old, noise = now[f"{statistic}_ms"], before[f"{statistic}_ms"], now["iqr_ms"] + before["iqr_ms"]
+    new = now[f"{statistic}_ms"]
+    old = before[f"{statistic}_ms"]
+    noise = now["iqr_ms"] + before["iqr_ms"]
     change = f"{new / old - 1:+.0%}" if old else "up"
     text = f"{statistic} {old:.3f} -> {new:.3f} ms ({change}; allowed +{share:.0%} and {noise:.3f} ms of noise)"
     old_tools = before["toolchain"]

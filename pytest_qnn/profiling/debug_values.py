@@ -10,7 +10,8 @@ from pytest_qnn.util.flatbuffer import Damaged, Table
 
 # ValueType: the field of Value that holds it, and that field's format.
 _SCALARS = {1: (3, "q"), 2: (6, "?"), 3: (4, "f"), 4: (5, "d")}
-_TENSOR, _TENSOR_LIST = 5, 6
+_TENSOR = 5
+_TENSOR_LIST = 6
 # Quantized and opaque types, as the integers that they are stored in.
 _STORED_AS = {12: ("int8", 1), 13: ("uint8", 1), 14: ("int32", 4), 22: ("uint16", 2)}
 
@@ -31,7 +32,9 @@ def read_value(value: Table, buffer: bytes) -> Any:
 def _array(tensor: Table, buffer: bytes) -> Any:
     import numpy as np
 
-    scalar_type, shape, offset = tensor.number(0, "b"), tensor.numbers(1, "q"), tensor.number(3, "q")
+    scalar_type = tensor.number(0, "b")
+    shape = tensor.numbers(1, "q")
+    offset = tensor.number(3, "q")
     dtype, itemsize = (SCALAR_TYPES | _STORED_AS).get(scalar_type, (None, 0))
     if dtype is None or len(shape) > 16 or not all(0 <= size < 2**31 for size in shape):
         raise Damaged(f"a tensor has type {scalar_type} and shape {list(shape[:17])}")

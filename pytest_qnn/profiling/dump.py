@@ -16,7 +16,8 @@ from pytest_qnn.util.files import read_bytes
 from pytest_qnn.util.flatbuffer import Buffer, Damaged, Table
 
 MAX_BYTES = 256 * 2**20
-EXECUTE, DELEGATE_CALL = "Method::execute", "DELEGATE_CALL"
+EXECUTE = "Method::execute"
+DELEGATE_CALL = "DELEGATE_CALL"
 _KERNEL = "native_call_"
 _UNIT = re.compile(r" \(([a-z/]{1,20})\)$")
 # The number after OpId changes from one lowering to the next.
@@ -124,7 +125,9 @@ class ETDump:
         return event.name[: match.start()] if (match := _QNN_OP.search(event.name)) else None
 
     def _run(self, block: Table, buffer: bytes | None) -> Run:
-        events, outputs, intermediates = [], [], []
+        events = []
+        outputs = []
+        intermediates = []
         for entry in block.tables(3):
             if profile := entry.table(0):
                 events.append(self._event(profile))
@@ -137,8 +140,10 @@ class ETDump:
         return Run(block.text(0), tuple(events), tuple(outputs), tuple(intermediates))
 
     def _event(self, table: Table) -> Event:
-        label, instruction = _delegate_id(table, 3, 4), table.number(2, "i", -1)
-        start, end = table.number(6, "Q"), table.number(7, "Q")
+        label = _delegate_id(table, 3, 4)
+        instruction = table.number(2, "i", -1)
+        start = table.number(6, "Q")
+        end = table.number(7, "Q")
         if label and start == 0:  # QNN puts an amount in the end time, and its unit after the name
             unit = _UNIT.search(label)
             return Event(

@@ -83,7 +83,8 @@ def _spans(events: tuple[Event, ...]) -> Iterator[tuple[Event, int, int, int]]:
         if event.start is not None:
             yield event, 1, event.start, event.value
             ops = inside.pop(event.instruction_id, []) if event.name == DELEGATE_CALL else []
-            at, total = event.start, sum(op.value for op in ops)
+            at = event.start
+            total = sum(op.value for op in ops)
             for op in ops:
                 yield op, 2, at, (length := event.value * op.value // total)
                 at += length

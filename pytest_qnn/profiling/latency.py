@@ -7,8 +7,8 @@ from typing import Any
 
 from pytest_qnn.profiling.dump import ETDump
 from pytest_qnn.profiling.statistics import Stats
-from pytest_qnn.records import Profile
-from pytest_qnn.settings import Settings, TargetName
+from pytest_qnn.records import Profile, TargetName
+from pytest_qnn.settings import Settings
 from pytest_qnn.util.tables import table
 
 _ACCELERATOR = "Accelerator (execute) time"
@@ -24,7 +24,8 @@ def run_counts(settings: Settings) -> tuple[int, int]:
 def profile_of(
     dump: ETDump, warmup: int, level: int, target: TargetName, device: str | None, thermal: str | None
 ) -> Profile:
-    summary, runs = dump.summary(warmup), dump.executions(warmup)
+    summary = dump.summary(warmup)
+    runs = dump.executions(warmup)
 
     def accelerator(unit: str) -> Stats | None:
         """Summed over the partitions."""
@@ -33,7 +34,8 @@ def profile_of(
 
     ops = [row for row in dump.ops(warmup) if row.unit == "cycles"]
     repeated = Counter(row.name for row in ops)
-    microseconds, cycles = accelerator("us"), accelerator("cycles")
+    microseconds = accelerator("us")
+    cycles = accelerator("cycles")
     return Profile(
         target=target,
         device=device,

@@ -19,12 +19,10 @@ class Names(NamedTuple):
 
 
 def layer_names(nodes: Sequence[HtpNode]) -> dict[str, Names]:
-    from pytest_qnn.graph.queries import users_path
-
     before = {node.user: node for node in nodes}
 
     def layer(node: HtpNode) -> str:
-        return users_path(node.layer) or node.op
+        return node.layer or node.op
 
     def fused_from(node: HtpNode) -> tuple[tuple[str, str], ...]:
         while (source := before.get(node.name)) and source.op.startswith(_MOVES):
@@ -56,7 +54,8 @@ def to_trace(profiles: Iterable[Mapping[str, Any]], earlier: Iterable[dict[str, 
         where = f"device {profile['device']}" if profile["device"] else "emulator, not device latency"
         title = f"{profile['name']} on {profile['soc']} ({where}; shares, not a timeline)"
         events.append({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": title}})
-        start, total = 0.0, sum(profile["layer_cycles"].values())
+        start = 0.0
+        total = sum(profile["layer_cycles"].values())
         for layer, cycles in profile["layer_cycles"].items():
             length = 1000 * profile["p50_ms"] * cycles / total
             events.append({"ph": "X", "name": layer, "pid": 1, "tid": track, "ts": start, "dur": length})

@@ -23,7 +23,9 @@ class Stats(NamedTuple):
         values = list(map(float, samples))
         several = values * 2 if len(values) == 1 else values  # the library wants two, and one run has no spread
         percentile = [math.nan, *statistics.quantiles(several, n=100, method="inclusive")]
-        mean, stdev, iqr = statistics.fmean(values), statistics.stdev(several), percentile[75] - percentile[25]
+        mean = statistics.fmean(values)
+        stdev = statistics.stdev(several)
+        iqr = percentile[75] - percentile[25]
         return cls(len(values), min(values), percentile[50], percentile[90], max(values), mean, stdev, iqr)
 
 

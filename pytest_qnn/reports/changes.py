@@ -28,7 +28,8 @@ class Change(NamedTuple):
 
 
 def find_changes(old: list[Row], new: list[Row], max_sqnr_drop: float, max_slowdown: str) -> list[Change]:
-    before, after = _by_key(old), _by_key(new)
+    before = _by_key(old)
+    after = _by_key(new)
     changes = [
         Change(kind, *key, detail)
         for key in sorted(before.keys() | after.keys())

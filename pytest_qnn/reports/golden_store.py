@@ -22,7 +22,9 @@ class GoldenStore:
     """A `module` is a test file's path from the root, a `case` a test's id within it, and a `key` a named value."""
 
     def __init__(self, folder: Path, root: Path, precisions: Collection[str]) -> None:
-        self._folder, self._root, self._precisions = folder, root, set(precisions)
+        self._folder = folder
+        self._root = root
+        self._precisions = set(precisions)
         self._read: dict[str, Golden] = {}
         self.collected: dict[str, list[str]] = defaultdict(list)  # by module
         self.seen: dict[str, dict[tuple[str, int], Lines]] = defaultdict(dict)
@@ -40,7 +42,8 @@ class GoldenStore:
             golden = self._read[module] = self._read.get(module) or Golden.read(self._path(module))
         except InputError as error:
             raise SetupError(error.message) from None
-        recorded, where = golden.cases.get(key, {}).get(htp), f"{self._path(module)}, for HTP v{htp}"
+        recorded = golden.cases.get(key, {}).get(htp)
+        where = f"{self._path(module)}, for HTP v{htp}"
         if recorded == lines:
             return None
         if recorded is None:
@@ -71,7 +74,8 @@ class GoldenStore:
     def update(self, module: str, *, full: bool) -> list[str]:
         from pytest_qnn.util.locks import updating
 
-        path, seen = self._path(module), self.seen[module]
+        path = self._path(module)
+        seen = self.seen[module]
         with updating(path):  # one job per SoC may be updating the same file
             golden = Golden.read(path)
             changed = sum(golden.cases.get(key, {}).get(htp) != lines for (key, htp), lines in seen.items())

@@ -44,7 +44,8 @@ class Golden:
         if not header:
             raise InputError(f"{path} is not a golden: it does not start with '{_HEADER}{_VERSION}'. Restore it.")
         check_version(path, int(header[1]), _VERSION)
-        golden, case = cls(), None
+        golden = cls()
+        case = None
         for number, line in lines[1:]:
             match = _LINE.fullmatch(line)
             if line.startswith(_TOOLCHAIN):

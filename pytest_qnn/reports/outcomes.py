@@ -57,7 +57,7 @@ def note_lines(tests: list[Settled], *, whole: bool) -> list[str]:
         f"{kind}: {record['name'].rpartition('/')[2]}: {text}"
         for kind, field in (("rewritten", "workarounds"), ("note", "notes"))
         for record in records
-        for text in (record[field] if whole or field == "notes" else _by_fault(record[field]))
+        for text in (record[field] if whole or field == "notes" else _by_fault(record))
     )
     lines = list(dict.fromkeys(told))
     if len(lines) > _NOTES_SHOWN and not whole:
@@ -67,12 +67,12 @@ def note_lines(tests: list[Settled], *, whole: bool) -> list[str]:
     return list(map(printable, lines))
 
 
-def _by_fault(workarounds: list[str]) -> list[str]:
+def _by_fault(record: dict[str, Any]) -> list[str]:
     """A model's repeated blocks meet the same fault, so each fault gets one line."""
     alike = defaultdict(list)
-    for text in workarounds:
-        alike[text.partition(" ")[0]].append(text)
-    return [first + f", and {plural(len(rest), 'more op')}" * bool(rest) for first, *rest in alike.values()]
+    for fault_id, text in zip(record["workaround_ids"], record["workarounds"], strict=True):
+        alike[fault_id].append(text)
+    return [f"{first}, and {plural(len(rest), 'more op')}" if rest else first for first, *rest in alike.values()]
 
 
 def _saved_line(record: dict[str, Any]) -> str:
@@ -95,7 +95,9 @@ def model_lines(tests: list[Settled], *, whole: bool) -> list[str]:
     lines = []
     for some in (agreed, saved):
         hidden = 0 if whole else max(0, len(some) - _NOTES_SHOWN)
-        lines += some[: len(some) - hidden] + [f"... and {hidden} more; -v shows all"] * bool(hidden)
+        lines += some[: len(some) - hidden]
+        if hidden:
+            lines.append(f"... and {hidden} more; -v shows all")
     return list(map(printable, lines))
 
 

@@ -60,6 +60,7 @@ def _headings(rows: Sequence[Row]) -> list[str]:
             op = row.ops[0] if len(row.ops) == 1 else ""
         return op if op is None else op.split(".")[-2:][0].removesuffix("_") or row.op
 
-    own, cases = list(map(captured, rows)), [_PRECISION.sub("", row.name) for row in rows]
+    own = list(map(captured, rows))
+    cases = [_PRECISION.sub("", row.name) for row in rows]
     alike = {case: heading for case, heading in zip(cases, own, strict=True) if heading}
     return [heading or alike.get(case) or row.op for row, case, heading in zip(rows, cases, own, strict=True)]

@@ -21,7 +21,8 @@ from pytest_qnn.util.tables import printable, table
 
 _VERSION = 1
 _ROWS_SHOWN = 30
-_MODELS_SHOWN, _FEW_LAYERS = 5, 2
+_MODELS_SHOWN = 5
+_FEW_LAYERS = 2
 # A record that has a profile, with its test's toolchain.
 Profiled = dict[str, Any]
 

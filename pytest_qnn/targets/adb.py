@@ -88,7 +88,8 @@ class Link:
     """One device."""
 
     def __init__(self, server: Server, serial: str) -> None:
-        self.server, self.serial = server, serial
+        self.server = server
+        self.serial = serial
         self._device = server.client.device(serial)
         self._v2: bool | None = None
 
@@ -123,7 +124,8 @@ class Link:
 
     def reconnect(self) -> bool:
         """Whether the device answers again within the adb timeout."""
-        client, deadline = self.server.client, time.monotonic() + self.server.patience
+        client = self.server.client
+        deadline = time.monotonic() + self.server.patience
         over_tcp = re.fullmatch(r".+:[0-9]+", self.serial)
         with contextlib.suppress(LinkLost):
             if over_tcp:

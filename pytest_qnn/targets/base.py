@@ -8,8 +8,8 @@ from typing import Protocol
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph.tensors import Tensors, describe, dtype_name
-from pytest_qnn.settings import Settings, TargetName
-from pytest_qnn.socs import Soc
+from pytest_qnn.records import Soc, TargetName
+from pytest_qnn.settings import Settings
 from pytest_qnn.toolchain.pte import Method
 
 # The largest that the runner takes. Only the part that is written takes memory.

@@ -22,7 +22,8 @@ _BUILT = (Path("examples/qualcomm/executor_runner", RUNNER), Path("backends/qual
 class Bundle:
     def __init__(self, settings: Settings, sdk: Sdk, htp: int | None) -> None:
         """With `htp` unknown, the bundle leaves out the stub and the skel."""
-        self._settings, self._sdk = settings, sdk
+        self._settings = settings
+        self._sdk = sdk
         self._build = settings.build_dir
         if self._build and (self._build / DEVICE_TARGETS[settings.device_target]).is_dir():
             self._build /= DEVICE_TARGETS[settings.device_target]  # the checkout was given, not the build inside it
@@ -89,8 +90,9 @@ class Bundle:
             "git clone https://github.com/pytorch/executorch && cd executorch",
             f"git checkout {revision} && git submodule update --init --recursive",
             f"export QNN_SDK_ROOT={root}",
-            *[toolchain] * board,
-            "backends/qualcomm/scripts/build.sh --skip_x86_64 --release" + " --enable_linux_embedded" * board,
+            *([toolchain] if board else []),
+            "backends/qualcomm/scripts/build.sh --skip_x86_64 --release"
+            + (" --enable_linux_embedded" if board else ""),
             f'export PYTEST_QNN_BUILD_DIR="$PWD/{DEVICE_TARGETS[target]}"',
         ]
 

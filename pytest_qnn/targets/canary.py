@@ -9,7 +9,7 @@ import torch
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import PRECISIONS
-from pytest_qnn.socs import Soc
+from pytest_qnn.records import Soc
 from pytest_qnn.targets.base import Job
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
@@ -24,8 +24,9 @@ _SECONDS_TO_LOWER = 600
 @functools.cache
 def known_good(soc: Soc, speed_up: bool) -> Job:
     load_toolchain(speed_up)
-    captured, precision = Captured.unrun(torch.sigmoid, Signature(torch.linspace(-4, 4, 64))), PRECISIONS["8a8w"]
-    source = LoweringInput.of(quantize(captured, QuantConfig(soc, precision, speed_up=speed_up)), {})
+    captured = Captured.unrun(torch.sigmoid, Signature(torch.linspace(-4, 4, 64)))
+    precision = PRECISIONS["8a8w"]
+    source = LoweringInput(quantize(captured, QuantConfig(soc, precision, speed_up=speed_up)).graph, captured.calls[0])
     lowering = Lowerer(speed_up=speed_up, several_socs=False).start(
         source, Request(CompilerConfig(soc, precision)), None
     )

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from pytest_qnn.errors import DeviceError, ExecutionError, QnnError
 from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
-from pytest_qnn.socs import Soc
 from pytest_qnn.targets import signatures
 from pytest_qnn.targets.adb import Link, LinkLost
 from pytest_qnn.targets.base import Execution, Job
@@ -39,8 +39,10 @@ class Device:
     """A phone or a board. `serial`, `soc` and `shell` are public, through the `qnn_device` fixture."""
 
     def __init__(self, link: Link, soc: Soc, settings: Settings) -> None:
-        self.serial, self.soc = link.serial, soc
-        self._link, self._timeout = link, settings.timeout
+        self.serial = link.serial
+        self.soc = soc
+        self._link = link
+        self._timeout = settings.timeout
         self._bundle = Bundle(settings, find_sdk(), soc.htp)
         self._installed = False
         self._leftovers: list[str] = []
@@ -72,7 +74,8 @@ class Device:
                 some, files = invocation.read(archive)
             except DeviceError as error:
                 raise self._failure(DeviceError, error.message, log) from None
-            outputs, logs = outputs + some, logs + log
+            outputs = outputs + some
+            logs = logs + log
             job.on_calls(len(some))
         etdump = files.get(ETDUMP) if job.traced else None
         return Execution(outputs, logs, "device", etdump, files.get(DEBUG_BUFFER), self.serial, _thermal(logs))
@@ -117,6 +120,7 @@ class Device:
         begun = re.search(r"Start inference|warming up", log)
         inferring = "Execution of method" in log or (begun and status in (*_KILLED, *_CRASHED))
         failure = self._failure(ExecutionError if inferring else DeviceError, what, log)
+        failure.timed_out = status in _KILLED
         if isinstance(failure, DeviceError) and status != 125:
             cause = signatures.diagnose(log)
             failure.unless_healthy = ExecutionError if cause is None or cause.can_be_the_programs else DeviceError

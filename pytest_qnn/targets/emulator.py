@@ -50,7 +50,8 @@ class Emulator:
         head |= {"method": job.method.name, "options": options, "buffer_size": buffer_size}
         # A runtime option cannot be unset again.
         alone = options or job.fresh_process or settings.no_speedups or len(job.calls) > _CALLS_PER_REQUEST
-        outputs, logs = list[Tensors](), ""
+        outputs = list[Tensors]()
+        logs = ""
         with contextlib.ExitStack() as stack:
             call = stack.enter_context(contextlib.closing(Child(_execute))).call if alone else self._call_shared_child
             for start in range(0, len(job.calls), _CALLS_PER_REQUEST):
@@ -60,8 +61,9 @@ class Emulator:
                     (some, etdump, debug_buffer), log = call(request, settings.timeout)
                 except ChildFailure as failure:
                     message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
-                    raise ExecutionError(message, log=failure.log) from None
-                outputs, logs = outputs + [tuple(raw.tensor() for raw in each) for each in some], logs + log
+                    raise ExecutionError(message, log=failure.log, timed_out=failure.timed_out) from None
+                outputs = outputs + [tuple(raw.tensor() for raw in each) for each in some]
+                logs = logs + log
                 job.on_calls(len(calls))
         return Execution(outputs, logs, "emulator", etdump, debug_buffer, host_cpu=_host_cpu())
 
@@ -80,7 +82,10 @@ class Emulator:
                 if failure.timed_out:
                     raise
         self.close()
-        self._child, self._runs, self._bytes, self._libraries = Child(_execute), 0, 0, libraries
+        self._child = Child(_execute)
+        self._runs = 0
+        self._bytes = 0
+        self._libraries = libraries
         return self._call(self._child, request, timeout)
 
     def _call(self, child: Child, request: dict[str, Any], timeout: float) -> tuple[Any, str]:
@@ -109,7 +114,8 @@ def _execute(request: dict[str, Any]) -> tuple[list[list[RawTensor]], bytes | No
             request["pte"], enable_etdump=traced, debug_buffer_size=request["buffer_size"]
         )
         _loaded.update(request, traced=traced, program=program, loaded=program.load_method(request["method"]))
-    job, outputs = dict(_loaded), []
+    job = dict(_loaded)
+    outputs = []
     if request["last"]:
         _loaded.clear()
     for call in request["calls"]:
@@ -120,6 +126,8 @@ def _execute(request: dict[str, Any]) -> tuple[list[list[RawTensor]], bytes | No
     if not (job["traced"] and request["last"]):
         return outputs, None, None
     with tempfile.TemporaryDirectory() as folder:
-        etdump, buffer, wanted = Path(folder, "etdump"), Path(folder, "buffer"), job["debug_buffer_size"]
+        etdump = Path(folder, "etdump")
+        buffer = Path(folder, "buffer")
+        wanted = job["debug_buffer_size"]
         job["program"].write_etdump_result_to_file(str(etdump), str(buffer) if wanted else os.devnull)
         return outputs, etdump.read_bytes(), buffer.read_bytes() if wanted else None

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pytest_qnn.errors import DeviceError, ExecutionError, QnnError
+from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
-from pytest_qnn.socs import Soc, find_soc
+from pytest_qnn.socs import find_soc
 from pytest_qnn.targets.adb import Link, LinkLost, Server
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.targets.canary import known_good
@@ -114,5 +115,7 @@ def _on_a_healthy_device(error: DeviceError, device: Device, job: Job, settings:
     if _runs(device, job, settings):
         return DeviceError(f"{error.message}\n{healthy}, and this one too. Run the test again.", log=error.log)
     return ExecutionError(
-        f"{error.message}\n{healthy} and failed on this one again, so the program is at fault.", log=error.log
+        f"{error.message}\n{healthy} and failed on this one again, so the program is at fault.",
+        log=error.log,
+        timed_out=error.timed_out,
     )

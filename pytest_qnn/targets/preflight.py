@@ -6,8 +6,9 @@ import re
 from shlex import quote
 
 from pytest_qnn.errors import DeviceError, SetupError
+from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
-from pytest_qnn.socs import OTHER_NAMES, SOCS, Soc
+from pytest_qnn.socs import OTHER_NAMES, SOCS
 from pytest_qnn.targets.adb import Link, Server
 from pytest_qnn.targets.bundle import Bundle
 from pytest_qnn.toolchain.sdk import find_sdk

@@ -16,7 +16,8 @@ from pytest_qnn.settings import PERFORMANCE_MODES, Settings
 from pytest_qnn.targets.base import Job
 from pytest_qnn.toolchain.pte import TensorSpec
 
-ETDUMP, DEBUG_BUFFER = "out/etdump.etdp", "out/debug_output.bin"
+ETDUMP = "out/etdump.etdp"
+DEBUG_BUFFER = "out/debug_output.bin"
 
 
 class Invocation:
@@ -27,7 +28,8 @@ class Invocation:
     """
 
     def __init__(self, job: Job, calls: Sequence[int]) -> None:
-        self._job, self._calls = job, calls
+        self._job = job
+        self._calls = calls
         self._specs = [spec for spec in job.method.outputs if spec]
         ends = sorted({0, job.repetitions - 1})
         self._kept = [position * job.repetitions + end for position in range(len(calls)) for end in ends]

@@ -15,8 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from pytest_qnn.precision import Widths
-from pytest_qnn.records import CpuNode, HtpNode, Program
+from pytest_qnn.records import CpuNode, HtpNode, Program, Widths
 from pytest_qnn.socs import find_soc
 from pytest_qnn.util.files import starts_with_mark, write_atomically
 

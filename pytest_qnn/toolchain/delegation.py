@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from pytest_qnn.errors import NotDelegated
-from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.records import CpuNode, Program
 from pytest_qnn.toolchain import nativelog
@@ -13,7 +12,7 @@ from pytest_qnn.util.names import plural
 
 
 def is_allowed(node: CpuNode, allow_cpu: Allowed) -> bool:
-    return allow_cpu.covers(node.op, node.layer) or allow_cpu.covers(node.op, queries.users_path(node.layer))
+    return allow_cpu.covers(node.op, node.layer)
 
 
 def check_delegated(program: Program, allow_cpu: Allowed) -> None:
@@ -33,8 +32,5 @@ def not_delegated(nodes: Collection[CpuNode], log: str, advice: str = "") -> Not
     unexplained = "the partitioner left it out: it is unsupported, or cut off from the inputs by a CPU op"
     reasons = {op: rejected.get(op, unexplained) for op in sorted(ops)}
     listed = "".join(f"\n  {op}: {reason}" for op, reason in reasons.items())
-    error = NotDelegated(
-        f"{plural(len(ops), 'op')} did not reach HTP:{listed}\n{advice}".rstrip(), ops=reasons, log=log
-    )
-    error.nodes, error.advice = tuple(nodes), advice
-    return error
+    message = f"{plural(len(ops), 'op')} did not reach HTP:{listed}\n{advice}".rstrip()
+    return NotDelegated(message, ops=reasons, log=log, nodes=tuple(nodes), advice=advice)

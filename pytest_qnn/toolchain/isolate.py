@@ -101,7 +101,8 @@ class Child:
             os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
             self._kill()
             code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-            log, self._pid = self._new_log(), 0
+            log = self._new_log()
+            self._pid = 0
             self.close()
             how = f"crashed with {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             raise ChildFailure(f"the process {how}", log) from None

@@ -12,9 +12,9 @@ from typing import Any
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.precision import Precision
-from pytest_qnn.socs import Soc, find_soc
+from pytest_qnn.records import Soc
+from pytest_qnn.socs import find_soc
 from pytest_qnn.toolchain import lowered
-from pytest_qnn.toolchain.quantize import Quantized
 from pytest_qnn.util.names import choose
 
 Recipe = Callable[[Any], Any]
@@ -28,6 +28,12 @@ class CompilerConfig:
     soc: Soc
     precision: Precision
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, soc: Soc, precision: Precision, options: Mapping[str, Any] | None, *, shared_buffer: bool
+    ) -> CompilerConfig:
+        return cls(soc, precision, {**({"shared_buffer": True} if shared_buffer else {}), **(options or {})})
 
     def specs(self) -> Any:
         return self._make_specs() if self.options else list(_plain_specs(self.soc, self.precision))
@@ -57,11 +63,6 @@ class LoweringInput:
     module: Any
     inputs: Any
     options: Mapping[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, quantized: Quantized, options: Mapping[str, Any]) -> LoweringInput:
-        dynamic = {"dynamic_shapes": dims} if (dims := quantized.captured.dims) else {}
-        return cls(quantized.graph, quantized.captured.signature.example, {**options, **dynamic})
 
     @property
     def all_options(self) -> dict[str, Any]:

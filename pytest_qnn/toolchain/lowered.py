@@ -10,9 +10,7 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.compat.internals import encoding_bits, exported_from, is_bypassed
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph import queries
-from pytest_qnn.precision import Widths
-from pytest_qnn.records import CpuNode, HtpNode, Program
-from pytest_qnn.socs import Soc
+from pytest_qnn.records import CpuNode, HtpNode, Program, Soc, Widths
 from pytest_qnn.toolchain.pte import read_methods
 
 _PLUMBING = ("executorch_call_delegate", "alloc")
@@ -50,7 +48,7 @@ def describe_pte(pte: bytes, soc: Soc, precision: str) -> Program:
 def cpu_node(node: Node) -> CpuNode:
     """A node that a pass made may have no layer or source of its own, and then belongs with its neighbours."""
     near = (node, *node.users, *node.all_input_nodes)
-    layers = [list(each.meta["nn_module_stack"].values())[-1][0] for each in near if each.meta.get("nn_module_stack")]
+    layers = [queries.module_path(each) for each in near if each.meta.get("nn_module_stack")]
     sources = [exported_from(each) for each in near if each.meta.get("stack_trace")]
     return CpuNode(queries.op_name(node.target), next(iter(layers), ""), next(filter(None, sources), ""))
 

@@ -36,15 +36,16 @@ class Lowering:
         try:
             facts, log = self.child.receive(timeout)
         except ChildFailure as failure:
-            raise _error(str(failure), failure.log) from None
+            raise _error(str(failure), failure.log, timed_out=failure.timed_out) from None
         if isinstance(facts, Raised):
             self.child.close()
             raise _error(facts.text, log).blaming(facts.source or None)
         if not self.kept:
             self.child.close()
-        soc, precision = self.compiler.soc, self.compiler.precision.name
-        if set(facts) == {"pte"}:
-            facts = vars(lowered.describe_pte(facts["pte"], soc, precision))
+        soc = self.compiler.soc
+        precision = self.compiler.precision.name
+        if "partitions" not in facts:  # a recipe has returned a file
+            facts = vars(lowered.describe_pte(facts["pte"], soc, precision)) | facts
         return Program(**facts | {"soc": soc, "precision": precision, "log": log})
 
 
@@ -52,7 +53,8 @@ class Lowerer:
     """Keeps the latest test's children alive, so that the next SoC finds its edge programs ready."""
 
     def __init__(self, *, speed_up: bool, several_socs: bool, untimed: Untimed = nullcontext) -> None:
-        self._several_socs, self._untimed = several_socs, untimed
+        self._several_socs = several_socs
+        self._untimed = untimed
         self._speedups = speed_up
         self._kept: dict[str, Child] = {}
 
@@ -109,8 +111,8 @@ class Lowerer:
         return Child(lower_quickly, speed_up)
 
 
-def _error(text: str, log: str) -> QnnError:
+def _error(text: str, log: str, *, timed_out: bool = False) -> QnnError:
     if stranded := re.search(r"EdgeOpOverload: (\S+?)>.* was not decomposed or delegated", text):
         advice = "The backend keeps this op whole, so it has no CPU fallback and allow_cpu cannot help. Rewrite it."
         return not_delegated([CpuNode(stranded[1], "", "")], log, advice)
-    return LoweringError(f"lowering failed: {text}{nativelog.explain(log)}", log=log)
+    return LoweringError(f"lowering failed: {text}{nativelog.explain(log)}", log=log, timed_out=timed_out)

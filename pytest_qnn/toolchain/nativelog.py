@@ -43,7 +43,8 @@ def tail(log: str, lines: int = 10) -> str:
 
 def explain(log: str) -> str:
     """The end of an error message: what the log is known to mean, and its tail."""
-    meaning, last = advice(log.rpartition("[QnnPartitioner]")[2]), tail(log)  # a rejection is not the failure
+    meaning = advice(log.rpartition("[QnnPartitioner]")[2])
+    last = tail(log)  # a rejection is not the failure
     return (f"\ncause: {meaning}" if meaning else "") + (f"\nlog tail:{last}" if last else "")
 
 

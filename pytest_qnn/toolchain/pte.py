@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.socs import SOCS, Soc
+from pytest_qnn.records import Soc
+from pytest_qnn.socs import SOCS
 from pytest_qnn.util.files import read_bytes
 from pytest_qnn.util.flatbuffer import Buffer, Damaged, Table
 
@@ -28,7 +29,8 @@ SCALAR_TYPES = {
     28: ("uint32", 4),
     29: ("uint64", 8),
 }
-_TENSOR, _STRING = 5, 6
+_TENSOR = 5
+_STRING = 6
 _LIMIT = 8 << 30
 
 

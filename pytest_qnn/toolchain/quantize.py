@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch.fx import GraphModule, Node
@@ -21,10 +22,11 @@ from pytest_qnn.graph.copies import copy_graph
 from pytest_qnn.graph.layers import LayerPrecisions
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.precision import Precision
-from pytest_qnn.socs import Soc
+from pytest_qnn.records import Soc
 from pytest_qnn.toolchain.causes import root_cause
 
-_PREPARED_FOR = "qnn_prepared_for"
+_PROVENANCE = "qnn_quantized"
+_BATCHES_KEPT = 4
 
 
 @contextlib.contextmanager
@@ -60,6 +62,11 @@ class QuantConfig:
     def custom(self) -> bool:
         return self.quantizer is not None
 
+    @property
+    def can_be_repeated(self) -> bool:
+        """False if its calibration data is used up."""
+        return not isinstance(self.calibration, Iterator)
+
     def precision_at(self, node: Node) -> Precision:
         return self.layers.at(node) or self.precision
 
@@ -71,41 +78,95 @@ class QuantConfig:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """What the quantizer's ranges come from."""
+
+    source: Literal["calibration", "the verified calls", "the module's own runs"]
+    batches: int
+    observer: str
+
+
+@dataclass(frozen=True)
 class Quantized:
     """The graph to lower: fake-quantized, or at fp16 the captured one."""
 
     captured: Captured
     config: QuantConfig
     graph: GraphModule
+    calibration: Calibration | None = None
+    batches: Iterable[Tensors] = ()  # a few of the calibration data, should the test's inputs not exercise the ops
 
+    def __deepcopy__(self, memo: object) -> Quantized:
+        """It travels in its graph's meta, which passes copy again and again."""
+        return self
 
-class PreparedFor(NamedTuple):
-    precision: str
-    custom: bool
-    keywords: tuple[str, ...]
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
 
 
 def quantize(captured: Captured, config: QuantConfig) -> Quantized:
+    signature = captured.signature
+    batches: Iterable[Tensors] = (signature.finite(call, "the calibration data") for call in captured.calls)
+    if config.calibration is not None:
+        batches = calibration_batches(captured, config.calibration)
     if config.precision.weight_bits is None:
         if config.custom:
             raise InputError("a quantizer was given with precision fp16. Pass the precision that it produces.")
-        return Quantized(captured, config, captured.graph)
-    signature, graph = captured.signature, copy_graph(captured.graph)
-    if config.calibration is None:
-        batches: Iterable[Tensors] = (signature.finite(call, "the calibration data") for call in captured.calls)
-    else:
-        batches = signature.calibration(
-            config.calibration, signature.keywords(captured.model), same_shapes=captured.dims is None
-        )
+        some = itertools.islice(batches, 0 if config.calibration is None else _BATCHES_KEPT)
+        return Quantized(captured, config, captured.graph, None, list(some))
+    graph = copy_graph(captured.graph)
     quick = config.speed_up and not config.custom
     with speedups.quick_quantization(graph.graph) if quick else contextlib.nullcontext():
-        converted = convert(prepare(graph, config), batches)
-    if config.layers:
-        _chain_widths(converted)
-    for part in converted.modules():
+        quantized = calibrate(Quantized(captured, config, prepare(graph, config)), batches)
+    for part in quantized.graph.modules():
         if isinstance(part, GraphModule):
             part.recompile()
-    return Quantized(captured, config, converted)
+    return quantized
+
+
+def calibration_batches(captured: Captured, batches: Iterable[Any]) -> Iterator[Tensors]:
+    signature = captured.signature
+    return signature.calibration(batches, signature.keywords(captured.model), same_shapes=captured.dims is None)
+
+
+def calibrate(prepared: Quantized, batches: Iterable[Tensors]) -> Quantized:
+    config = prepared.config
+    liveliest: list[Tensors] = []
+    count = 0
+
+    def sampled() -> Iterator[Tensors]:
+        nonlocal count
+        for count, batch in enumerate(batches, 1):  # noqa: B007
+            if config.calibration is not None:
+                liveliest[:] = sorted([*liveliest, batch], key=_variety, reverse=True)[:_BATCHES_KEPT]
+            yield batch
+
+    graph = convert(prepared.graph, sampled())
+    if config.layers:
+        _chain_widths(graph)
+        graph.recompile()
+    observer = getattr(config.observer, "__name__", "the backend's" if config.observer is None else "your own")
+    calibration = Calibration("the verified calls" if config.calibration is None else "calibration", count, observer)
+    if not count:
+        calibration = dataclasses.replace(calibration, source="the module's own runs")
+    return dataclasses.replace(prepared, graph=graph, calibration=calibration, batches=liveliest)
+
+
+def _variety(batch: Tensors) -> float:
+    """The share of values that differ from the next one. Silence has none."""
+    return sum(float((x.flatten() != x.flatten().roll(1)).float().mean()) for x in batch)
+
+
+def handed_out(quantized: Quantized) -> GraphModule:
+    """The graph, from which `provenance_of` gives the rest back."""
+    quantized.graph.meta[_PROVENANCE] = quantized
+    return quantized.graph
+
+
+def provenance_of(module: object) -> Quantized | None:
+    """None for a module that `prepare` did not make."""
+    provenance = module.meta.get(_PROVENANCE) if isinstance(module, GraphModule) else None
+    return dataclasses.replace(provenance, graph=module) if provenance else None
 
 
 def _chain_widths(module: GraphModule) -> None:
@@ -117,12 +178,6 @@ def _chain_widths(module: GraphModule) -> None:
             for quantizer in coarser:
                 with module.graph.inserting_before(quantizer):
                     quantizer.replace_input_with(node, module.graph.node_copy(next(iter(quantizers[0].users))))
-
-
-def prepared_for(prepared: object) -> PreparedFor | None:
-    """None for a module that `prepare` did not make."""
-    asked = prepared.meta.get(_PREPARED_FOR) if isinstance(prepared, GraphModule) else None
-    return PreparedFor(*asked) if asked else None
 
 
 def _make_quantizer(config: QuantConfig) -> Any:
@@ -151,7 +206,8 @@ def _make_quantizer(config: QuantConfig) -> Any:
 
 def _block_sizes(module: GraphModule, config: QuantConfig) -> dict[str, tuple[int, ...]]:
     """Blocks of input channels for each linear and 2-D convolution, as the quantizer wants them."""
-    sizes, size = {}, config.block_size
+    sizes = {}
+    size = config.block_size
     for node in (node for node in module.graph.nodes if config.precision_at(node).blockwise):
         if queries.op_name(node.target) in ("aten.linear.default", "aten.conv2d.default"):
             shape = queries.values(node.args[1])[0].shape
@@ -164,7 +220,7 @@ def _block_sizes(module: GraphModule, config: QuantConfig) -> dict[str, tuple[in
     return sizes
 
 
-def prepare(module: GraphModule, config: QuantConfig, keywords: tuple[str, ...] = ()) -> GraphModule:
+def prepare(module: GraphModule, config: QuantConfig) -> GraphModule:
     """Insert observers, in place."""
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
 
@@ -179,7 +235,6 @@ def prepare(module: GraphModule, config: QuantConfig, keywords: tuple[str, ...] 
                 quantizer = config.quantizer(quantizer) or quantizer
     with _stage("annotating the graph"):
         prepared: GraphModule = (prepare_qat_pt2e if config.qat else prepare_pt2e)(module, quantizer)
-    prepared.meta[_PREPARED_FOR] = (config.precision.name, config.custom, keywords)
     return prepared
 
 
@@ -194,7 +249,6 @@ def convert(prepared: GraphModule, batches: Iterable[Tensors]) -> GraphModule:
     _refuse_unusable_ranges(prepared)
     with _stage("converting the graph"):
         converted: GraphModule = convert_pt2e(prepared)
-    converted.meta.pop(_PREPARED_FOR, None)
     return converted
 
 
@@ -203,7 +257,8 @@ def _refuse_unusable_ranges(prepared: GraphModule) -> None:
     seen = []
     for node in prepared.graph.nodes:
         observer = prepared.get_submodule(node.target) if node.op == "call_module" and node in varying else None
-        low, high = getattr(observer, "min_val", None), getattr(observer, "max_val", None)
+        low = getattr(observer, "min_val", None)
+        high = getattr(observer, "max_val", None)
         if low is None or high is None or not queries.yields_float(node.args[0]):
             continue
         seen.append(low.numel() > 0 and not (low > high).any())

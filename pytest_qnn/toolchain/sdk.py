@@ -142,7 +142,8 @@ def toolchain_remarks() -> list[str]:
         strict = find_sdk().validates_strictly
     except SetupError:
         return []
-    return ["the full SDK's validator is in use. It is stricter than the wheel's, so verdicts can differ"] * strict
+    remark = "the full SDK's validator is in use. It is stricter than the wheel's, so verdicts can differ"
+    return [remark] if strict else []
 
 
 def describe_versions(toolchain: dict[str, str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -9,17 +10,17 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.errors import InputError, QuantizeError
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
-from pytest_qnn.graph.layers import LayerPrecisions
-from pytest_qnn.precision import Precision, Widths
-from pytest_qnn.records import Program
-
-_COMPUTING = (*queries.WEIGHTED, "aten.add", "aten.mul", "aten.matmul", "aten.layer_norm", "aten.gelu", "aten.softmax")
+from pytest_qnn.graph.kinds import Kind
+from pytest_qnn.graph.layers import LayerPrecisions, is_within
+from pytest_qnn.precision import Precision
+from pytest_qnn.records import Program, Widths
+from pytest_qnn.toolchain.quantize import QuantConfig
 
 
 def weight_bits(module: GraphModule) -> dict[Node, int | None]:
     """For each convolution and linear with a constant weight: the weight's bits, or None if it is float."""
     varying = queries.input_dependent(module)
-    weighted = [node for node in module.graph.nodes if queries.op_name(node.target).startswith(queries.WEIGHTED)]
+    weighted = [node for node in module.graph.nodes if node in Kind.WEIGHTED]
     return {
         node: queries.quantized_bits(node.args[1]) if queries.is_dequantize(node.args[1]) else None
         for node in weighted
@@ -32,21 +33,18 @@ def activation_bits(module: GraphModule) -> set[int]:
     return {queries.quantized_bits(node) for node in varying if queries.is_quantize(node) and _is_activation(node)}
 
 
-def check_quantized(
-    module: GraphModule,
-    precision: Precision,
-    *,
-    custom: bool,
-    allow_float: Allowed,
-    layers: LayerPrecisions | None = None,
-) -> None:
+def check_quantized(module: GraphModule, config: QuantConfig, allow_float: Allowed) -> None:
     """HTP runs whatever the quantizer passed over in fp16, and the test would be green for the wrong reason."""
+    precision = config.precision
+    custom = config.custom
+    layers = config.layers
     if precision.weight_bits is None:
         return check_module(module, precision)
-    layers = layers or LayerPrecisions()
     check_layers(module, layers)
-    weights, activations = weight_bits(module), activation_bits(module)
-    problems, suspects = [], list[Node]()
+    weights = weight_bits(module)
+    activations = activation_bits(module)
+    problems = []
+    suspects = list[Node]()
     if precision.activation_bits is None:
         if not any(weights.values()):
             problems.append("it has no convolution or linear weight to quantize; use fp16")
@@ -70,24 +68,54 @@ def check_quantized(
         raise error.blaming(next(iter(suspects), None))
 
 
+def has_its_own_width(op: Node) -> bool:
+    """False for an op that only moves values, and so hands on its input's encoding."""
+    given = {_encoding(node) for node in op.all_input_nodes if queries.is_dequantize(node)}
+    own = {_encoding(node) for node in _result_quantizers(op)}
+    moves = queries.is_reshape(op) or op in Kind.TRANSPOSE or op in Kind.PICK
+    return op in Kind.WEIGHTED or (bool(own) and not moves and own.isdisjoint(given))
+
+
 def check_layers(module: GraphModule, layers: LayerPrecisions) -> None:
-    """An op that computes has its result in its own layer's width. One that moves values hands on its input's."""
-    for node in sorted(queries.input_dependent(module)) if layers else ():
-        asked = layers.at(node)
-        if asked and asked.activation_bits and queries.op_name(node.target).startswith(_COMPUTING):
-            found = {queries.quantized_bits(user) for user in node.users if queries.is_quantize(user)}
-            if found and asked.activation_bits not in found:
-                raise QuantizeError(
-                    f"layer_precision gives {asked.name} to {queries.module_path(node)}, but the quantizer left its "
-                    f"result in {min(found)} bits. Give that precision to the layers beside it too."
-                ).blaming(node)
+    """Each layer in `layer_precision` has its widths, whatever made the quantizer."""
+    ops = queries.varying_ops(module) if layers else []
+    weights = weight_bits(module) if layers else {}
+    applied = set()
+    for op in ops:
+        if not (asked := layers.at(op)):
+            continue
+        found = {queries.quantized_bits(node) for node in _result_quantizers(op)}
+        problem = None
+        if found and asked.activation_bits not in found and has_its_own_width(op):
+            problem = f"left its result in {min(found)} bits. Give that precision to the layers beside it too"
+        elif op in weights and weights[op] not in (None, asked.weight_bits):
+            problem = f"left its weight in {weights[op]} bits. A function in `quantizer` must not undo layer_precision"
+        if problem:
+            message = f"layer_precision gives {asked.name} to {queries.module_path(op)}, but the quantizer {problem}."
+            raise QuantizeError(message).blaming(op)
+        if asked.activation_bits in found or op in weights:
+            applied.add(queries.module_path(op))
+    for path, asked in layers.by_path:
+        if not any(is_within(each, path) for each in applied):
+            raise QuantizeError(
+                f"layer_precision gives {asked.name} to {path}, but no result of that layer has it: the layer is "
+                "folded or fused into the one before it, or only moves values. Give that one the precision."
+            )
+
+
+def _result_quantizers(op: Node) -> list[Node]:
+    """An op with several results is quantized through them."""
+    results = [op, *(user for user in op.users if user.target is operator.getitem)]
+    return [user for result in results for user in result.users if queries.is_quantize(user)]
+
+
+def _encoding(node: Node) -> tuple[object, ...]:
+    return node.args[1:5]
 
 
 def _is_activation(quantize: Node) -> bool:
     return not any(
-        queries.op_name(op.target).startswith(queries.WEIGHTED) and dequantize in op.args[1:]
-        for dequantize in quantize.users
-        for op in dequantize.users
+        op in Kind.WEIGHTED and dequantize in op.args[1:] for dequantize in quantize.users for op in dequantize.users
     )
 
 
@@ -126,7 +154,7 @@ def check_module(module: Any, precision: Precision) -> None:
 
 
 def _check(achieved: list[Widths], precision: Precision) -> None:
-    if not achieved or any(each.fits(precision) for each in achieved):
+    if not achieved or any(precision.admits(each) for each in achieved):
         return
     if not any(each.quantized for each in achieved):
         raise QuantizeError(

@@ -46,8 +46,12 @@ class _Stopped(BaseException):
 
 
 def serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
-    with padded_block_scales():
-        return _serve(recipe, request)
+    padded = []
+    with padded_block_scales(lambda node: padded.append(lowered.cpu_node(node).layer)):
+        facts = _serve(recipe, request)
+    # A builder is called twice for each op, and only one of the two nodes knows its layer.
+    layers = tuple(dict.fromkeys(filter(None, padded))) or tuple(padded[:1])
+    return facts if isinstance(facts, Raised) else facts | {"padded_layers": layers}
 
 
 def _serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:

@@ -45,7 +45,8 @@ class Table:
 
     def __init__(self, buffer: Buffer, at: int) -> None:
         buffer.spend(16)
-        self._buffer, self._at = buffer, at
+        self._buffer = buffer
+        self._at = at
         self._vtable = at - buffer.number("<i", at)
         self._vtable_size = buffer.number("<H", self._vtable)
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 
 FIRST_AFTER_SECONDS = 10.0
 _EVERY_SECONDS = 30.0
-_FEWEST_WITH_A_BAR, _ALWAYS_WITH_A_BAR = 10, 100
+_FEWEST_WITH_A_BAR = 10
+_ALWAYS_WITH_A_BAR = 100
 
 
 def _to_stderr(line: str) -> None:
@@ -19,7 +20,8 @@ def _to_stderr(line: str) -> None:
 
 @contextlib.contextmanager
 def progress(doing: str, write: Callable[[str], None] = _to_stderr) -> Iterator[None]:
-    started, done = time.monotonic(), threading.Event()
+    started = time.monotonic()
+    done = threading.Event()
 
     def report() -> None:
         pause = FIRST_AFTER_SECONDS

@@ -40,7 +40,8 @@ class Seen(NamedTuple):
 class _Observer:
     def __init__(self) -> None:
         self.seen = Seen()
-        self._path, self._variables = set(sys.path), _variables()
+        self._path = set(sys.path)
+        self._variables = _variables()
         self._names = {name.partition(".")[0] for name in sys.modules} - {*sys.stdlib_module_names, "__main__"}
         self._files = loaded_files()
 
@@ -89,7 +90,8 @@ class _Observer:
 def run_forked(arguments: Sequence[str]) -> Seen:
     ours, theirs = Pipe(duplex=False)
     if (pid := _fork()) == 0:
-        status, observer = 3, _Observer()
+        status = 3
+        observer = _Observer()
         try:
             _start_afresh()
             # The plugins were imported before pytest could rewrite their assertions.

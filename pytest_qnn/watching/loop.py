@@ -28,7 +28,8 @@ def watch(arguments: Sequence[str]) -> int:
     # Python takes bytecode for current if the file's size and second are the same, and two saves can be that close.
     sys.dont_write_bytecode = True
     _say("loading the toolchain")
-    preloaded, seen = Preloaded(), Seen()
+    preloaded = Preloaded()
+    seen = Seen()
     while True:
         if changed := preloaded.changed():
             _say(f"{changed} is part of the loaded toolchain and has changed, so it is loaded again")

@@ -20,7 +20,8 @@ class Preloaded:
     """`problem` says why loading failed, if it did."""
 
     def __init__(self) -> None:
-        self._since, self.problem = time.time_ns(), ""
+        self._since = time.time_ns()
+        self.problem = ""
         inside = [name.split(".")[1:] for name in SOURCE_PACKAGES]
         trees = [root.joinpath(*parts).resolve() for root in package_folders("executorch") for parts in inside]
         self._trees = [tree for tree in trees if tree.is_dir()]
@@ -34,7 +35,8 @@ class Preloaded:
 
     def changed(self) -> str | None:
         """A file that is not as it was loaded. One that was saved while it was being loaded counts too."""
-        now, stamps = time.time_ns(), self._read_stamps()
+        now = time.time_ns()
+        stamps = self._read_stamps()
         differing = {path for path, _ in stamps.items() ^ self._stamps.items()}
         return min(differing or (path for path, stamp in stamps.items() if self._since < stamp <= now), default=None)
 

@@ -1,5 +1,6 @@
 """Each op is checked in place, so the outputs cannot hide a wrong one."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -8,16 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.networks import Op
-from pytest_qnn import LoweringError, Metric, NotDelegated, OutputMismatch, QuantizeError, Sqnr
-from pytest_qnn.accuracy.defaults import Tolerances
-from pytest_qnn.accuracy.judging import Inside, judge
-from pytest_qnn.accuracy.taps import with_outputs
-from pytest_qnn.accuracy.trace import Trace
-from pytest_qnn.accuracy.verdict import Expectation
+from pytest_qnn import LoweringError, Metric, NotDelegated, OutputMismatch, QnnError, QuantizeError
 from pytest_qnn.cli import main
-from pytest_qnn.graph.capture import Captured, capture, run_graph
-from pytest_qnn.graph.inputs import Signature
-from pytest_qnn.pipeline.session import Session
+from pytest_qnn.graph import queries
+from pytest_qnn.lab.session import Session
 from pytest_qnn.targets.emulator import Emulator
 from tests.helpers import on_sm8750_emulator
 from tests.htp.common import Counter
@@ -73,7 +68,7 @@ def test_a_large_result_that_is_not_contiguous_is_read(export_and_verify):
 def test_an_outlier_excuses_the_sums_low_bits_and_no_more(export_and_verify, monkeypatch):
     model, x = nn.Sequential(nn.Linear(16, 16), nn.Tanh()), torch.randn(32, 16) * 0.3
     model[0].weight.data[:, 0], x[:, 0] = 0, 400
-    assert export_and_verify(model, x, precision="16a8w").layers[0].sqnr_db < 50
+    assert 35 < export_and_verify(model, x, precision="16a8w").layers[0].sqnr_db < 50
     spoil_runs(monkeypatch, lambda call: ((call[1] + 0.02).tanh(), call[1] + 0.02) if call[1:] else call)
     with pytest.raises(OutputMismatch, match=r"linear.default in 0 .* is wrong"):
         export_and_verify(model, x, precision="16a8w", no_diagnosis=True, check=Metric(lambda *_: 1, 1))
@@ -92,9 +87,8 @@ def test_the_table_has_a_row_for_each_op(export_and_verify):
         {"allow_inexact": RESIZE},
         {"allow_inexact": {"aten.upsample_nearest2d"}},
         {"allow_inexact": ["2"]},
-        {"check": Sqnr(30)},
     ],
-    ids=["op", "packet", "layer", "check"],
+    ids=["op", "packet", "layer"],
 )
 def test_each_way_out_still_reports_the_error(export_and_verify, way_out):
     (note,) = export_and_verify(*diluted(), **way_out).notes
@@ -136,16 +130,64 @@ def test_a_result_that_reading_would_spoil_is_checked_with_the_next_op(export_an
     assert caught.value.culprit.op == "aten.pow.Scalar"
 
 
-def test_ops_that_cannot_be_read_are_never_shown_as_checked(export_and_verify, monkeypatch):
-    def refuse_extra_outputs(call):
-        if call[1:]:
-            raise LoweringError("it is too large")
-        return call
+def refuse_readers(monkeypatch, most_outputs, **how):
+    """As if no program that reads more results than these could be built. It gives the list of those refused."""
+    lowering, refused = Session.lowering, []
 
-    spoil_runs(monkeypatch, refuse_extra_outputs)
+    def fail():
+        raise LoweringError("it is too large", **how)
+
+    def refusing(self, source, request, settings):
+        if request.allow_cpu is None and len(queries.outputs(source.module)) > most_outputs:
+            refused.append(source)
+            return contextlib.nullcontext(fail)
+        return lowering(self, source, request, settings)
+
+    monkeypatch.setattr(Session, "lowering", refusing)
+    return refused
+
+
+@pytest.mark.parametrize("most_outputs", [2, 1])
+def test_ops_that_cannot_be_read_at_once_are_read_in_pieces(export_and_verify, monkeypatch, most_outputs):
+    refuse_readers(monkeypatch, most_outputs)
     result = export_and_verify(*diluted(faulty=False))
-    assert "only the outputs were checked" in result.notes[0] and "it is too large" in result.notes[0]
-    assert not any(layer.checked for layer in result.layers)
+    assert not result.notes and all(layer.checked for layer in result.layers)
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(*diluted(), no_diagnosis=True)
+    assert caught.value.culprit.op == RESIZE
+
+
+def test_a_module_with_state_is_read_in_pieces_too(export_and_verify, monkeypatch):
+    refuse_readers(monkeypatch, 2)
+    counter, calls = Counter(), list(torch.rand(3, 2, 4))
+    result = export_and_verify(lambda x: counter(x).sqrt().tanh(), calls[0], more_inputs=calls[1:], precision="fp16")
+    assert not result.notes and all(layer.checked for layer in result.layers)
+
+
+@pytest.mark.parametrize("timed_out", [False, True])
+def test_ops_that_cannot_be_read_at_all_fail_the_test(export_and_verify, monkeypatch, timed_out):
+    refused = refuse_readers(monkeypatch, 0, timed_out=timed_out)
+    with pytest.raises(QnnError, match=r"(?s)could not be checked.*it is too large.*outputs_only=True") as caught:
+        export_and_verify(*diluted(faulty=False))
+    assert (type(caught.value), caught.value.culprit, len(refused)) == (QnnError, None, 3)
+    export_and_verify(*diluted(faulty=False), outputs_only=True)
+
+
+def test_an_op_that_cannot_be_redone_is_not_shown_as_checked(export_and_verify, monkeypatch):
+    def network(x, index):
+        return x.index_select(0, index + 1).tanh()
+
+    def wild_indices(call):
+        return tuple(x if x.is_floating_point() else x + 99 for x in call)
+
+    spoil_runs(monkeypatch, wild_indices)
+    monkeypatch.setattr("pytest_qnn.accuracy.ops._users_disagree", lambda *_: False)
+    inputs = torch.randn(6, 8), torch.tensor([0, 3, 1], dtype=torch.int32)
+    with pytest.raises(QnnError, match="cannot redo index_select"):
+        export_and_verify(network, inputs, precision="fp16", allow_inexact="aten.add")
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(network, inputs, precision="fp16", no_diagnosis=True)
+    assert [layer.checked for layer in caught.value.result.layers] == [True, False, True]
 
 
 def test_a_result_that_only_reading_spoils_is_no_fault(export_and_verify, monkeypatch):
@@ -194,22 +236,22 @@ def test_writes_in_place_and_state_are_followed(export_and_verify):
     assert result.notes == ()
 
 
-def test_ops_on_state_alone_are_read_and_one_that_only_feeds_state_is_not_shown_as_checked():
-    state, cache, signature = torch.rand(2, 4), torch.zeros(2, 4), Signature(torch.rand(2, 4))
+def test_an_op_that_only_feeds_state_is_checked(export_and_verify):
+    class Delay(nn.Module):
+        def __init__(self, size):
+            super().__init__()
+            self.size, self.last = size, nn.Buffer(torch.rand(1, 2, size, size))
 
-    def step(x):
-        hidden = x + state.exp().sqrt()
-        state.copy_(hidden.sigmoid())
-        cache.copy_(x.tanh())
-        return hidden * state
+        def forward(self, x):
+            before = self.last.mean((2, 3)) + 9
+            self.last.copy_(F.interpolate(x, size=(self.size, self.size)))
+            return before
 
-    calls, graph = [signature.example], capture(step, signature)[0]
-    outputs, trace = run_graph(graph, calls), Trace.of(Captured.unrun(step, signature, calls, graph=graph), graph)
-    inside = Inside(trace, lambda nodes, _: run_graph(with_outputs(graph, nodes), calls))  # the CPU stands in
-    verdict = judge(Expectation(outputs, None, [], Tolerances(None, None, 6)), outputs, inside)
-    checked = {layer.op.split(".")[1]: layer.checked for layer in verdict.layers}
-    assert (checked["exp"], checked["sigmoid"], checked["tanh"], verdict.ops_checked) == (True, True, False, False)
-    assert "aten.tanh.default" in verdict.notes[0]
+    x = torch.rand(1, 2, 8, 8)
+    assert all(layer.checked for layer in export_and_verify(Delay(16).eval(), x, precision="fp16").layers)
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(Delay(13).eval(), x, precision="fp16", no_diagnosis=True)
+    assert caught.value.culprit.op == RESIZE
 
 
 def test_transposes_and_identities_do_not_upset_the_reading(export_and_verify):

@@ -5,11 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_qnn import Close, Cosine, InputError, Sqnr, Steps
-from pytest_qnn.accuracy.defaults import Tolerances
+from pytest_qnn import Close, Cosine, InputError, OutputMismatch, Sqnr, Steps
 from pytest_qnn.accuracy.difference import Difference
-from pytest_qnn.accuracy.judging import judge
-from pytest_qnn.accuracy.verdict import Expectation, refuse_vacuous_checks
+from pytest_qnn.accuracy.expectation import Expectation, refuse_vacuous_checks
+from pytest_qnn.accuracy.floors import Tolerances
+from pytest_qnn.accuracy.judging import Run, judge
+from pytest_qnn.diagnosis.findings import Diagnosis, Failure
+from pytest_qnn.diagnosis.render import render
 
 
 @st.composite
@@ -26,8 +28,14 @@ def cases(draw):
     return Expectation([(exact,)], [(rounded,)], [step], scale), rounded
 
 
+def mismatch_in(expectation, outputs):
+    verdict = judge(expectation, Run(outputs))
+    text = verdict.blame and render(Failure(error=OutputMismatch(""), verdict=verdict), Diagnosis())
+    return text and OutputMismatch(text, blame=verdict.blame)
+
+
 def mismatch(expectation, output):
-    return judge(expectation, [(output,)]).mismatch
+    return mismatch_in(expectation, [(output,)])
 
 
 @given(cases())
@@ -76,7 +84,7 @@ def test_integers_are_exact_whatever_the_check(values, checks):
 def test_count_shape_and_dtype():
     exact = torch.ones(2, 3)
     expectation = Expectation([(exact,)], None, [], Tolerances(None, None, 1))
-    assert "returned 2 outputs" in judge(expectation, [(exact, exact)]).mismatch.message
+    assert "returned 2 outputs" in mismatch_in(expectation, [(exact, exact)]).message
     assert "float32[3, 2] on the target" in mismatch(expectation, exact.t()).message
     assert "float16[2, 3] on the target" in mismatch(expectation, exact.half()).message
 
@@ -112,27 +120,27 @@ def data_sets(draw):
 @given(data_sets())
 def test_a_logit_near_zero_is_judged_beside_the_other_calls(case):
     expectation, target = case
-    assert judge(expectation, [(call,) for call in target]).mismatch is None
+    assert mismatch_in(expectation, [(call,) for call in target]) is None
 
 
 @given(data_sets(), st.integers(0, 19), st.sampled_from([0.1, -1.0, torch.nan]))
 def test_one_call_that_is_plainly_wrong_fails_and_is_named(case, call, error):
     expectation, target = case
     target[call, 0] += error
-    assert f"output 0 of call {call} " in judge(expectation, [(each,) for each in target]).mismatch.message
+    assert f"output 0 of call {call} " in mismatch_in(expectation, [(each,) for each in target]).message
 
 
 def test_a_call_that_quantization_destroys_fails():
     loud, quiet = torch.linspace(-9, 9, 64), torch.linspace(-1e-3, 1e-3, 64)
     rounded = [(loud,), (quiet * 0,)]
     expectation = Expectation([(loud,), (quiet,)], rounded, [0.07], Tolerances(8, None, 1))
-    assert judge(expectation, rounded).mismatch.blame == "quantization"
+    assert mismatch_in(expectation, rounded).blame == "quantization"
 
 
 def test_a_quiet_call_with_many_values_is_held_to_its_own_signal():
     loud, quiet = torch.linspace(-9, 9, 64), torch.linspace(-1e-3, 1e-3, 64)
     expectation = Expectation([(loud,), (quiet,)], None, [], Tolerances(None, None, 1))
-    assert "of call 1" in judge(expectation, [(loud,), (quiet * 0,)]).mismatch.message
+    assert "of call 1" in mismatch_in(expectation, [(loud,), (quiet * 0,)]).message
 
 
 @given(st.integers(0, 2**31))

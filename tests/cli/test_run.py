@@ -91,7 +91,12 @@ def test_nothing_of_an_earlier_run_is_left_to_pass_for_this_ones(folder):
     run(folder, "left.pt right.raw\nright.raw left.pt", "--profile", "-o", "out")
     (folder / "out/notes.txt").write_text("mine")
     run(folder, "left.pt right.raw", "-o", "out")
-    assert sorted(path.name for path in (folder / "out").rglob("*")) == ["Result_0", "notes.txt", "output_0.pt"]
+    assert sorted(path.name for path in (folder / "out").rglob("*")) == [
+        "Result_0",
+        "notes.txt",
+        "output_0.pt",
+        "outputs.json",
+    ]
 
 
 def test_replaying_a_failed_tests_folder_fails_the_same_way(folder, capsys):
@@ -112,4 +117,4 @@ def test_a_lost_part_of_a_concatenation_is_replayed(folder, capsys):
     with pytest.raises(OutputMismatch) as caught:
         export_and_verify(lambda *parts: torch.cat(parts).flatten(), inputs, soc="SM8750", artifacts_dir="kept")
     assert main(["run", str(caught.value.artifacts)]) == 1
-    assert "this part of a concatenation is lost" in capsys.readouterr().err
+    assert "a part of the concatenation is lost" in capsys.readouterr().err

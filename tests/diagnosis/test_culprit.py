@@ -2,9 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_qnn import OutputMismatch, Sqnr
-from pytest_qnn.accuracy.ops import Unreadable
-from pytest_qnn.pipeline.variants import Variants
+from pytest_qnn import LoweringError, OutputMismatch, Sqnr
 from tests.diagnosis.planted import CASES, PLACES, network
 from tests.faulty import FAULTS
 from tests.helpers import on_sm8750_emulator
@@ -60,20 +58,25 @@ def test_an_in_place_op_does_not_spoil_the_result_before_it(export_and_verify):
     assert (mismatch.culprit.op, "a correct op reaches" in mismatch.message) == ("aten.upsample_nearest2d.vec", True)
 
 
-def unreadable(*_):
-    raise Unreadable("as if the extra outputs could not be built")
+def unreadable(*_, **__):
+    raise LoweringError("as if the extra outputs could not be built")
 
 
 def test_bisection_finds_it_too(export_and_verify, monkeypatch):
-    monkeypatch.setattr(Variants, "read", unreadable)
+    monkeypatch.setattr("pytest_qnn.lab.observing.read_ops", unreadable)
     mismatch = mismatch_of(export_and_verify, *network("pad", "middle"))
     assert (mismatch.culprit.op, "may be fused" in mismatch.message) == ("aten.pad.default", True)
+
+
+def test_bisection_names_no_op_that_the_user_has_accepted(export_and_verify, monkeypatch):
+    monkeypatch.setattr("pytest_qnn.lab.observing.read_ops", unreadable)
+    assert mismatch_of(export_and_verify, *network("pad", "middle"), allow_inexact="aten.pad").culprit is None
 
 
 def test_rounding_that_adds_up_has_no_culprit(export_and_verify):
     model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(6)))
     mismatch = mismatch_of(export_and_verify, model, torch.randn(8, 32), precision="fp16", check=Sqnr(68))
-    assert mismatch.culprit is None
+    assert (mismatch.culprit, mismatch.blame) == (None, "quantization")
     assert "no single op; each op is within rounding" in mismatch.message
 
 
@@ -81,15 +84,15 @@ def test_too_wide_a_range_is_named_with_the_precision_that_passes(export_and_ver
     x = torch.randn(4, 32)
     x[0, 0] = 500
     mismatch = mismatch_of(export_and_verify, lambda x: (x * 2).tanh(), x)
-    assert "input 0 has too wide a range" in mismatch.culprit.reason
+    assert "input 0 has a range of" in mismatch.culprit.reason
     assert "try: precision='16a8w'" in mismatch.message
     export_and_verify(lambda x: (x * 2).tanh(), x, precision="16a8w")
 
 
 def test_a_failing_search_does_not_hide_the_mismatch(export_and_verify, monkeypatch):
-    monkeypatch.setattr(Variants, "read", unreadable)
-    monkeypatch.setattr("pytest_qnn.pipeline.inquiry._AT_LEAST_SECONDS", 0)
-    monkeypatch.setattr("pytest_qnn.pipeline.inquiry._TIMES_THE_TEST", 0)
+    monkeypatch.setattr("pytest_qnn.lab.observing.read_ops", unreadable)
+    monkeypatch.setattr("pytest_qnn.pipeline.failing._AT_LEAST_SECONDS", 0)
+    monkeypatch.setattr("pytest_qnn.pipeline.failing._TIMES_THE_TEST", 0)
     mismatch = mismatch_of(export_and_verify, *network("pad", "end"), no_cache=True)
     assert mismatch.culprit is None
     assert "is wrong. blame: backend" in mismatch.message and "not found in time" in mismatch.message
@@ -100,11 +103,12 @@ def test_it_reads_the_ops_of_a_test_that_checks_only_outputs(export_and_verify):
 
 
 def test_it_can_be_switched_off(export_and_verify):
-    assert "culprit" not in mismatch_of(export_and_verify, *network("pad", "end"), no_diagnosis=True).message
+    mismatch = mismatch_of(export_and_verify, *network("pad", "end"), no_diagnosis=True, outputs_only=True)
+    assert mismatch.culprit is None and not (mismatch.artifacts / "reproducer.py").exists()
 
 
 @pytest.mark.qnn_xfail(raises=OutputMismatch, reason="the pad value is clipped")
 def test_it_costs_nothing_on_a_pass_or_an_expected_failure(export_and_verify, monkeypatch):
-    monkeypatch.setattr("pytest_qnn.pipeline.inquiry.diagnose", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr("pytest_qnn.pipeline.failing._deadline", lambda *_: pytest.fail("it searched"))
     export_and_verify(torch.relu, torch.randn(8))
     export_and_verify(*network("pad", "end"))

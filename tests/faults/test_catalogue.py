@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from pytest_qnn import Inspection
 from pytest_qnn.cases import given, randn
 from pytest_qnn.cases.suite import marked_cases
 from pytest_qnn.cases.values import build
@@ -23,7 +24,6 @@ from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph.capture import Captured, run_graph
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import PRECISIONS
-from pytest_qnn.records import Inspection
 from pytest_qnn.reports.outcomes import Settled, note_lines
 from pytest_qnn.socs import FLAGSHIPS
 from pytest_qnn.toolchain.quantize import QuantConfig

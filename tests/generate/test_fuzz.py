@@ -47,7 +47,7 @@ def test_screening_passes_only_the_cases_that_are_right(qnn_pipeline):
         name: Call(op, (x.repeat(2, 1, 1, 1),), {})
         for name, op in (ops | {"pool": lambda x: F.max_pool2d(x, 2)}).items()
     }
-    with qnn_pipeline._context.stages("8a8w") as stages:
+    with qnn_pipeline._stages.call("8a8w") as stages:
         passed, on_the_cpu = screen(stages, calls)
     assert (passed, list(on_the_cpu)) == (["relu", "exp"], ["cpu"])
 

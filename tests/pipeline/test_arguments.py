@@ -120,7 +120,7 @@ def test_options_reach_the_compiler(export_and_verify):
         pytest.param({"dynamic_shapes": {"y": None}}, "no argument y", id="dynamic_shapes"),
         pytest.param({"kwargs": torch.ones(4)}, "several inputs in one tuple", id="tuple_forgotten"),
         pytest.param({"more_inputs": torch.ones(4)}, r"pass \[inputs\]", id="more_inputs"),
-        pytest.param({"calibration": [{"x": torch.ones(4)}]}, "give positional inputs as a tuple", id="batch_keys"),
+        pytest.param({"calibration": [{"y": torch.ones(4)}]}, "give positional inputs as a tuple", id="batch_keys"),
         pytest.param({"timeuot": 3}, "Did you mean timeout", id="setting"),
     ],
 )

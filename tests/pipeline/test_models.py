@@ -2,9 +2,7 @@
 
 import ast
 import json
-import math
 import re
-import types
 from collections import OrderedDict
 
 import pytest
@@ -104,7 +102,10 @@ def with_one_large_channel():
 
 
 def test_a_search_for_layers_that_runs_out_of_time_says_so(export_and_verify, monkeypatch):
-    monkeypatch.setattr("pytest_qnn.diagnosis.mixing.time", types.SimpleNamespace(monotonic=lambda: math.inf))
+    def out_of_time(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr("pytest_qnn.diagnosis.remedies._Mixer.run", out_of_time)
     with pytest.raises(OutputMismatch, match=r"layers to raise ran out of time.*\ntry: precision='16a8w'"):
         export_and_verify(*with_one_large_channel())
 

@@ -28,9 +28,9 @@ def test_a_float_module_is_not_reported_as_quantized(qnn_pipeline):
 def test_a_quantized_module_is_not_reported_at_another_precision(qnn_pipeline):
     model, inputs = conv_relu(), image()
     graph = qnn_pipeline.quantize(qnn_pipeline.prepare(model, inputs, precision="16a4w"), [inputs])
-    program = qnn_pipeline.lower(graph, inputs, precision="16a4w")
+    program = qnn_pipeline.lower(graph, inputs)
     mistakes = {
-        "8a8w": lambda: qnn_pipeline.lower(graph, inputs),
+        "8a8w": lambda: qnn_pipeline.lower(graph, inputs, precision="8a8w"),
         "16a2w": lambda: qnn_pipeline.verify(program, model, inputs, precision="16a2w"),
         "16a8w": lambda: qnn_pipeline.verify(program.pte, model, inputs, quantized=graph, precision="16a8w"),
         "fp16": lambda: qnn_pipeline.export_and_verify(graph, inputs, precision="fp16"),

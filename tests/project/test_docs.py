@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_qnn.accuracy import floors
 from pytest_qnn.settings import FIELDS, PER_TEST, flag_of
 
 ROOT = Path(__file__).parents[2]
@@ -37,6 +38,11 @@ def test_the_debugging_example_fails_as_shown_and_its_fix_passes(project, run_py
     assert "\nculprit:" in shown
     project.makepyfile(test_decoder=re.sub(r"F\.interpolate.*", fix.strip(), broken))
     run_pytest().assert_outcomes(passed=1)
+
+
+def test_every_floor_is_listed_with_its_measurement():
+    rows = [f"| {each.limit:g} {each.unit} | {each.applies_to} | {each.measured} |" for each in floors.TABLE]
+    assert "\n".join(["|---|---|---|", *rows, ""]) + "\n" in PAGES[ROOT / "docs/accuracy.md"]
 
 
 def test_every_setting_is_listed_with_its_default():

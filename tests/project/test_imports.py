@@ -1,6 +1,7 @@
 """Imports go one way, as `docs/architecture.md` draws them, and only `compat` reaches into internals."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -8,22 +9,25 @@ import pytest
 
 PACKAGE = Path(__file__).parents[2] / "pytest_qnn"
 LAYERS = [
+    "records",
     "errors",
     "util",
-    "precision records settings socs",
+    "socs",
+    "precision",
+    "settings",
     "compat",
     "graph",
     "toolchain",
     "accuracy profiling targets etdump",
-    "faults",
+    "faults lab",
     "diagnosis",
-    "pipeline reports",
+    "reports",
+    "pipeline",
     "cases",
     "generate",
     "plugin watching cli __init__ __main__",
 ]
 LAYER = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
-FOR_TYPE_CHECKERS = {"errors": {f"pytest_qnn.records.{name}" for name in ("CpuNode", "Culprit", "Fault", "Result")}}
 
 
 def imported(path):
@@ -39,11 +43,22 @@ def test_a_part_imports_only_from_below(part):
     files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/*.py")]
     names = {name for path in files for name in imported(path)}
     above = {name for name in names if name.startswith("pytest_qnn.") and LAYER[name.split(".")[1]] > LAYER[part]}
-    assert above <= FOR_TYPE_CHECKERS.get(part, set())
+    assert not above
     assert part in ("compat", "toolchain") or not any(name.startswith("executorch.backends") for name in names)
     assert part in ("plugin", "watching", "cases", "cli") or not {"pytest", "_pytest", "xdist"} & {
         name.split(".")[0] for name in names
     }
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and those for type checkers count too."""
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    needs = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imported(path)} & paths.keys()
+        for module, path in paths.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(paths)
 
 
 def is_private(name):

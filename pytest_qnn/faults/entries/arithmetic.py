@@ -32,7 +32,8 @@ def _is_steep_on_an_input(site: Site) -> bool:
     """Whether one 8-bit step of the graph's input can move the result by more than a twentieth of its peak."""
     if not site.before[0].is_input or site.kinds != ("float", "float"):
         return False
-    x, op = site.value(), cast("Callable[[Tensor], Tensor]", site.node.target)
+    x = site.value()
+    op = cast("Callable[[Tensor], Tensor]", site.node.target)
     half_a_step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 510
     return bool((op(x + half_a_step) - op(x - half_a_step)).abs().max() > site.result().abs().max() / 20)
 

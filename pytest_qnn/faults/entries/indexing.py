@@ -18,9 +18,11 @@ _AN_OPTION = "the remedy is an option of the quantizer, and no change to the mod
 def _outgrows_its_first_operand(site: Site) -> bool:
     if site.config.observer is not None or site.kinds[1] != "float":
         return False
-    first, result = site.value(), site.result()
+    first = site.value()
+    result = site.result()
     first = first[0] if isinstance(first, list | tuple) else first
-    low, high = first.min().clamp(max=0), first.max().clamp(min=0)
+    low = first.min().clamp(max=0)
+    high = first.max().clamp(min=0)
     return bool(max(low - result.min(), result.max() - high) > 0.02 * (high - low))
 
 
@@ -81,7 +83,7 @@ ENTRIES = [
     ),
     Entry(
         "join-clips-wider-operand",
-        "stack slice_scatter",
+        "stack select_scatter slice_scatter",
         "the wider operand is clipped to about the first one's range",
         f"write it with `torch.cat`, or {_MIN_MAX}",
         when=_outgrows_its_first_operand,

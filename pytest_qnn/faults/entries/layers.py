@@ -34,7 +34,8 @@ def _is_hadamard(linear: Site) -> bool:
 def _bias_outgrows_int32(layer: Site) -> bool:
     if layer["bias"] is None or not layer.config.per_channel or layer.varies("weight"):
         return False
-    precision, x = layer.config.precision_at(layer.node), layer.value()
+    precision = layer.config.precision_at(layer.node)
+    x = layer.value()
     input_step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 2 ** (precision.activation_bits or 0)
     weight_steps = layer.value("weight").flatten(1).abs().amax(1) / 2 ** ((precision.weight_bits or 0) - 1)
     return bool((layer.value("bias").abs() > input_step * weight_steps * 2**31).any())
@@ -45,7 +46,8 @@ def _masks(attention: Site) -> bool:
 
 
 def _largest_score(attention: Site) -> float:
-    query, key = attention.value(), attention.value("key")
+    query = attention.value()
+    key = attention.value("key")
     if attention["enable_gqa"]:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
     return float((query @ key.mT).abs().max() * (attention["scale"] or query.shape[-1] ** -0.5))

@@ -11,7 +11,7 @@ ENTRIES = [
         "block-weights-dirty-heap",
         "",
         "in your own export, a linear with block weights and more inputs than outputs may give 18 dB, or 0 dB",
-        "write it as a 1x1 convolution, or ship the program from `--qnn-save-programs`, whose scales the plugin pads",
+        "ship the program from `--qnn-save-programs`, whose scales the plugin pads, or write it as a 1x1 convolution",
         when=None,
         precisions=("16a4w_block",),
         cause="the compiler reads `in_features` scales where there are `out_features`, and so reads stale memory",

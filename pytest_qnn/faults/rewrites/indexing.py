@@ -59,6 +59,9 @@ def wrapped(site: Site) -> Replacement:
 def cat(site: Site) -> Replacement:
     if site.name == "stack":
         return lambda tensors, dim: torch.cat([x.unsqueeze(dim) for x in tensors], dim)
+    if site.name == "select_scatter":
+        at = site["index"] % site.shape()[site["dim"]]
+        return lambda input, src, dim, **_: spliced(input, src.unsqueeze(dim), dim, at, at + 1)
     if site["step"] != 1:
         raise Unsupported("it has a step")
     return lambda input, src, dim, start, end, **_: spliced(input, src, dim, start, end)

@@ -71,11 +71,13 @@ def with_the_batchs_statistics(site: Site) -> Replacement:
 def sum_of_pointwise_convolutions(site: Site) -> Replacement:
     if isinstance(site["padding"], str):
         raise Unsupported("its padding is a word")
-    weight, bias = constant(site, "weight"), constant(site, "bias")
+    weight = constant(site, "weight")
+    bias = constant(site, "bias")
 
     def window(axis: int, tap: int) -> tuple[slice, tuple[int, int]] | None:
         """The part of the input that one tap of the kernel meets, and the zeros around its result."""
-        stride, size = site.each("stride")[axis], site.shape_out[2 + axis]
+        stride = site.each("stride")[axis]
+        size = site.shape_out[2 + axis]
         first = tap * site.each("dilation")[axis] - site.each("padding")[axis]
         met = [out for out in range(size) if 0 <= first + out * stride < site.shape()[2 + axis]]
         if not met:
@@ -120,7 +122,8 @@ def padded_first(site: Site) -> Replacement:
 @rewrites("conv-transpose-groups", "conv-transpose-depthwise", "conv-transpose-output-padding")
 def without_groups(site: Site) -> Replacement:
     groups = constant(site, "weight").chunk(site["groups"])
-    count, width = len(groups), groups[0].shape[1]
+    count = len(groups)
+    width = groups[0].shape[1]
     dense = torch.cat([F.pad(part, (0, 0, 0, 0, i * width, (count - 1 - i) * width)) for i, part in enumerate(groups)])
     return again(site, weight=dense, groups=1)
 
@@ -129,7 +132,9 @@ def without_groups(site: Site) -> Replacement:
 def depth_as_channels(site: Site) -> Replacement:
     if site["groups"] != 1 or isinstance(site["padding"], str) or len(site.shape()) != 5:
         raise Unsupported("it has groups, no batch, or a word as its padding")
-    weight, (batch, _, _, *plane), depth = constant(site, "weight"), site.shape(), site.shape_out[2]
+    weight = constant(site, "weight")
+    (batch, _, _, *plane) = site.shape()
+    depth = site.shape_out[2]
     (stride, *strides), (pad, *pads), (gap, *gaps) = map(site.each, ("stride", "padding", "dilation"))
     flat = weight.transpose(1, 2).flatten(1, 2).clone()
 
@@ -149,7 +154,8 @@ def in_four_dims(site: Site) -> Replacement:
 
 @rewrites("hadamard-8-bits")
 def with_the_rows_reversed(site: Site) -> Replacement:
-    weight, bias = constant(site, "weight").flip(0), constant(site, "bias")
+    weight = constant(site, "weight").flip(0)
+    bias = constant(site, "bias")
     bias = None if bias is None else bias.flip(0)
     return lambda input, **_: F.linear(input, weight, bias).flip(-1)
 
@@ -173,7 +179,8 @@ def unrolled(site: Site) -> Replacement:
     if site.overload != "input" or site["bidirectional"] or site["num_layers"] != 1 or len(site["params"]) != 4:
         raise Unsupported("it has several layers, two directions, a projection or no biases")
     from_input, from_state, *biases = (x.detach().clone() for x in site.value("params"))
-    bias, time = biases[0] + biases[1], int(site["batch_first"])
+    bias = biases[0] + biases[1]
+    time = int(site["batch_first"])
     from_zero = not any(node in site.scene.varying or site.scene.values[node].any() for node in site["hx"])
 
     def run(input: Tensor, hx: list[Tensor], **_: Any) -> Any:

@@ -24,7 +24,8 @@ def window_by_window(site: Site) -> Replacement:
         raise Unsupported("its indices are used")
 
     def pool(x: Tensor, dim: int) -> Tensor:
-        old, new = site.shape()[dim], site.shape_out[dim]
+        old = site.shape()[dim]
+        new = site.shape_out[dim]
         bounds = [(i * old // new, -(-(i + 1) * old // new)) for i in range(new)]
         return torch.cat([x.narrow(dim, start, end - start).amax(dim, keepdim=True) for start, end in bounds], dim)
 
@@ -64,7 +65,8 @@ def planes_and_then_depth(site: Site) -> Replacement:
     (kernel, *kernels), (stride, *strides), (pad, *pads) = map(site.each, ("kernel_size", "stride", "padding"))
     if site["ceil_mode"] or max(site.each("dilation")) > 1 or len(site.shape()) != 5:
         raise Unsupported("it has ceil_mode, a dilation or no batch")
-    (batch, channels, depth, *_), (*_, height, width) = site.shape(), site.shape_out
+    (batch, channels, depth, *_) = site.shape()
+    (*_, height, width) = site.shape_out
 
     def pool(input: Tensor, **_: Any) -> Tensor:
         planes = F.max_pool2d(input.flatten(1, 2), kernels, strides, pads).reshape(
@@ -79,7 +81,8 @@ def planes_and_then_depth(site: Site) -> Replacement:
 def by_index(site: Site) -> Replacement:
     height, width = site.shape()[-2:]
     sources = _on(site, torch.arange(float(height * width)).view(1, 1, height, width)).long()[0, 0]
-    rows, columns = sources[:, 0] // width, sources[0] % width
+    rows = sources[:, 0] // width
+    columns = sources[0] % width
     return lambda input, **_: input.index_select(2, rows).index_select(3, columns)
 
 

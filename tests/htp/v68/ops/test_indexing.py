@@ -112,6 +112,7 @@ def test_scatter_value(case):
 
 
 @cases(main=given(X, randn(2, 4, 5), 1, 1), negative_index=given(X, randn(2, 3, 4), -1, -1))
+@fault("negative_index", "join-clips-wider-operand", precision="16a8w")
 def test_select_scatter(case):
     case.verify(torch.select_scatter)
 

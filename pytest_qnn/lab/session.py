@@ -28,7 +28,6 @@ class Session:
         load_toolchain(not settings.no_speedups)
         self.emulator = Emulator()
         self.target = open_target(settings, devices) if settings.device else self.emulator
-        self.last_was_cached = False
         if not settings.no_cache:
             toolchain_fingerprint()
         socs = (devices or {}).values()
@@ -46,9 +45,7 @@ class Session:
     ) -> Program:
         """The program from the cache, or else newly lowered. If `allow_cpu` rules it out, it may lack its `.pte`."""
         with self.lowering(source, Request(compiler, allow_cpu), settings) as finish:
-            program = finish()
-        self.last_was_cached = program.cached
-        return program
+            return finish()
 
     def survey(self, source: LoweringInput, compiler: CompilerConfig, settings: Settings) -> Program:
         """Where each op would run, without compiling."""

@@ -1,0 +1,179 @@
+"""Every floor of the default verdict, with the measurement behind it. `docs/accuracy.md` shows this table."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_qnn.accuracy.checks import Check, Sqnr, Steps
+from pytest_qnn.accuracy.difference import Difference, Mask
+
+FP16_SMALLEST = 2.0**-14
+FP16_ROUNDING = 2.0**-11
+
+
+class Floor(NamedTuple):
+    limit: float
+    unit: str
+    applies_to: str
+    measured: str
+
+
+# One op, given its own inputs.
+OP_8 = Floor(35, "dB", "an op at 8 bits", "right ops reach 36 dB, and the mildest wrong one 25")
+OP_16 = Floor(50, "dB", "an op at 16 bits or fp16", "right ops reach 53 dB, and the mildest wrong one 31")
+STEPS_8 = Floor(2, "steps", "each element at 8 bits, in place of the dB", "a step for each of two roundings")
+STEPS_16 = Floor(64, "steps", "each element at 16 bits, in place of the dB", "a right GELU is off by 19")
+SOFTMAX_8 = Floor(31, "dB", "an 8-bit softmax of up to 32 values", "34 to 53 dB")
+SOFTMAX_16 = Floor(45, "dB", "a 16-bit softmax of up to 32 values", "49 to 82 dB")
+FUSED_CURVE = Floor(37, "dB", "GELU, SiLU, sigmoid or tanh, fused into a product at fp16", "37.5 to 49 dB")
+TWO_BITS = Floor(35, "dB", "a product with 2-bit weights", "49 dB, where the weights leave 9.5")
+BLOCKS = Floor(30, "dB", "a product with block weights", "35 to 40 dB: lowering rounds the scales to 4 bits")
+PARTS = Floor(6, "dB less", "at most, for an op that rounds n times: 10 log10(n)", "8-bit attention 34 dB, cumsum 30")
+DROPPED = Floor(640, "units", "a 16a8w product, in input step times weight step", "HTP drops up to 552 from the sum")
+DROPPED_CAP = Floor(35, "dB", "such a product, however large a unit is", "37 dB, beside an outlier of 1,300 times")
+TERMS = Floor(6, "roundings", "an fp16 sum whose terms cancel, of the terms' size", "that is 50 dB below the terms")
+
+# The outputs, against float.
+ACTIVATIONS_8 = Floor(20, "dB", "outputs with 8-bit activations", "one linear leaves 38 dB")
+ACTIVATIONS_16 = Floor(30, "dB", "outputs with 16-bit activations or weights", "one linear leaves 88 dB")
+WEIGHTS_8 = Floor(25, "dB", "outputs with 8-bit weights", "one linear leaves 49 dB")
+WEIGHTS_4 = Floor(12, "dB", "outputs with 4-bit weights", "one linear leaves 23 dB")
+WEIGHTS_2 = Floor(5, "dB", "outputs with 2-bit weights", "one linear leaves 9.5 dB")
+DEPTH = Floor(10, "dB less", "at most, for the outputs of n ops: 5 log10(n)", "ResNet-50 at 8a8w is left with 27 dB")
+ADDED_UP = Floor(25, "dB", "outputs whose error the ops explain", "ResNet-50 at fp16 reaches 58 dB")
+
+TABLE = [floor for floor in list(globals().values()) if isinstance(floor, Floor)]
+
+_LONGEST_SOFTMAX = 32
+_MAX_GAIN_ERROR = 0.05
+_MAX_SPIKE = 0.3
+_WEIGHTS = {2: WEIGHTS_2, 4: WEIGHTS_4, 8: WEIGHTS_8, 16: ACTIVATIONS_16}
+
+
+@dataclass(frozen=True, repr=False)
+class Rounding(Check):
+    """No more than rounding explains: a few steps, or little noise and no spike; and never a changed scale."""
+
+    steps: float
+    db: float
+
+    def passes(self, difference: Difference) -> bool:
+        steps = difference.steps
+        if steps is not None and steps <= min(1, self.steps):
+            return True
+        near = steps is not None and steps <= self.steps
+        faint = difference.sqnr_db >= self.db and difference.max_error <= self._spike * difference.peak
+        return (near or faint) and abs(difference.gain - 1) <= _MAX_GAIN_ERROR
+
+    def offenders(self, difference: Difference) -> Mask:
+        beyond = difference.above_noise(self.db)
+        if difference.step and (far := beyond & Steps(self.steps).offenders(difference)).any():
+            return far
+        return beyond
+
+    def fitted(self, difference: Difference) -> Check | None:
+        return Steps(0, against=self.against).fitted(difference) or Sqnr(0, against=self.against).fitted(difference)
+
+    def __repr__(self) -> str:
+        noise = f"{self.db:.0f} dB with no error above {self._spike:.1%} of the peak"
+        return (f"{self.steps:g} steps, or " if self.steps else "") + f"{noise}; scale within {_MAX_GAIN_ERROR:.0%}"
+
+    @property
+    def _spike(self) -> float:
+        return min(_MAX_SPIKE, 3 * math.pow(10, -self.db / 20))
+
+
+@dataclass(frozen=True)
+class Explained:
+    """The error in an output that its ops account for: its RMS, its largest value, and the RMS of a changed scale."""
+
+    rms: float
+    spike: float
+    scaling: float
+
+    def covers(self, difference: Difference) -> bool:
+        by_chance = 2 * self.rms / math.sqrt(difference.want.size)
+        scaling = max(_MAX_GAIN_ERROR * difference.rms, self.scaling, by_chance)
+        quiet = difference.rms_error <= self.rms and difference.max_error <= self.spike
+        return quiet and abs(difference.gain - 1) * difference.rms <= scaling
+
+
+def op_rule(
+    bits: int | None,
+    weight_bits: int | None = None,
+    *,
+    roundings: int = 1,
+    blockwise: bool = False,
+    fused_curve: bool = False,
+    softmax_length: int | None = None,
+) -> Rounding:
+    """For one op, wherever it stands. `bits` is None at fp16."""
+    eight = bits is not None and bits <= 8
+    floors = [(OP_8 if eight else OP_16).limit - min(PARTS.limit, _added_db(roundings))]
+    if blockwise:
+        floors.append(BLOCKS.limit)
+    if weight_bits == 2:
+        floors.append(TWO_BITS.limit)
+    if fused_curve and bits is None:
+        floors.append(FUSED_CURVE.limit)
+    if bits and softmax_length and softmax_length <= _LONGEST_SOFTMAX:
+        floors.append((SOFTMAX_8 if eight else SOFTMAX_16).limit)
+    return Rounding((STEPS_8 if eight else STEPS_16).limit if bits else 0, min(floors))
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """What the outputs' floors depend on: the narrowest activations and weights, and the number of ops."""
+
+    activation_bits: int | None
+    weight_bits: int | None
+    depth: int
+    blockwise: bool = False
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.activation_bits or self.weight_bits)
+
+    def backend_rule(self, quantization_db: float | None) -> Rounding:
+        """For the target against the fake-quantized module, or against float if nothing is quantized."""
+        base = op_rule(self.activation_bits)
+        floor = max(base.db - _added_db(self.depth), (ACTIVATIONS_8 if self._eight_bits else ADDED_UP).limit)
+        if self._eight_bits and quantization_db is not None:
+            # Depth excuses only as much noise as the fake-quantized module itself shows.
+            floor = max(floor, min(base.db, quantization_db - 6))
+        if self.blockwise:
+            floor = min(floor, BLOCKS.limit)
+        if quantization_db is not None:
+            # A thousandth of the quantizer's own noise changes nothing; this matters only for 2-bit weights.
+            floor = min(floor, max(quantization_db, 0) + 30)
+        return Rounding(base.steps, floor, against="float" if quantization_db is None else "quantized")
+
+    def quantization_rule(self) -> Sqnr:
+        """For the fake-quantized module against float."""
+        activations = ACTIVATIONS_8 if self._eight_bits else ACTIVATIONS_16 if self.activation_bits else OP_16
+        weights = [floor.limit for bits, floor in _WEIGHTS.items() if (self.weight_bits or 32) <= bits]
+        floor = min([activations.limit, *weights]) - min(DEPTH.limit, _added_db(self.depth) / 2)
+        return Sqnr(max(3, round(floor)))
+
+    def soundness_rule(self) -> Sqnr:
+        """For the target against float, when every op is right and only their rounding adds up."""
+        return Sqnr(min(ADDED_UP.limit, self.quantization_rule().db - 3))
+
+    def of_one_op(self) -> Tolerances:
+        """For the outputs of a graph whose ops were measured, so that no floor needs to guess at their errors."""
+        return Tolerances(self.activation_bits, self.weight_bits, 1)
+
+    def float_rule(self) -> Rounding:
+        """For the target against float, when there is no fake-quantized module."""
+        return Rounding(0, self.quantization_rule().db) if self.quantized else self.backend_rule(None)
+
+    @property
+    def _eight_bits(self) -> bool:
+        return self.activation_bits is not None and self.activation_bits <= 8
+
+
+def _added_db(roundings: int) -> float:
+    """Independent rounding errors add up in power."""
+    return 10 * math.log10(max(1, roundings))

@@ -1,0 +1,250 @@
+"""The one place that words a failure and a verdict's notes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pytest_qnn.accuracy.difference import Difference, Mask, as_array
+from pytest_qnn.accuracy.judging import Verdict
+from pytest_qnn.accuracy.outputs import EXACT, Output, WrongOutput
+from pytest_qnn.diagnosis.findings import CpuTrial, Diagnosis, Failure, Remedy, Suspect
+from pytest_qnn.errors import NotDelegated, summarize
+from pytest_qnn.graph.source import place
+from pytest_qnn.graph.tensors import describe
+from pytest_qnn.records import Culprit, Fault
+from pytest_qnn.util.names import plural
+from pytest_qnn.util.tables import table
+
+_SHOWN = 3
+_WORST_SHOWN = 4
+_LAYERS_SHOWN = 5
+_OPS_LISTED = 6
+_ROWS_AROUND = 2
+
+
+def render(failure: Failure, diagnosis: Diagnosis) -> str:
+    """What failed, where in the user's code, the cause, and what to do next."""
+    return "\n".join(_lines(failure, diagnosis))
+
+
+def notes_of(verdict: Verdict) -> list[str]:
+    """What a test should tell its author even if it passes."""
+    expectation = verdict.expectation
+    notes = list(verdict.ties)
+    if why := verdict.run.waiver.value if verdict.run.waiver else verdict.blame and verdict.unchecked:
+        notes.insert(0, f"only the outputs were checked, and not each op: {why}")
+    if expectation.added:
+        source = "varied inputs" if expectation.made_up else "calibration batches"
+        notes.append(f"the given inputs leave some ops unexercised, so the program was also checked on {source}")
+    if trace := expectation.trace:
+        accepted = [f"{place(op, trace.captured.model)}: {reason}" for op, _, reason in verdict.accepted if op]
+        if accepted[_SHOWN:]:
+            accepted[_SHOWN:] = [f"and {len(accepted) - _SHOWN} more ops"]
+        notes += [f"{text} (allow_inexact accepts it)" for text in accepted]
+        unused = expectation.allow_inexact.unused(trace.ops)
+        notes += [f"allow_inexact: {name!r} is no op or layer of this module" for name in unused]
+    return notes + [f"check={s.task!r} is met, with {s.task.show(s.reached)}" for s in verdict.scores if s.met]
+
+
+def describe_path(step: int | None, steps: int) -> str:
+    if step is None:
+        return f"the target follows float's path through all {steps} steps"
+    return f"the target's path leaves float's at step {step} of {steps}, counting from 0"
+
+
+def describe_patch(fault: Fault) -> str:
+    return (
+        f"this program avoids {fault.id} only through a patch of the plugin's: {fault.symptom}. So {fault.workaround}"
+    )
+
+
+def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
+    if isinstance(failure.error, NotDelegated) and diagnosis.on_cpu:
+        yield from _not_delegated(failure.error, diagnosis.on_cpu)
+    else:
+        yield from _verdict(failure.verdict, diagnosis) if failure.verdict else [failure.error.statement]
+        yield from _culprit(diagnosis)
+    if diagnosis.cpu_trial:
+        yield _cpu_trial(diagnosis.cpu_trial)
+    if diagnosis.remedy and failure.scene:
+        yield from _remedy(diagnosis.remedy, failure.scene.config.precision.name)
+    yield from _faults(diagnosis.faults, diagnosis.faults_elsewhere)
+    if diagnosis.files == {}:
+        yield "no reproducer: cut out of the model, the op does not fail in this way"
+    if diagnosis.stopped_by:
+        yield f"the search for the culprit and a reproducer stopped: {summarize(diagnosis.stopped_by, lines=1)}"
+    if diagnosis.unrepeatable:
+        yield (
+            "This output does not repeat: in a fresh emulator process, the same program and inputs gave another "
+            "result. An op may read memory before it is written."
+        )
+    yield from (f"against the emulator: {line}" for line in failure.against_emulator)
+    yield from (f"note: {note}" for note in failure.notes)
+
+
+def _verdict(verdict: Verdict, diagnosis: Diagnosis) -> Iterator[str]:
+    blame = f"blame: {verdict.blame}"
+    if verdict.wrong_form:
+        yield f"{verdict.wrong_form}. {blame}"
+    elif verdict.wrong_outputs:
+        yield from _wrong_output(verdict, verdict.wrong_outputs[0])
+        if others := [_name(verdict, each.output) for each in verdict.wrong_outputs[1:]]:
+            yield f"also wrong: {_listed(others, _OPS_LISTED)}"
+        if diagnosis.would_pass:
+            yield f"would pass: check={diagnosis.would_pass!r}"
+    elif unmet := [score for score in verdict.scores if not score.met]:
+        task, reached, rounded = unmet[0]
+        calls = plural(len(verdict.expectation.given), "call")
+        beside = "" if rounded is None else f" The fake-quantized module reaches {task.show(rounded)}."
+        figures = f"the target reaches {task.show(reached)}, and needs {task.show(task.needed)}"
+        yield f"check={task!r} fails: over {calls}, {figures}.{beside} {blame}"
+    elif culprit := diagnosis.culprit:
+        what = f"{culprit.place} is wrong on the target"
+        if verdict.blame == "quantization":
+            what = f"the precision does not hold at {culprit.place}"
+        yield f"{what}, although the outputs pass their check. {blame}"
+        yield f"to accept it, pass allow_inexact={ {culprit.op} }, or its layer's path"
+    elif verdict.causes:
+        yield f"the outputs pass their check, but {verdict.causes[0].reason}. {blame}"
+    else:
+        yield f"the outputs pass their check, but the ops could not be checked: {verdict.unchecked}."
+        yield "To judge the outputs alone, which can hide a wrong op, pass outputs_only=True."
+
+
+def _name(verdict: Verdict, output: Output) -> str:
+    call = output.calls[0]
+    if call not in verdict.expectation.given:
+        return f"output {output.index} of an added call"
+    return f"output {output.index}" + (f" of call {call}" if len(verdict.expectation.given) > 1 else "")
+
+
+def _wrong_output(verdict: Verdict, wrong: WrongOutput) -> Iterator[str]:
+    output, _, check, difference, whole = wrong
+    offenders = check.offenders(difference)
+    if not offenders.any():
+        offenders = difference.error > 0
+    if verdict.blame == "quantization" and difference is output.quantization:
+        meaning = "the fake-quantized module is already this far from float"
+    elif verdict.blame == "quantization":
+        meaning = "the values need a finer precision"
+    elif output.quantized is None and verdict.expectation.tolerances.quantized:
+        meaning = "or else quantization: there is no fake-quantized module, such as verify() takes as quantized="
+    else:
+        meaning = f"the target differs from the {'float' if output.quantized is None else 'fake-quantized'} module"
+    yield f"{_name(verdict, output)} ({describe(output.float)}) is wrong. blame: {verdict.blame} ({meaning})"
+    yield f"{offenders.sum()} of {plural(offenders.size, 'element')} off, within {_bounding_box(offenders)}; the worst:"
+    yield from _worst_elements(output, difference, offenders)
+    if check is EXACT:
+        yield "needed: equality, as for all integers and booleans"
+    else:
+        over = f" over all {len(whole.calls)} calls" if whole else ""
+        yield f"measured{over}: {_measured(whole or output)}"
+        yield f"needed: {check!r}"
+
+
+def _bounding_box(mask: Mask) -> str:
+    spans = [(axis.min(), axis.max()) for axis in np.nonzero(mask)] if mask.ndim and mask.any() else []
+    return "[" + ", ".join(str(low) if low == high else f"{low}:{high + 1}" for low, high in spans) + "]"
+
+
+def _worst_elements(output: Output, difference: Difference, offenders: Mask) -> list[str]:
+    named = {"target": output.target, "quantized": output.quantized, "float": output.float}
+    columns = {name: as_array(values).ravel() for name, values in named.items() if values is not None}
+    order = np.argsort(-np.where(offenders, difference.error, -1).ravel(), kind="stable")
+    digits = 5 if output.float.is_floating_point() else 12
+    rows = []
+    for at in order[: min(_WORST_SHOWN, int(offenders.sum()))]:
+        index = [int(each) for each in np.unravel_index(at, offenders.shape)]
+        rows.append([str(index), *(f"{values[at]:.{digits}g}" for values in columns.values())])
+    return table(["index", *columns], rows, indent="  ")
+
+
+def _measured(output: Output) -> str:
+    parts = [f"the target against float: {output.overall.sqnr_db:.1f} dB"]
+    if output.quantization:
+        steps = "" if output.backend.steps is None else f" ({output.backend.steps:.0f} steps)"
+        parts.append(f"against the fake-quantized module: {output.backend.sqnr_db:.1f} dB{steps}")
+        parts.append(f"that module against float: {output.quantization.sqnr_db:.1f} dB")
+    if abs(output.backend.gain - 1) > 0.02:
+        parts.append(f"scaled by {output.backend.gain:.2f}")
+    return "; ".join(parts)
+
+
+def _culprit(diagnosis: Diagnosis) -> Iterator[str]:
+    if culprit := diagnosis.culprit:
+        yield f"culprit: {culprit.place}"
+        yield from (f"  {text}" for text in (culprit.shapes, culprit.quantization, culprit.reason) if text)
+    elif diagnosis.suspect.reason:
+        yield f"culprit: {diagnosis.suspect.reason}"
+    yield from _figures(diagnosis.suspect)
+    if diagnosis.also_wrong:
+        yield f"also wrong: {_listed([each.place for each in diagnosis.also_wrong], _SHOWN)}"
+
+
+def _figures(suspect: Suspect) -> list[str]:
+    """Those around the culprit, or a sample of all if there is none."""
+    taps = list(suspect.figures)
+    if len(taps) < 2:
+        return []
+    marked = next((tap for tap in taps if tap.op is suspect.op), None)
+    if marked is None:
+        shown = [*taps[: -1 : max(1, len(taps) // 4)], taps[-1]]
+    else:
+        shown = taps[max(0, taps.index(marked) - _ROWS_AROUND) : taps.index(marked) + _ROWS_AROUND + 1]
+    rows = [
+        [(">" if tap is marked else " ") + tap.label, *(db and f"{db:.1f}" for db in suspect.figures[tap])]
+        for tap in shown
+    ]
+    return table([" SQNR in dB", "so far", "this op alone"], rows, indent="  ")
+
+
+def _not_delegated(error: NotDelegated, culprits: Sequence[Culprit]) -> Iterator[str]:
+    yield f"{plural(len(culprits), 'op')} did not reach HTP:"
+    for culprit in culprits[:_OPS_LISTED]:
+        yield f"  {culprit.place}\n    {culprit.reason}"
+    if culprits[_OPS_LISTED:]:
+        yield f"  and {len(culprits) - _OPS_LISTED} more; qnn_pipeline.inspect lists all"
+    if error.advice:
+        yield error.advice
+
+
+def _cpu_trial(trial: CpuTrial) -> str:
+    if trial.error:
+        first_line = str(trial.error).partition("\n")[0][:160]
+        return f"Rewrite the op. Leaving it on the CPU with allow_cpu was tried, and failed: {first_line}"
+    tried = "with which the test passes" if trial.whole else "with which each of these ops passes by itself"
+    return f"Rewrite the op, or accept the fallback with allow_cpu={{{', '.join(map(repr, trial.ops))}}}, {tried}."
+
+
+def _remedy(remedy: Remedy, precision: str) -> Iterator[str]:
+    passes = "with which the fake-quantized module passes"
+    if remedy.ranking:
+        yield f"the layers that cost most, each with the outputs' SQNR if it alone is at {precision}:"
+        yield from table(
+            ["layer", "dB"], [[name, f"{db:.1f}"] for name, db in remedy.ranking[:_LAYERS_SHOWN]], indent="  "
+        )
+    if remedy.layer_precision:
+        share = f"which raises {remedy.layers_raised} of {len(remedy.ranking)} layers"
+        yield f"try: layer_precision={remedy.layer_precision!r}, {share}, and {passes}"
+    if not remedy.tried:
+        yield f"try: a finer precision, or {remedy.last_resort}; neither was tried"
+    elif not remedy.passes_with:
+        yield f"no finer quantization passes; {remedy.last_resort} was not tried"
+    elif remedy.out_of_time:
+        yield "the search for a few layers to raise ran out of time, so some may do instead of the whole model"
+    for name, value in (remedy.passes_with or {}).items():
+        yield f"try: {name}={getattr(value, '__name__', repr(value))}, {passes}"
+
+
+def _faults(faults: Sequence[Fault], elsewhere: Sequence[Fault]) -> Iterator[str]:
+    for fault in list({fault.id: fault for fault in faults}.values())[:_SHOWN]:
+        yield f"{fault.standing}: {fault.id}: {fault.symptom}"
+        yield f"  work-around: {fault.workaround}" + ("; or pass workarounds=True" if fault.rewritable else "")
+    if others := [str(fault) for fault in elsewhere if not fault.may]:
+        yield f"other ops match: {_listed(others, _SHOWN)}; see `pytest-qnn faults ID`"
+
+
+def _listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

@@ -1,0 +1,82 @@
+"""The stages that need only the CPU: capturing the module, and working out what its program should return."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+from pytest_qnn.accuracy.exercise import Exercise, exercise
+from pytest_qnn.accuracy.expectation import Expectation, expect
+from pytest_qnn.accuracy.trace import Trace
+from pytest_qnn.faults.rewriting import rewrite
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.capture import Captured, capture, check_state_is_captured, run_eagerly
+from pytest_qnn.graph.spool import Spool
+from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.graph.training import refuse_training_mode
+from pytest_qnn.pipeline.task import Task
+from pytest_qnn.toolchain.quantize import Quantized
+
+
+def capture_task(task: Task) -> Captured:
+    """The float graph, rewritten if the task asks for work-arounds, with what the user's own module returns."""
+    graph, shared = capture(
+        task.module, task.signature, task.dims, training=task.config.qat, speed_up=task.config.speed_up
+    )
+    task.config.layers.refuse_unknown_paths(graph)
+    captured = Captured(task.module, task.signature, task.dims, task.calls, graph, (), shared)
+    if not task.config.qat:
+        captured = run_in_float(task, captured)
+        check_state_is_captured(captured)
+    return rewrite(task.scene(captured)) if task.workarounds else captured
+
+
+def run_in_float(task: Task, captured: Captured, calls: Sequence[Tensors] | None = None) -> Captured:
+    """With what the task's module returns. The calls are by default the task's, or with `feedback` float's own path."""
+    if calls is None and task.decoding:
+        calls = [task.signature.example]
+        extend = functools.partial(task.decoding.extend, calls)
+        eager = run_eagerly(task.module, task.signature, calls, captured.shared, extend)
+    else:
+        calls = calls or task.calls
+        eager = run_eagerly(task.module, task.signature, calls, captured.shared)
+    refuse_training_mode(task.module, task.signature, calls, captured.shared)
+    return dataclasses.replace(captured, calls=calls, eager=eager)
+
+
+def can_be_traced(quantized: Quantized) -> bool:
+    """A program that was lowered elsewhere may take shapes that the graph does not, or come without its graph."""
+    captured = quantized.captured
+    one_shape = captured.dims or len({tuple(x.shape for x in call) for call in captured.calls}) == 1
+    is_float = quantized.graph is captured.graph and not any(map(queries.is_dequantize, captured.graph.graph.nodes))
+    lacks_its_graph = is_float and quantized.config.precision.weight_bits
+    return bool(one_shape and queries.outputs(captured.graph) and not lacks_its_graph)
+
+
+def expectation_of(task: Task, quantized: Quantized, *, will_run: bool = True) -> Expectation:
+    """If the given calls leave ops unexercised, it has further ones."""
+    captured = quantized.captured
+    trace = Trace.of(captured, quantized.graph) if can_be_traced(quantized) else None
+    more = exercise(trace, quantized.batches) if trace and will_run else Exercise()
+    if trace and (added := [*more.batches, *more.made_up]):
+        calls = Spool(itertools.chain(captured.calls, added))
+        if trace.has_state:
+            eager = run_in_float(task, captured, calls).eager
+        else:
+            eager = [*captured.eager, *run_in_float(task, captured, added).eager]
+        captured = dataclasses.replace(captured, calls=calls, eager=eager)
+        trace = dataclasses.replace(trace, captured=captured)
+    return expect(
+        captured.eager,
+        quantized.graph,
+        captured.calls,
+        task.config.precision,
+        task.checks,
+        added=len(more.batches) + len(more.made_up),
+        made_up=len(more.made_up),
+        exercising=more.calls,
+        trace=trace,
+        allow_inexact=task.allow_inexact,
+    )

@@ -1,0 +1,179 @@
+"""The staged calls' way into the line: a program that is lowered, or verified, apart from its other stages."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule
+
+from pytest_qnn.accuracy.judging import Waiver
+from pytest_qnn.accuracy.trace import Trace
+from pytest_qnn.diagnosis.findings import Failure
+from pytest_qnn.errors import ExportError, InputError, LoweringError, NotDelegated, QnnError
+from pytest_qnn.faults.site import Scene
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.allowed import Allowed
+from pytest_qnn.graph.capture import Captured, check_state_is_captured
+from pytest_qnn.graph.copies import copy_graph, empty_graph
+from pytest_qnn.graph.inputs import Signature, inputs_to_lower
+from pytest_qnn.pipeline.failing import explained, explaining
+from pytest_qnn.pipeline.head import can_be_traced, capture_task, run_in_float
+from pytest_qnn.pipeline.stages import Stages
+from pytest_qnn.pipeline.task import Task
+from pytest_qnn.pipeline.verifying import lab_for, verify_program
+from pytest_qnn.records import Program, Result
+from pytest_qnn.toolchain import quantize, widths
+from pytest_qnn.toolchain.lower import LoweringInput
+from pytest_qnn.toolchain.quantize import Quantized, provenance_of
+
+
+class Method(NamedTuple):
+    """How `lower` made one method of a program, so that its graph can be lowered again to read its ops."""
+
+    module: Any
+    inputs: Any
+    arguments: Mapping[str, Any]  # those of `lower` that a Task takes
+
+
+def prepare(task: Task, stages: Stages) -> GraphModule:
+    if not task.config.qat:
+        task = dataclasses.replace(task, config=task.config.for_several_batches())
+    captured = stages.capture(task)
+    with explaining(stages, None, task.scene(captured)):
+        # The user may train it, and the float graph stays as it is.
+        graph = quantize.prepare(copy_graph(captured.graph, own_tensors=True), task.config)
+    return quantize.handed_out(Quantized(captured, task.config, graph))
+
+
+def convert(stages: Stages, prepared: GraphModule, calibration: Iterable[Any]) -> GraphModule:
+    if not isinstance(prepared, GraphModule):
+        raise InputError(f"cannot quantize a {type(prepared).__name__}. Pass what prepare() returned.")
+    provenance = provenance_of(prepared)
+    if provenance is None:
+        signature = Signature([torch.ones(x.shape, dtype=x.dtype) for x in queries.inputs(prepared)])
+        return quantize.convert(prepared, signature.calibration(calibration, (), same_shapes=True))
+    captured = provenance.captured
+    keywords = captured.signature.keywords(captured.model)
+    batches = Signature(captured.signature.example).calibration(calibration, keywords, same_shapes=not captured.dims)
+    # The later stages cannot calibrate again.
+    config = dataclasses.replace(provenance.config, calibration=iter(()))
+    with explaining(stages, None, Scene(captured, config)):
+        quantized = quantize.calibrate(dataclasses.replace(provenance, config=config), batches)
+        widths.check_layers(quantized.graph, config.layers)
+    return quantize.handed_out(quantized)
+
+
+def lower(stages: Stages, module: Any, inputs: Any, **arguments: Any) -> tuple[Program, dict[str, Method]]:
+    __tracebackhide__ = True
+    inputs = inputs_to_lower(module, inputs)
+    modules = module if isinstance(module, Mapping) else {"forward": module}
+    by_method = inputs if isinstance(module, Mapping) else {"forward": inputs}
+    options = dict(arguments["lowering_options"] or {})
+    dims = {
+        name: provenance.captured.dims if (provenance := provenance_of(each)) else None
+        for name, each in modules.items()
+    }
+    if any(dims.values()):
+        options.setdefault("dynamic_shapes", dims)
+    methods = {
+        name: Method(each, by_method[name], arguments | {"lowering_options": _of_one_method(options, name, modules)})
+        for name, each in modules.items()
+    }
+    try:
+        source = LoweringInput(module, inputs, options)
+        program = stages.lower(
+            source, stages.compiler(arguments["compiler_options"]), Allowed.of(arguments["allow_cpu"])
+        )
+    except (LoweringError, NotDelegated) as error:
+        with contextlib.suppress(Exception):  # the error then stands as it is
+            _explain_a_lowering(error, stages, list(methods.values()))
+        raise
+    widths.check_program(program, stages.precision)
+    return program, methods
+
+
+def verify(
+    stages: Stages, program: Program, made_of: Method | None, graph: GraphModule | None, **arguments: Any
+) -> Result:
+    """`graph` is the fake-quantized module, if the user has given it."""
+    __tracebackhide__ = True
+    if graph is None and made_of and isinstance(made_of.module, GraphModule) and stages.precision.weight_bits:
+        graph = made_of.module
+    if graph is not None:
+        widths.check_module(graph, stages.precision)
+    own = made_of is not None and made_of.module is (graph or arguments["module"])
+    task = _task(stages, graph, {**arguments, **(made_of.arguments if made_of and own else {})})
+    if not own:
+        task = dataclasses.replace(task, waiver=Waiver.LOWERED_ELSEWHERE)
+    lab = lab_for(task, stages)
+    quantized = _quantized(task, graph)
+    stages.attempt.captured(quantized.captured)
+    with explaining(stages, None, task.scene(quantized.captured)):
+        expectation = stages.expect(task, quantized)
+    return verify_program(task, stages, lab, program, quantized, expectation)
+
+
+def _of_one_method(options: Mapping[str, Any], method: str, methods: Mapping[str, Any]) -> dict[str, Any]:
+    """ExecuTorch takes an option as one value for all methods, or as a dict by method."""
+    by_method = {name for name, value in options.items() if isinstance(value, dict) and value.keys() == methods.keys()}
+    own = {name: value[method] if name in by_method else value for name, value in options.items()}
+    return {name: value for name, value in own.items() if value is not None}
+
+
+def _task(stages: Stages, graph: object, arguments: Mapping[str, Any]) -> Task:
+    """What `prepare` was given holds for the later stages too."""
+    provenance = provenance_of(graph)
+    shapes = None if graph else (arguments.get("lowering_options") or {}).get("dynamic_shapes")
+    task = stages.task(**arguments, dynamic_shapes=shapes, any_shapes=True)
+    return dataclasses.replace(task, config=provenance.config) if provenance else task
+
+
+def _quantized(task: Task, graph: GraphModule | None) -> Quantized:
+    if provenance := provenance_of(graph):
+        dims = provenance.captured.dims or task.lowering_options.get("dynamic_shapes")
+        captured = run_in_float(task, dataclasses.replace(provenance.captured, model=task.module, dims=dims))
+        quantized = dataclasses.replace(provenance, captured=captured)
+    else:
+        try:
+            captured = capture_task(dataclasses.replace(task, calls=task.calls[:1], decoding=None))
+        except ExportError:  # a reference need not be exportable
+            captured = Captured.unrun(task.module, task.signature, graph=empty_graph())
+        quantized = Quantized(run_in_float(task, captured), task.config, graph or captured.graph)
+    # The reference may be another module than the one that was prepared.
+    if can_be_traced(quantized) and not (provenance and provenance.captured.model is not task.module):
+        check_state_is_captured(quantized.captured)
+    return quantized
+
+
+def _explain_a_lowering(error: QnnError, stages: Stages, methods: list[Method]) -> None:
+    """Of several methods, the first that fails in the same way by itself is the one to explain."""
+    for method in (each for each in methods if isinstance(each.module, torch.nn.Module)):
+        provenance = provenance_of(method.module)
+        with stages.for_trials().call(None) as other:
+            task = _task(
+                other,
+                method.module if provenance else None,
+                {"module": method.module, "inputs": method.inputs, **method.arguments},
+            )
+            if methods[1:] and not error.timed_out and not _fails_by_itself(other, task, error):
+                continue
+        graph = method.module if isinstance(method.module, GraphModule) else None
+        captured = provenance.captured if provenance else Captured.unrun(method.module, task.signature, graph=graph)
+        trace = Trace.of(captured, graph or captured.graph)
+        failure = Failure(error=error, scene=task.scene(captured), trace=trace)
+        explained(failure, stages, lab_for(task, stages) if provenance or not stages.precision.weight_bits else None)
+        return
+
+
+def _fails_by_itself(stages: Stages, task: Task, error: QnnError) -> bool:
+    try:
+        stages.lower(
+            LoweringInput(task.module, task.signature.example, task.lowering_options), task.compiler, task.allow_cpu
+        )
+    except QnnError as other:
+        return type(other) is type(error)
+    return False
