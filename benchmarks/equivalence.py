@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from benchmarks import harness, workload
-from pytest_qnn import OutputMismatch, QnnError
+from pytest_qnn import ExecutionError, LoweringError, NotDelegated, OutputMismatch
 
 
 @pytest.mark.parametrize("name", [*workload.OPS, *workload.FOR_EQUIVALENCE])
@@ -19,7 +19,7 @@ def test_case(export_and_verify: Any, qnn_precision: str, record_property: Any, 
         result, verdict = export_and_verify(*workload.make(name), no_diagnosis=True), "passed"
     except OutputMismatch as mismatch:
         result, verdict = mismatch.result, mismatch.message
-    except QnnError as error:
+    except (ExecutionError, LoweringError, NotDelegated) as error:  # any other says nothing of the speed-ups
         return record_property("found", type(error).__name__)
     outputs = hashlib.sha256(b"".join(output.numpy().tobytes() for output in result.outputs)).hexdigest()
     record_property("found", json.dumps([verdict, outputs, result.partitions, result.program.delegated_ops]))

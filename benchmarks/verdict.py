@@ -1,7 +1,8 @@
 """Whether the verdict is right both ways: `python -m benchmarks.verdict [pytest arguments]`.
 
-It judges the networks of `networks.py`, and healthy ones at the other precisions for the floors' margins. Pass
-`--soc=v68,v73,v81 -k twin` for the healthy twins on other versions. It exits with 1 if a healthy network fails.
+It judges the networks of `held_out.py`, which set no floor; those of `networks.py`, which did; and healthy ones at the
+other precisions, for the floors' margins. Pass `-k held_out` for the first alone, or `--soc=v68,v73,v81 -k twin` for
+the healthy twins on other versions. It exits with 1 if a fault is missed or a healthy network fails.
 """
 
 import argparse
@@ -14,49 +15,76 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import harness, networks
+from benchmarks import harness, held_out, networks
+from benchmarks.sabotage import sabotaged
 from pytest_qnn import OutputMismatch, QnnError, UnsupportedPrecision
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.util.tables import table
 
 
-def named(error: QnnError) -> list[str] | None:
-    return error.culprit and [error.culprit.op.split(".")[1], error.culprit.module.partition(".")[0]]
-
-
 def judged(export_and_verify: Any, *case: Any, **options: Any) -> dict[str, Any]:
     try:
-        result, culprit, message = export_and_verify(*case, **options), None, ""
-    except OutputMismatch as error:
-        result, message = error.result, error.message
-        culprit = named(error)
+        result = export_and_verify(*case, **options)
     except UnsupportedPrecision:
         raise
     except QnnError as error:
-        return {"message": error.message, "culprit": named(error), "ops": [], "precision": error.precision}
-    message = message or next((note for note in result.notes if "only the outputs" in note), "")
-    ops = [[layer.sqnr_db, layer.op, bool(layer.error)] for layer in result.layers if layer.sqnr_db is not None]
-    return {"message": message, "culprit": culprit, "ops": ops, "precision": result.precision}
+        culprit = error.culprit and [error.culprit.op.split(".")[1], error.culprit.module.partition(".")[0]]
+        found = {"right": False, "message": error.message, "culprit": culprit}
+        result = error.result if isinstance(error, OutputMismatch) else None
+    else:
+        found = {"right": True, "message": "passed", "culprit": None}
+    layers = [layer for layer in (result.layers if result else ()) if layer.sqnr_db is not None]
+    ops = [[result.precision, layer.sqnr_db, layer.op, bool(layer.error)] for layer in layers]
+    return found | {"ops": ops}
+
+
+def judged_as_faulty(export_and_verify: Any, culprit: list[str], *case: Any, **options: Any) -> dict[str, Any]:
+    found = judged(export_and_verify, *case, **options)
+    outputs = judged(export_and_verify, *case, **options | {"outputs_only": True, "no_diagnosis": True})
+    ops = [op for op in found["ops"] if op[-1]]
+    return found | {"right": found["culprit"] == culprit, "hidden": outputs["message"] == "passed", "ops": ops}
+
+
+@pytest.fixture
+def record(record_property: Any) -> Any:
+    return lambda group, found: record_property("found", json.dumps(found | {"group": group}))
+
+
+@pytest.mark.parametrize("name", held_out.MUTANTS)
+def test_held_out_mutant(export_and_verify: Any, record: Any, name: str) -> None:
+    mutant = held_out.MUTANTS[name]
+    case = held_out.make(mutant.network)
+    options = {"precision": mutant.precision, "no_cache": True}
+    with sabotaged(mutant.quantized_as or mutant.op, mutant.change, mutant.layer):
+        record("held-out mutants", judged_as_faulty(export_and_verify, [mutant.op, mutant.layer], *case, **options))
+
+
+@pytest.mark.parametrize("qnn_precision", ["fp16", "8a8w", "16a8w"])
+@pytest.mark.parametrize("name", held_out.NETWORKS)
+def test_held_out_network(export_and_verify: Any, record: Any, name: str, qnn_precision: str) -> None:
+    record("held-out healthy networks", judged(export_and_verify, *held_out.make(name)))
 
 
 @pytest.mark.parametrize("kind", ["faulty", "twin"])
 @pytest.mark.parametrize(("name", "place", "head"), networks.NETWORKS)
-def test_network(export_and_verify: Any, record_property: Any, name: str, place: str, head: str, kind: str) -> None:
-    case, pair = networks.make(name, place, head, faulty=kind == "faulty"), networks.PAIRS[name]
-    found = judged(export_and_verify, *case, precision=pair.precision)
+def test_network(export_and_verify: Any, record: Any, name: str, place: str, head: str, kind: str) -> None:
+    case = networks.make(name, place, head, faulty=kind == "faulty")
+    pair = networks.PAIRS[name]
     if kind == "faulty":
-        outputs = judged(export_and_verify, *case, precision=pair.precision, outputs_only=True, no_diagnosis=True)
-        found |= {"named": found["culprit"] == [pair.op, "suspect"], "hidden": "only the" in outputs["message"][:9]}
-    record_property("found", json.dumps(found))
+        record(
+            "real faults", judged_as_faulty(export_and_verify, [pair.op, "suspect"], *case, precision=pair.precision)
+        )
+    else:
+        record("healthy twins", judged(export_and_verify, *case, precision=pair.precision))
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("qnn_precision", PRECISIONS)
-def test_healthy(export_and_verify: Any, record_property: Any, qnn_precision: str, seed: int) -> None:
+def test_healthy(export_and_verify: Any, record: Any, qnn_precision: str, seed: int) -> None:
     layers = [nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32), nn.Sigmoid()]
     case = nn.Sequential(*layers).eval(), torch.randn(16, 64)
     per_channel = qnn_precision != "16a16w"  # there its biases overflow int32, which is a real fault
-    record_property("found", json.dumps(judged(export_and_verify, *case, per_channel=per_channel)))
+    record("healthy, at each precision", judged(export_and_verify, *case, per_channel=per_channel))
 
 
 def main() -> int:
@@ -64,23 +92,22 @@ def main() -> int:
     with harness.scratch() as folder:
         arguments = [__file__, "-n2", "-o", "junit_family=xunit1", *for_pytest]
         found = {test: json.loads(text) for test, text in harness.properties(folder, "found", *arguments).items()}
-    faulty = {test: each for test, each in found.items() if "named" in each}
-    healthy = {test: each for test, each in found.items() if test not in faulty}
-    misses = {test: each for test, each in faulty.items() if not each["named"]}
-    alarms = {test: each for test, each in healthy.items() if each["message"]}
-    for test, each in (misses | alarms).items():
-        print(f"{test}: {each['message'] or 'passed'}\n")
-    right, wrong = defaultdict(list), defaultdict(list)
-    for each in found.values():
-        for db, op, is_wrong in each["ops"]:
-            if is_wrong or not each["message"]:
-                (wrong if is_wrong else right)[each["precision"]].append((round(db, 1), op))
-    rows = [[p, len(right[p]), min(right[p]), max(wrong[p], default=None)] for p in PRECISIONS if right[p]]
-    print(*table(["precision", "right ops", "the worst of them, in dB", "the mildest wrong op"], rows), sep="\n")
-    hidden = sum(each["hidden"] for each in faulty.values())
-    print(f"{len(faulty) - len(misses)} of {len(faulty)} faults fail with the right op; the outputs hide {hidden}")
-    print(f"{len(healthy) - len(alarms)} of {len(healthy)} healthy networks pass with each op checked")
-    return 1 if alarms or not found else 0
+    groups = defaultdict(list)
+    ops = defaultdict(list)
+    for test, each in found.items():
+        groups[each["group"]].append(each)
+        if not each["right"]:
+            print(f"{test}: {each['message']}\n")
+        for precision, db, op, is_wrong in each["ops"] if each["right"] else ():
+            ops[precision, is_wrong].append((round(db, 1), op))
+    rows = [[p, min(ops[p, False], default=None), max(ops[p, True], default=None)] for p in PRECISIONS]
+    print(*table(["precision", "the worst right op, in dB", "the mildest wrong op"], rows), "", sep="\n")
+    rows = [
+        [group, len(cases), sum(each["right"] for each in cases), sum(each.get("hidden", 0) for each in cases)]
+        for group, cases in groups.items()
+    ]
+    print(*table(["networks", "count", "judged rightly", "faults that the outputs hide"], rows), sep="\n")
+    return 0 if found and all(each["right"] for each in found.values()) else 1
 
 
 if __name__ == "__main__":
