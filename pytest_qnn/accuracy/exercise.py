@@ -50,7 +50,8 @@ def exercise(trace: Trace, batches: Iterable[Tensors]) -> Exercise:
 
     chosen = []
     scanned = _worth_scanning(given)
-    scanned = list(range(max(scanned) + 1)) if stateful else scanned
+    if stateful:  # an input may reach the ops only some calls later
+        scanned = list(range(min(len(given), max(scanned) + 1 + _CALLS_SCANNED)))
     scans = _scan(graph, [given[number] for number in scanned], watched)
     all_finite = all(found.finite for found in scans)
     for number, found in zip(scanned, scans, strict=True):

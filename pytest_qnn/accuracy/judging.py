@@ -22,7 +22,7 @@ from pytest_qnn.accuracy.following import follow_ties
 from pytest_qnn.accuracy.losses import Losses
 from pytest_qnn.accuracy.ops import OpReport, OpResult, Readings
 from pytest_qnn.accuracy.origins import beyond_fp16
-from pytest_qnn.accuracy.outputs import Output, WrongOutput, accuracy_of, wrong_outputs
+from pytest_qnn.accuracy.outputs import WrongOutput, accuracy_of, wrong_outputs
 from pytest_qnn.accuracy.tasks import TaskCheck, top1_agreement
 from pytest_qnn.accuracy.trace import Cause, Tap, Trace
 from pytest_qnn.errors import Blame, QnnError
@@ -201,8 +201,8 @@ def _astray(
     """The outputs that are further from the references than rounding explains, whatever the user's checks say."""
     plain = dataclasses.replace(expectation, tasks=(), checks=())
     wrong = wrong_outputs(plain, outputs, allowance) if expectation.checks or expectation.tasks else wrong
-    indices = {each.output.index for each in wrong if each.blame == "backend"}
-    return {index for index in indices if not Output(plain, outputs, index, plain.given).mostly_rounding}
+    suspects = [each.whole or each.output for each in wrong if each.blame == "backend"]
+    return {output.index for output in suspects if not output.mostly_rounding}
 
 
 def _losses(

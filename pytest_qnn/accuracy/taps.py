@@ -59,7 +59,7 @@ def plan(trace: Trace, apart: Collection[Node] = (), unread: Collection[Node] = 
             return False
         if trace.is_one_op or queries.is_reshape(tap.origin) or not _can_be_returned(trace.values[tap.node]):
             return False
-        if _rescales_a_tanh(tap):
+        if _rescales_a_tanh(tap) or _is_a_view_of_one_value(trace, tap):
             return False
         return tap.op in apart or not (tap.op in Kind.TRANSPOSE or _fuses_with_the_next(tap))
 
@@ -178,6 +178,11 @@ def _rescales_a_tanh(tap: Tap) -> bool:
     names = [short_name(node.target) for node in (tap.op, *tap.op.all_input_nodes)]
     rescales = names in (["add", "tanh"], ["mul", "tanh"])
     return rescales and queries.is_dequantize(tap.node) and queries.quantized_bits(tap.node) > 8
+
+
+def _is_a_view_of_one_value(trace: Trace, tap: Tap) -> bool:
+    """Lowering removes such an op, unless it is an output, and then leaves it on the CPU."""
+    return queries.is_view(tap.origin) and trace.floats[tap.origin.all_input_nodes[0]].numel() == 1
 
 
 def _can_be_returned(result: torch.Tensor) -> bool:

@@ -135,7 +135,12 @@ def _task(stages: Stages, graph: object, arguments: Mapping[str, Any]) -> Task:
 def _quantized(task: Task, graph: GraphModule | None) -> Quantized:
     if provenance := provenance_of(graph):
         dims = provenance.captured.dims or task.lowering_options.get("dynamic_shapes")
-        captured = run_in_float(task, dataclasses.replace(provenance.captured, model=task.module, dims=dims))
+        captured = provenance.captured
+        if provenance.config.qat:  # training has changed the weights since then
+            captured = capture_task(
+                dataclasses.replace(task, dims=captured.dims, workarounds=bool(captured.workarounds))
+            )
+        captured = run_in_float(task, dataclasses.replace(captured, model=task.module, dims=dims))
         quantized = dataclasses.replace(provenance, captured=captured)
     else:
         try:

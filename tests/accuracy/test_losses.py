@@ -243,7 +243,7 @@ def test_a_mask_that_takes_the_whole_range_even_where_the_outputs_dilute_it(expo
 
     inputs = torch.randn(1, 8, 8), (torch.arange(8) < 5).float()
     assert (
-        blamed(export_and_verify, "a range of -1e", attention, inputs, precision="16a8w").culprit.op
+        blamed(export_and_verify, "so one step is 1;", attention, inputs, precision="16a8w").culprit.op
         == "aten.add.Tensor"
     )
     assert export_and_verify(attention, (*inputs, -50), precision="16a8w").notes == ()

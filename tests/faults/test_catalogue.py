@@ -72,8 +72,8 @@ def test_an_entry_matches_its_cases_and_its_rewrite_computes_the_same(entry):
         assert entry.id in ids(scene)
         if not entry.no_rewrite:
             rewritten = rewrite(scene)
-            assert (bool(rewritten.made), rewritten.notes) == (True, ())
-            before, after = (run_graph(each.captured.graph, scene.captured.calls) for each in (scene, rewritten.scene))
+            assert (bool(rewritten.workarounds), rewritten.declined) == (True, ())
+            before, after = (run_graph(each.graph, each.calls) for each in (scene.captured, rewritten))
             torch.testing.assert_close(after, before, atol=1e-5, rtol=1e-4)
 
 
@@ -122,5 +122,6 @@ def test_a_fault_that_each_block_meets_is_told_once(precision):
     told = str(Inspection(faults))
     assert (told.count("attention-boolean-mask"), told.count("aten.scaled_dot_product_attention")) == (1, 3)
     record = {"name": "test", "stage": None, "notes": [], "ops_checked": True, "workarounds": list(map(str, faults))}
+    record["workaround_ids"] = [fault.id for fault in faults]
     passed = Settled([{"subtest": False, "outcome": "passed", "records": [record]}])
     assert note_lines([passed], whole=False) == [f"rewritten: test: {faults[0]}, and 2 more ops"]

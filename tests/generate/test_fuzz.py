@@ -41,12 +41,9 @@ def test_each_op_gets_a_sample_before_any_gets_a_second():
 
 @on_sm8750_emulator
 def test_screening_passes_only_the_cases_that_are_right(qnn_pipeline):
-    x = torch.rand(1, 2, 4, 4)
+    x = torch.rand(2, 2, 4, 4)
     ops = {"relu": torch.relu, "wrong": torch.nn.ConstantPad2d(1, 4.5), "cpu": lambda x: x.softmax(0), "exp": torch.exp}
-    calls = {
-        name: Call(op, (x.repeat(2, 1, 1, 1),), {})
-        for name, op in (ops | {"pool": lambda x: F.max_pool2d(x, 2)}).items()
-    }
+    calls = {name: Call(op, (x,), {}) for name, op in (ops | {"pool": lambda x: F.max_pool2d(x, 2)}).items()}
     with qnn_pipeline._stages.call("8a8w") as stages:
         passed, on_the_cpu = screen(stages, calls)
     assert (passed, list(on_the_cpu)) == (["relu", "exp"], ["cpu"])

@@ -105,10 +105,10 @@ def test_prepare_takes_workarounds_and_layer_precision(qnn_pipeline):
 
 
 def test_prepare_takes_dynamic_shapes(qnn_pipeline):
-    model, inputs = Op(lambda x: x + x + x), torch.randn(1, 8, 4, 4)
-    shapes = ({1: torch.export.Dim("rows", min=2, max=8)},)
+    model, inputs = Op(lambda x: x + x + x), torch.randn(1, 2, 8, 4)
+    shapes = ({2: torch.export.Dim("rows", min=2, max=8)},)
     prepared = qnn_pipeline.prepare(model, inputs, dynamic_shapes=shapes, precision="16a8w")
-    program = qnn_pipeline.lower(qnn_pipeline.quantize(prepared, [inputs, inputs[:, :5]]), inputs)
+    program = qnn_pipeline.lower(qnn_pipeline.quantize(prepared, [inputs, inputs[:, :, :5]]), inputs)
     assert read_method(program.pte, "forward").inputs[0].dynamic
     assert all(each.checked for each in qnn_pipeline.verify(program, model, inputs).layers)
 

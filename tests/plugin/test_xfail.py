@@ -7,33 +7,33 @@ TESTS = """
 import pytest, torch, torch.nn.functional as F
 from pytest_qnn import LoweringError, OutputMismatch, QnnError
 
-def known(match=None, raises=OutputMismatch):
+def expecting(match=None, raises=OutputMismatch):
     return pytest.mark.qnn_xfail(raises=raises, match=match, reason=str(match))
 
 def resize(x): return F.interpolate(x, size=(13, 13))
 def both(x): return resize(x), 2.0**x
 X = torch.linspace(-2, 2, 128)[torch.arange(128) * 37 % 128].view(1, 2, 8, 8)
 
-@known("upsample")
+@expecting("upsample")
 def test_excused_twice_the_same_op(export_and_verify): export_and_verify(lambda x: (resize(x), resize(x * 2)), X)
 
-@known("culprit: aten.upsample")
-@known("culprit: aten.pow")
+@expecting("culprit: aten.upsample")
+@expecting("culprit: aten.pow")
 def test_excused_a_mark_for_each(export_and_verify): export_and_verify(both, X)
 
-@known("known fault: (nearest-uneven|pow-scalar-base)")
+@expecting("known fault: (nearest-uneven|pow-scalar-base)")
 def test_excused_a_pattern_for_both(export_and_verify): export_and_verify(both, X)
 
-@known("upsample")
+@expecting("upsample")
 def test_fails_one_is_named(export_and_verify): export_and_verify(both, X)
 
-@known()
+@expecting()
 def test_fails_none_is_named(export_and_verify): export_and_verify(both, X)
 
-@known("blame: backend")
+@expecting("blame: backend")
 def test_fails_a_pattern_that_fits_anything(export_and_verify): export_and_verify(both, X)
 
-@known(raises=LoweringError)
+@expecting(raises=LoweringError)
 def test_fails_a_timeout(export_and_verify): export_and_verify(resize, X, timeout=0.01, no_cache=True)
 """
 

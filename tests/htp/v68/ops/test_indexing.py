@@ -111,8 +111,12 @@ def test_scatter_value(case):
     case.verify(torch.scatter)
 
 
-@cases(main=given(X, randn(2, 4, 5), 1, 1), negative_index=given(X, randn(2, 3, 4), -1, -1))
-@fault("negative_index", "join-clips-wider-operand", precision="16a8w")
+@cases(
+    main=given(X, randn(2, 4, 5), 1, 1),
+    negative_index=given(X, uniform(-2, 2, 2, 3, 4), -1, -1),
+    source_of_wider_range=given(uniform(0, 0.1, 4, 4), randn(4), -1, -1),
+)
+@fault("source_of_wider_range", "join-clips-wider-operand")
 def test_select_scatter(case):
     case.verify(torch.select_scatter)
 
