@@ -14,6 +14,7 @@ from pytest_qnn.accuracy import ties
 from pytest_qnn.accuracy.difference import FP16_LARGEST, Difference, pool, sqnr_db, with_masks_restored
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.origins import origin_of_loss
+from pytest_qnn.accuracy.outputs import FEW_VALUES
 from pytest_qnn.accuracy.slices import DEAD, LOST_DB, STANDS_OUT_DB, Calls, Lost, lost_slices
 from pytest_qnn.accuracy.trace import Cause, Tap, Trace, evaluate
 from pytest_qnn.graph import queries
@@ -142,12 +143,17 @@ class Losses:
             got = with_masks_restored(got, want)
             reached[node] = db = sqnr_db(got, want)
             before = min((reached.get(self._last_known(x), 200) for x in node.all_input_nodes), default=200)
-            if db < min(self._part_db, before - STANDS_OUT_DB) and _rms_error(got, want) > DEAD:
+            falls = db < min(self._part_db, before - STANDS_OUT_DB) and _rms_error(got, want) > DEAD
+            if falls and not self._may_be_near_zero_by_chance(want):
                 found[node] = want.isfinite(), f"its values fall to {db:.1f} dB"
             elif lost := next(lost_slices([got], [want], queries.step_of(trace.lowered_as(node))), None):
                 gone = lost.axis.spread_over(0, lost.slices, want) | ((got - want).abs() > want.abs() / 2)
                 found[node] = gone & want.isfinite(), _describe(lost, [want])
         return found
+
+    def _may_be_near_zero_by_chance(self, result: torch.Tensor) -> bool:
+        """The trace's call is the worst of several, such as the one sentence that a classifier is unsure of."""
+        return bool(self._expectation.quantized) and len(self._expectation.lifelike) > 1 and result.numel() < FEW_VALUES
 
     @functools.cached_property
     def _unsquashed(self) -> list[Tensors]:

@@ -20,7 +20,7 @@ from pytest_qnn.records import Accuracy
 
 EXACT = Close()
 # Fewer values than this can all lie near zero by chance, so a call is judged beside the others, and with a margin.
-_FEW_VALUES = 16
+FEW_VALUES = 16
 _MARGIN_DB = 6
 _MARGIN_FOR_FEW_DB = 10
 # If the fake-quantized module gets this share of the integers wrong, the target has little to be right about.
@@ -46,7 +46,7 @@ class Output:
         self.float = pick(expectation.floats)
         self.quantized = pick(expectation.quantized) if expectation.quantized else None
         self.target = with_masks_restored(pick(outputs), self.float)
-        self.few = beside is not None and self.float.numel() < _FEW_VALUES
+        self.few = beside is not None and self.float.numel() < FEW_VALUES
         step = expectation.step(index)
         level = beside.overall if beside and self.few else None
         self.overall: Difference = Difference(self.target, self.float, step, beside=level)

@@ -182,7 +182,7 @@ def _rescales_a_tanh(tap: Tap) -> bool:
 
 def _is_a_view_of_one_value(trace: Trace, tap: Tap) -> bool:
     """Lowering removes such an op, unless it is an output, and then leaves it on the CPU."""
-    return queries.is_view(tap.origin) and trace.floats[tap.origin.all_input_nodes[0]].numel() == 1
+    return queries.is_view(tap.origin) and math.prod(trace.floats[tap.origin.all_input_nodes[0]].shape) == 1
 
 
 def _can_be_returned(result: torch.Tensor) -> bool:

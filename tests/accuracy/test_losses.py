@@ -247,3 +247,12 @@ def test_a_mask_that_takes_the_whole_range_even_where_the_outputs_dilute_it(expo
         == "aten.add.Tensor"
     )
     assert export_and_verify(attention, (*inputs, -50), precision="16a8w").notes == ()
+
+
+def test_a_few_scores_that_lie_near_zero_in_one_call_of_many_are_no_loss(export_and_verify, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)).eval()
+    first, *others = torch.randn(20, 1, 64) * 20
+    monkeypatch.setattr("pytest_qnn.lab.observing._calls_to_read", lambda *_: (0, [0]))  # as if it were the worst
+    model[2].bias.data -= model(first)[0].detach() + 0.002
+    assert export_and_verify(model, first, more_inputs=others, precision="16a8w").accuracy.sqnr_db > 35
