@@ -146,9 +146,9 @@ class Losses:
             falls = db < min(self._part_db, before - STANDS_OUT_DB) and _rms_error(got, want) > DEAD
             if falls and not self._may_be_near_zero_by_chance(want):
                 found[node] = want.isfinite(), f"its values fall to {db:.1f} dB"
-            elif lost := next(lost_slices([got], [want], queries.step_of(trace.lowered_as(node))), None):
-                gone = lost.axis.spread_over(0, lost.slices, want) | ((got - want).abs() > want.abs() / 2)
-                found[node] = gone & want.isfinite(), _describe(lost, [want])
+            elif lost := list(lost_slices([got], [want], queries.step_of(trace.lowered_as(node)))):
+                gone = torch.stack([each.axis.spread_over(0, each.slices, want) for each in lost]).any(0)
+                found[node] = gone & want.isfinite(), _describe(lost[0], [want])
         return found
 
     def _may_be_near_zero_by_chance(self, result: torch.Tensor) -> bool:
