@@ -59,7 +59,7 @@ def plan(trace: Trace, apart: Collection[Node] = (), unread: Collection[Node] = 
             return False
         if trace.is_one_op or queries.is_reshape(tap.origin) or not _can_be_returned(trace.values[tap.node]):
             return False
-        if _rescales_a_tanh(tap) or _is_a_view_of_one_value(trace, tap):
+        if _rescales_a_tanh(tap) or _selects_the_only_value(trace, tap):
             return False
         return tap.op in apart or not (tap.op in Kind.TRANSPOSE or _fuses_with_the_next(tap))
 
@@ -180,9 +180,9 @@ def _rescales_a_tanh(tap: Tap) -> bool:
     return rescales and queries.is_dequantize(tap.node) and queries.quantized_bits(tap.node) > 8
 
 
-def _is_a_view_of_one_value(trace: Trace, tap: Tap) -> bool:
+def _selects_the_only_value(trace: Trace, tap: Tap) -> bool:
     """Lowering removes such an op, unless it is an output, and then leaves it on the CPU."""
-    return queries.is_view(tap.origin) and math.prod(trace.floats[tap.origin.all_input_nodes[0]].shape) == 1
+    return short_name(tap.op.target) == "select" and math.prod(trace.floats[tap.op.all_input_nodes[0]].shape) == 1
 
 
 def _can_be_returned(result: torch.Tensor) -> bool:
