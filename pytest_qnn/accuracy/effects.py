@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _CLEAR_STEPS = 2
 # An effect this many times the output's whole error cannot have been lost, so it needs no run.
 _PLAINLY_KEPT = 3
 _LOST_DB = 3
+_KEPT_WITHIN = 0.5
 _CALLS_SEARCHED = 8
 
 
@@ -73,13 +75,19 @@ def lost_inputs(
         least = max(2 * noise, _clear(expectation, index))
         for position, effect in effects.items():
             lost = effect.sqnr_db < floor and min(effect.rms, effect.rms_error, _PLAINLY_KEPT * error) > least
-            if lost and index not in skipped:
+            if lost and index not in skipped and not _shows_through_the_noise(effect):
                 name = trace.captured.signature.names[position]
                 reason = (
                     f"the effect of {name} is lost: changing it moves output {index} by {effect.rms:.3g} in float, "
-                    f"and on the target that change reaches {effect.sqnr_db:.1f} dB"
+                    f"and on the target that change reaches {effect.sqnr_db:.1f} dB, scaled by {effect.gain:.2f}"
                 )
                 yield Cause(_steepest_fall(trace, position), "quantization", reason)
+
+
+def _shows_through_the_noise(effect: Difference) -> bool:
+    """Among many values, an effect can be there although the noise is as large: by least squares, half of it is."""
+    by_chance = 3 * effect.rms_error / effect.rms / math.sqrt(effect.want.size)
+    return abs(effect.gain - 1) + by_chance <= _KEPT_WITHIN
 
 
 def _probes(trace: Trace, expectation: Expectation) -> Iterator[Probe]:

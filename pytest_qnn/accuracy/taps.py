@@ -147,7 +147,7 @@ def make_returnable(tapped: GraphModule) -> dict[int, Callable[[torch.Tensor], t
 def _are_indices_that_are_cast(node: Node) -> bool:
     users = [user for user in node.users if queries.is_op(user)]
     sorted_by = node.target is operator.getitem and node.args[1] == 1 and node.all_input_nodes[0] in Kind.ORDERING
-    return sorted_by and bool(users) and all(user in Kind.CAST for user in users)
+    return bool(sorted_by and users) and all(user in Kind.CAST for user in users)
 
 
 def _source(node: Node) -> Node:

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import Agreement, Metric, OutputMismatch, Sqnr, Steps
+from pytest_qnn.accuracy.difference import Difference
+from pytest_qnn.accuracy.effects import _shows_through_the_noise
 from pytest_qnn.accuracy.parts import label_parts
 from pytest_qnn.accuracy.slices import lost_slices
 from pytest_qnn.graph.capture import capture
@@ -256,3 +258,9 @@ def test_a_few_scores_that_lie_near_zero_in_one_call_of_many_are_no_loss(export_
     monkeypatch.setattr("pytest_qnn.lab.observing._calls_to_read", lambda *_: (0, [0]))  # as if it were the worst
     model[2].bias.data -= model(first)[0].detach() + 0.002
     assert export_and_verify(model, first, more_inputs=others, precision="16a8w").accuracy.sqnr_db > 35
+
+
+@pytest.mark.parametrize(("size", "share", "kept"), [(1000, 0.7, True), (1000, 0.3, False), (8, 1, False)])
+def test_an_effect_under_noise_of_its_own_size_is_kept_if_half_of_it_shows_beyond_chance(size, share, kept):
+    effect, noise = torch.randn(2, size, generator=torch.Generator().manual_seed(0))
+    assert _shows_through_the_noise(Difference(share * effect + noise, effect)) == kept
