@@ -56,7 +56,7 @@ def test_only_an_older_executorch_is_refused(monkeypatch, version):
 
 
 SPY = """
-from pytest_qnn.compat import partition, probes, speedups
+from pytest_qnn.compat import partition, probes, retracing, speedups
 from pytest_qnn.toolchain.loading import load_toolchain
 
 def is_on(speedup):
@@ -64,7 +64,7 @@ def is_on(speedup):
         print(speedup, file=log)
     return probes.is_on(speedup)
 
-partition.is_on = speedups.is_on = is_on
+partition.is_on = retracing.is_on = speedups.is_on = is_on
 load_toolchain.cache_clear()
 """
 EVERY_PATH = """

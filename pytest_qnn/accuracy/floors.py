@@ -21,8 +21,8 @@ class Floor(NamedTuple):
 
 
 # One op, given its own inputs.
-OP_8 = Floor(35, "dB", "an op at 8 bits", "right ops reach 36 dB, and the mildest wrong one 25")
-OP_16 = Floor(50, "dB", "an op at 16 bits or fp16", "right ops reach 53 dB, and the mildest wrong one 31")
+OP_8 = Floor(35, "dB", "an op at 8 bits", "right ops reach 35.5 dB, and the mildest real fault 25")
+OP_16 = Floor(50, "dB", "an op at 16 bits or fp16", "right ops reach 53 dB, and the mildest real fault 31")
 STEPS_8 = Floor(2, "steps", "each element at 8 bits, in place of the dB", "a step for each of two roundings")
 STEPS_16 = Floor(64, "steps", "each element at 16 bits, in place of the dB", "a right GELU is off by 19")
 SOFTMAX_8 = Floor(31, "dB", "an 8-bit softmax of up to 32 values", "34 to 53 dB")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node, map_arg
 
 from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.compat.internals import pytree
@@ -24,6 +24,7 @@ from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.records import Culprit
 
 _SAME_TENSOR_DB = 10
+_LARGE = 2**18  # elements
 
 
 @dataclass(eq=False)
@@ -163,7 +164,24 @@ def _both(
     float_graph: GraphModule, graph: GraphModule, calls: Sequence[Tensors]
 ) -> tuple[dict[Node, Any], dict[Node, Any]]:
     floats = evaluate(float_graph, calls)[-1]
-    return floats, floats if graph is float_graph else evaluate(graph, calls)[-1]
+    if graph is float_graph:
+        return floats, floats
+    kept = {node for node in graph.graph.nodes if not _is_a_large_weight(graph, node)}
+    return floats, _Values(evaluate(graph, calls, keep=kept)[-1])
+
+
+class _Values(dict[Node, Any]):
+    """A large weight is dequantized when it is asked for, since in float it takes four times the memory."""
+
+    def __missing__(self, node: Node) -> Any:
+        if not queries.is_dequantize(node):
+            raise KeyError(node)
+        return node.target(*map_arg(node.args, self.__getitem__), **node.kwargs)  # type: ignore[operator]
+
+
+def _is_a_large_weight(graph: GraphModule, node: Node) -> bool:
+    stored = node.all_input_nodes[0] if queries.is_dequantize(node) else node
+    return stored is not node and stored.op == "get_attr" and queries.attribute(graph, stored).numel() >= _LARGE
 
 
 def _align(float_graph: GraphModule, floats: dict[Node, Any], graph: GraphModule, values: dict[Node, Any]) -> list[Tap]:

@@ -1,7 +1,7 @@
 """Every reach into the internals of torch, torchao and ExecuTorch, and the one version check.
 
 `block_scales`, `internals` and `quiet` hold what is needed on any release, and `internal` says what a release lacks.
-`speedups` and `partition` hold the patches, each of which applies only if `probes.is_on` says so.
+`speedups`, `retracing` and `partition` hold the patches, each of which applies only if `probes.is_on` says so.
 This module, `probes` and `quiet` do not import torch.
 """
 

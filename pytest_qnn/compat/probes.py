@@ -22,9 +22,12 @@ class Speedup(enum.StrEnum):
     CPU_VENDOR = "CPU vendor"
     EARLY_STOP = "early stop"
     EXPORT = "non-strict export"
+    IDLE_PASSES = "idle passes"
     OPTIONS = "decoded options"
+    QUANTIZED_SHAPES = "quantized shapes"
     REGISTRY = "op registry"
     SHARED_PASSES = "passes shared by SoCs"
+    SIGNATURES = "signatures"
 
 
 _QNN = "executorch/backends/qualcomm"
@@ -45,8 +48,19 @@ NEEDS: dict[Speedup, dict[str, str]] = {
         f"{_QNN}/quantizer": "957ce886ad5a",
         "torch/export/_trace.py _non_strict_export": "5c3be322830a",
     },
+    Speedup.IDLE_PASSES: {
+        "executorch/exir/pass_base.py call call_operator _fx": "fab02e4d6414",
+        "executorch/exir/program/_program.py _gen_edge_manager_for_partitioners _generate_edge_program": "3fdbc49fe460",
+        "torch/_export/pass_base.py call call_operator _fx": "ee47ea732d2b",
+        "torch/export/exported_program.py run_decompositions": "99c61f4dcc95",
+        f"{_QNN}/partition/qnn_partitioner.py ops_to_not_decompose": "fb18ebeacab8",
+    },
     Speedup.OPTIONS: {
         f"{_QNN}/serialization/qc_schema_serialize.py _convert_to_object flatbuffer_to_option": "4f35ce9d3fbb"
+    },
+    Speedup.QUANTIZED_SHAPES: {
+        "torch/_subclasses/fake_tensor.py dispatch __new__": "3d1c40506280",
+        "torch/ao/quantization/fx/_decomposed.py quantize_per_tensor_meta dequantize_per_tensor_meta": "1e205063f5d8",
     },
     Speedup.REGISTRY: {
         "torch/_ops.py py_impl": "0242b4afde12",
@@ -60,6 +74,11 @@ NEEDS: dict[Speedup, dict[str, str]] = {
         ),
         "executorch/exir/program/_program.py to_edge_transform_and_lower ?_gen_edge_manager_for_partitioners": (
             "cdf092feec0d"
+        ),
+    },
+    Speedup.SIGNATURES: {
+        "torch/export/graph_signature.py inputs_to_parameters inputs_to_buffers inputs_to_lifted_tensor_constants": (
+            "9d36b2d4863f"
         ),
     },
 }

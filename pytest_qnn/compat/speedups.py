@@ -68,10 +68,7 @@ def quick_export(captured: Any) -> Iterator[None]:
     export = torch.export.export
     nodes = list(captured.graph.nodes)
     flat = not any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in nodes)
-    # The quantizer gives each linear a source, on which no pass matches.
-    sourced = any(
-        node.meta.get("source_fn_stack") and node.target is not torch.ops.aten.linear.default for node in nodes
-    )
+    sourced = any(_may_be_matched(source) for node in nodes for _, source in node.meta.get("source_fn_stack") or ())
     # Traced in this way, a buffer that the graph writes to comes to require a gradient, and a later pass raises.
     stateful = any(node.target is torch.ops.aten.copy_.default for node in nodes)
     alike = flat and not sourced and not stateful and lowers_like_strict_export(captured)
@@ -83,6 +80,13 @@ def quick_export(captured: Any) -> Iterator[None]:
 
     with mock.patch.object(torch.export, "export", export_quickly):
         yield
+
+
+def _may_be_matched(source: object) -> bool:
+    """The quantizer gives a source to each linear, and to each op of those that it splits, such as attention."""
+    if isinstance(source, torch._ops.OpOverload):
+        return str(source).startswith((*_MATCHED_BY_SOURCE, "aten.matmul."))
+    return source is not torch.nn.Linear
 
 
 def decode_ahead(specs: Any) -> None:

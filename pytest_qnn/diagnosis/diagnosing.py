@@ -83,16 +83,21 @@ def _steps(failure: Failure, lab: Lab | None) -> Iterator[Diagnosis]:
         verdict = observe(lab, failure.job, verdict.expectation, verdict.run.outputs, None)
         failure = dataclasses.replace(failure, verdict=verdict)
         yield (found := _name(failure, _suspect(failure)))
-    if searched := _search(failure, found.suspect, trace, lab):
-        yield (found := _name(failure, searched))
-    if verdict and verdict.blame == "backend":
-        yield (found := dataclasses.replace(found, unrepeatable=_is_unrepeatable(failure, verdict.run.outputs, lab)))
-    if verdict and verdict.blame == "quantization" and verdict.expectation.quantized:
-        yield (found := dataclasses.replace(found, remedy=find_remedy(scene, verdict, trace, lab)))
-    if isinstance(error, NotDelegated) and found.on_cpu and not error.advice:
-        yield (found := dataclasses.replace(found, cpu_trial=_try_the_cpu(error, scene, trace, lab)))
+    with lab.searching("looking for the culprit"):
+        if searched := _search(failure, found.suspect, trace, lab):
+            yield (found := _name(failure, searched))
+        if verdict and verdict.blame == "backend":
+            unrepeatable = _is_unrepeatable(failure, verdict.run.outputs, lab)
+            yield (found := dataclasses.replace(found, unrepeatable=unrepeatable))
+    with lab.searching("trying what might help"):
+        if verdict and verdict.blame == "quantization" and verdict.expectation.quantized:
+            yield (found := dataclasses.replace(found, remedy=find_remedy(scene, verdict, trace, lab)))
+        if isinstance(error, NotDelegated) and found.on_cpu and not error.advice:
+            yield (found := dataclasses.replace(found, cpu_trial=_try_the_cpu(error, scene, trace, lab)))
     if op := found.suspect.op:
-        yield dataclasses.replace(found, files=reproducer.that_fails(trace, op, scene.config, type(error), lab.verify))
+        with lab.searching("making a reproducer"):
+            files = reproducer.that_fails(trace, op, scene.config, type(error), lab.verify)
+        yield dataclasses.replace(found, files=files)
 
 
 def _fitting(failure: Failure) -> list[Match]:

@@ -49,6 +49,11 @@ class Lab:
     def on_the_emulator(self) -> Lab:
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, device=(), shared_buffer=False))
 
+    def searching(self, doing: str) -> AbstractContextManager[None]:
+        """Progress for a step of a diagnosis."""
+        assert self.deadline is not None
+        return self.progress(f"{doing}, for up to {max(0, self.deadline - time.monotonic()):.0f} s")
+
     def lower(self, graph: GraphModule, example: Tensors) -> Program:
         with self._in_time() as settings:
             return self.session.lower(LoweringInput(graph, example, self.options), self.compiler, settings)

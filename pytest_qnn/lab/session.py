@@ -11,6 +11,7 @@ from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.emulator import Emulator
 from pytest_qnn.targets.select import open_target
+from pytest_qnn.toolchain import size
 from pytest_qnn.toolchain.cache import ProgramCache
 from pytest_qnn.toolchain.keys import builders_are_stock, program_key, source_key, toolchain_fingerprint
 from pytest_qnn.toolchain.loading import load_toolchain
@@ -56,23 +57,25 @@ class Session:
     def lowering(
         self, source: LoweringInput | Recipe, request: Request, settings: Settings
     ) -> Iterator[Callable[[], Program]]:
-        """Yields a function that gives the program. If a core is free, the work starts at once."""
+        """Yields a function that gives the program. If a core and memory are free, the work starts at once."""
         compiler = request.compiler
         compiler.check()
         graph_key = None
+        module = source.module if isinstance(source, LoweringInput) else None
         if isinstance(source, LoweringInput):
             source.check()
             # The saver writes to the working directory, which a child that was kept may no longer share.
             graph_key = source_key(source) if builders_are_stock() and not compiler.options.get("saver") else None
         key = None if settings.no_cache or request.prune else program_key(graph_key, compiler, toolchain_fingerprint())
         cached = self.cache.get(key) if key else None
-        started = [self.lowerer.start(source, request, graph_key)] if _has_a_free_core() and not cached else []
+        at_once = _has_a_free_core() and not (cached or size.is_heavy(module))
+        started = [self.lowerer.start(source, request, graph_key)] if at_once else []
 
         def finish() -> Program:
             if cached:
                 return cached
             lowering = started.pop() if started else self.lowerer.start(source, request, graph_key)
-            program = lowering.finish(settings.timeout)
+            program = lowering.finish(size.seconds_to_lower(module, settings.timeout))
             if key and program.pte:
                 self.cache.put(key, program)
             return program

@@ -40,8 +40,7 @@ def explained(failure: Failure, stages: Stages, lab: Lab | None) -> QnnError:
     error.others = tuple(_told(copy.copy(error), *other) for other in diagnosis.others)
     _told(error, failure, diagnosis)
     if lab and not (stages.settings.no_diagnosis or stages.expects(error) or lab.compiler.options.get("saver")):
-        with stages.progress("looking for the culprit"):
-            diagnosis = diagnose(failure, dataclasses.replace(lab, deadline=_deadline(stages, failure)))
+        diagnosis = diagnose(failure, dataclasses.replace(lab, deadline=_deadline(stages, failure)))
         _told(error, failure, diagnosis)
         stages.attempt.attach(diagnosis.files or {})
     error.suspect = None

@@ -18,6 +18,7 @@ from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.graph.training import refuse_training_mode
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.toolchain.quantize import Quantized
+from pytest_qnn.toolchain.size import refuse_too_many_ops
 
 
 def capture_task(task: Task) -> Captured:
@@ -25,6 +26,7 @@ def capture_task(task: Task) -> Captured:
     graph, shared = capture(
         task.module, task.signature, task.dims, training=task.config.qat, speed_up=task.config.speed_up
     )
+    refuse_too_many_ops(graph)
     task.config.layers.refuse_unknown_paths(graph)
     captured = Captured(task.module, task.signature, task.dims, task.calls, graph, (), shared)
     if not task.config.qat:

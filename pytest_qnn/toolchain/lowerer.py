@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_qnn.compat import speedups
+from pytest_qnn.compat import retracing, speedups
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import LoweringError, QnnError
 from pytest_qnn.graph.capture import is_captured
@@ -67,7 +67,7 @@ class Lowerer:
             child = self._child_for(source, compiler, graph_key)
             child.send(request)
             return Lowering(child, compiler, kept=self._several_socs)
-        # A user's recipe may print or pickle graphs, so their code is not deferred.
+        # A user's recipe may print or pickle graphs, so their code is not deferred, and each pass retraces them.
         child = self._fork(lambda _: serve(source.lower if isinstance(source, LoweringInput) else source, request))
         child.send(None)
         return Lowering(child, compiler, kept=False)
@@ -84,6 +84,7 @@ class Lowerer:
             plain = is_captured(source.module) and not source.options
 
             def lower(request: Request) -> dict[str, Any] | Raised:
+                retracing.patch_child()
                 with speedups.deferred_code(), speedups.quick_export(source.module) if plain else nullcontext():
                     return serve(edge.lower, request)
 
