@@ -128,7 +128,12 @@ class Settings:
         ("8a8w", "16a8w", "fp16"), _precisions, "NAME", "values of the qnn_precision fixture, or all"
     )
     compile_only: bool = _flag("stop after compiling; nothing is run or compared")
-    timeout: float = _setting(600.0, _number(float, 0.001, 1e6), "SECONDS", "limit for one lowering or one run")
+    timeout: float | None = _setting(
+        None,
+        _number(float, 0.001, 1e6),
+        "SECONDS",
+        "limit for one lowering or one run (default: 600, and more to lower a large graph)",
+    )
     seed: int = _setting(0, _number(int, 0), "N", "mixed into each test's own seed")
     extended: bool = _flag("also run the tests marked qnn_extended")
     artifacts_dir: Path = _setting(Path("qnn-artifacts"), _path, "DIR", "where a failed test keeps its files")
@@ -184,6 +189,10 @@ class Settings:
     @property
     def target(self) -> TargetName:
         return "compile-only" if self.compile_only else "device" if self.device else "emulator"
+
+    @property
+    def seconds_allowed(self) -> float:
+        return self.timeout or 600.0
 
     @property
     def profiling(self) -> bool:

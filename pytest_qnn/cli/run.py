@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
-from pytest_qnn.errors import ExecutionError, InputError
+from pytest_qnn.errors import ExecutionError, InputError, NotDelegated
 from pytest_qnn.records import HtpNode, Soc
 from pytest_qnn.settings import Settings, resolve_arguments
 from pytest_qnn.toolchain.pte import Method, read_method, read_methods, read_pte
@@ -50,6 +50,8 @@ def main(options: argparse.Namespace) -> int:
     if replay and (options.input_list or options.method not in (None, replay.case.method)):
         options.method = options.method or replay.case.method
         replay = None  # what it expects belongs to the test's own inputs
+    if replay and replay.case.error == NotDelegated.__name__:
+        raise replay.stored_error("right outputs would not make the test pass, since ops of its program are on the CPU")
     try:
         outputs = _run(options, pte, replay)
     except ExecutionError as error:

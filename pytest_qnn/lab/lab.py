@@ -88,9 +88,12 @@ class Lab:
     @contextlib.contextmanager
     def _in_time(self) -> Iterator[Settings]:
         self.check_the_time()
-        left = self.settings.timeout if self.deadline is None else self.deadline - time.monotonic()
+        settings = self.settings
+        if self.deadline is not None:
+            left = self.deadline - time.monotonic()
+            settings = dataclasses.replace(settings, timeout=min(left, settings.timeout or left))
         try:
-            yield dataclasses.replace(self.settings, timeout=min(left, self.settings.timeout))
+            yield settings
         except QnnError:
             self.check_the_time()  # then it is the search's time that is up, and --qnn-timeout would not help
             raise

@@ -60,9 +60,9 @@ class Session:
         """Yields a function that gives the program. If a core and memory are free, the work starts at once."""
         compiler = request.compiler
         compiler.check()
-        graph_key = None
-        module = source.module if isinstance(source, LoweringInput) else None
+        graph_key = module = None
         if isinstance(source, LoweringInput):
+            module = source.module
             source.check()
             # The saver writes to the working directory, which a child that was kept may no longer share.
             graph_key = source_key(source) if builders_are_stock() and not compiler.options.get("saver") else None
@@ -75,7 +75,7 @@ class Session:
             if cached:
                 return cached
             lowering = started.pop() if started else self.lowerer.start(source, request, graph_key)
-            program = lowering.finish(size.seconds_to_lower(module, settings.timeout))
+            program = lowering.finish(settings.timeout or settings.seconds_allowed * size.times_ordinary(module))
             if key and program.pte:
                 self.cache.put(key, program)
             return program

@@ -57,5 +57,5 @@ def _told(error: QnnError, failure: Failure, diagnosis: Diagnosis) -> QnnError:
 def _deadline(stages: Stages, failure: Failure) -> float:
     """After a cache hit, the test's time says nothing of what a lowering costs."""
     now = time.monotonic()
-    at_least = stages.settings.timeout if failure.cached else _AT_LEAST_SECONDS
+    at_least = stages.settings.seconds_allowed if failure.cached else _AT_LEAST_SECONDS
     return now + max(at_least, _TIMES_THE_TEST * (now - stages.started))

@@ -18,11 +18,12 @@ from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.graph.training import refuse_training_mode
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.toolchain.quantize import Quantized
-from pytest_qnn.toolchain.size import refuse_too_many_ops
+from pytest_qnn.toolchain.size import refuse_too_many_ops, refuse_too_many_weights
 
 
 def capture_task(task: Task) -> Captured:
     """The float graph, rewritten if the task asks for work-arounds, with what the user's own module returns."""
+    refuse_too_many_weights(task.module)
     graph, shared = capture(
         task.module, task.signature, task.dims, training=task.config.qat, speed_up=task.config.speed_up
     )

@@ -42,7 +42,7 @@ class Device:
         self.serial = link.serial
         self.soc = soc
         self._link = link
-        self._timeout = settings.timeout
+        self._timeout = settings.seconds_allowed
         self._bundle = Bundle(settings, find_sdk(), soc.htp)
         self._installed = False
         self._leftovers: list[str] = []
@@ -82,7 +82,7 @@ class Device:
 
     def _invoke(self, invocation: Invocation, settings: Settings, *, thermal: bool) -> tuple[bytes, str]:
         folder = f"{settings.device_dir}/qnn-run/{os.urandom(8).hex()}"
-        seconds = math.ceil(settings.timeout)
+        seconds = math.ceil(settings.seconds_allowed)
         command = shlex.join([self._bundle.runner, *invocation.arguments(settings)])
         script = [
             f"cd {shlex.quote(folder)} || exit 125",

@@ -58,7 +58,7 @@ class Emulator:
                 calls = [list(map(RawTensor.of, each)) for each in job.calls[start : start + _CALLS_PER_REQUEST]]
                 request = {"calls": calls, "last": start + len(calls) == len(job.calls)} | ({} if start else head)
                 try:
-                    (some, etdump, debug_buffer), log = call(request, settings.timeout)
+                    (some, etdump, debug_buffer), log = call(request, settings.seconds_allowed)
                 except ChildFailure as failure:
                     message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
                     raise ExecutionError(message, log=failure.log, timed_out=failure.timed_out) from None

@@ -30,7 +30,7 @@ class Pool:
     def __init__(self, settings: Settings, socs: Mapping[str, str]) -> None:
         """`socs` gives each device's SoC by serial, as the preflight found it."""
         self.server = Server(settings)
-        self._patience = _TIMEOUTS_TO_WAIT * max(settings.timeout, settings.adb_timeout)
+        self._patience = _TIMEOUTS_TO_WAIT * max(settings.seconds_allowed, settings.adb_timeout)
         self._devices = [Device(Link(self.server, serial), find_soc(soc), settings) for serial, soc in socs.items()]
         self._lost: dict[str, str] = {}
         self._faults: Counter[str] = Counter()

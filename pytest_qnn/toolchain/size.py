@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from torch.fx import GraphModule
+from torch.nn import Module
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph import queries
-from pytest_qnn.settings import FIELDS
 
 MOST_OPS = 10_000
+MOST_WEIGHTS = 2_000_000_000
 # On two slow cores, 1,000 ops take about 100 s to lower, and 35 M weights 25 s.
 _ORDINARY_OPS = 1000
 _ORDINARY_WEIGHTS = 100_000_000
@@ -23,11 +24,19 @@ def refuse_too_many_ops(graph: GraphModule) -> None:
         )
 
 
-def seconds_to_lower(module: object, timeout: float) -> float:
-    """The default timeout grows with the graph. Any other is the user's word."""
-    if timeout != FIELDS["timeout"].default or not isinstance(module, GraphModule):
-        return timeout
-    return timeout * max(1, _ops(module) / _ORDINARY_OPS, _weights(module) / _ORDINARY_WEIGHTS)
+def refuse_too_many_weights(module: object) -> None:
+    if isinstance(module, Module) and (count := _weights(module)) > MOST_WEIGHTS:
+        raise InputError(
+            f"the module has {count:,} weights, and the limit is {MOST_WEIGHTS:,}, since lowering takes about 30 bytes "
+            "of memory for each. Test its blocks one by one."
+        )
+
+
+def times_ordinary(module: object) -> float:
+    """By how much the default timeout grows for this graph."""
+    if not isinstance(module, GraphModule):
+        return 1
+    return max(1, _ops(module) / _ORDINARY_OPS, _weights(module) / _ORDINARY_WEIGHTS)
 
 
 def is_heavy(module: object) -> bool:
@@ -39,5 +48,5 @@ def _ops(graph: GraphModule) -> int:
     return sum(map(queries.is_op, graph.graph.nodes))
 
 
-def _weights(graph: GraphModule) -> int:
-    return sum(tensor.numel() for tensor in (*graph.parameters(), *graph.buffers()))
+def _weights(module: Module) -> int:
+    return sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers()))

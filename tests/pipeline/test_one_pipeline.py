@@ -78,6 +78,13 @@ def test_each_way_gives_the_same_verdict_culprit_and_faults(qnn_pipeline, monkey
     assert told_by(replay, error.artifacts)[1] == told
 
 
+def test_a_replay_of_ops_on_the_cpu_fails_though_the_cache_had_the_program(export_and_verify):
+    case = FAILURES["cpu"][0]()
+    export_and_verify(*case, allow_cpu={"aten._softmax.default"})
+    error, told = told_by(export_and_verify, *case)
+    assert (error.artifacts / "model.pte").exists() and told_by(replay, error.artifacts)[1] == told
+
+
 def test_each_way_passes_a_healthy_module(qnn_pipeline, monkeypatch, capsys):
     case = diluted(faulty=False)
     whole, in_stages = qnn_pipeline.export_and_verify(*case), staged(qnn_pipeline, *case)

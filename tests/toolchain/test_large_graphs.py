@@ -58,13 +58,18 @@ def test_too_many_ops_are_refused_before_any_lowering(export_and_verify, monkeyp
         export_and_verify(lambda x: x.relu().sigmoid().neg().tanh(), torch.randn(8), no_cache=True)
 
 
+def test_too_many_weights_are_refused_before_the_export(export_and_verify):
+    with pytest.raises(InputError, match="has 2,500,050,000 weights, and the limit is 2,000,000,000"):
+        export_and_verify(nn.Linear(50_000, 50_000, device="meta"), torch.randn(1, 50_000))
+
+
 @pytest.mark.parametrize(
     ("ordinary", "given", "limit"),
     [
         ({}, {}, 600),
         ({"_ORDINARY_OPS": 1}, {}, 1200),
         ({"_ORDINARY_WEIGHTS": 24}, {}, 1800),
-        ({"_ORDINARY_OPS": 1}, {"timeout": 90}, 90),
+        ({"_ORDINARY_OPS": 1}, {"timeout": 600}, 600),
     ],
 )
 def test_only_the_default_timeout_grows_with_the_graph(export_and_verify, monkeypatch, ordinary, given, limit):
