@@ -21,10 +21,10 @@ JOBS = {
     Speedup.CODE: "transformer",
     Speedup.EXPORT: "transformer",
     Speedup.IDLE_PASSES: "transformer",
-    Speedup.QUANTIZED_SHAPES: "transformer",
+    Speedup.TRACING: "transformer",
     Speedup.EARLY_STOP: "MobileNet, then an op on the CPU",
     Speedup.SHARED_PASSES: "single ops on three SoCs",
-    Speedup.OPTIONS: "single ops",
+    Speedup.OPTIONS: "single ops on three SoCs",
     Speedup.REGISTRY: "single ops",
     Speedup.CPU_VENDOR: "one op, with the imports",
 }

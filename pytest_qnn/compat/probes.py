@@ -24,10 +24,10 @@ class Speedup(enum.StrEnum):
     EXPORT = "non-strict export"
     IDLE_PASSES = "idle passes"
     OPTIONS = "decoded options"
-    QUANTIZED_SHAPES = "quantized shapes"
     REGISTRY = "op registry"
     SHARED_PASSES = "passes shared by SoCs"
     SIGNATURES = "signatures"
+    TRACING = "quick tracing"
 
 
 _QNN = "executorch/backends/qualcomm"
@@ -58,7 +58,10 @@ NEEDS: dict[Speedup, dict[str, str]] = {
     Speedup.OPTIONS: {
         f"{_QNN}/serialization/qc_schema_serialize.py _convert_to_object flatbuffer_to_option": "4f35ce9d3fbb"
     },
-    Speedup.QUANTIZED_SHAPES: {
+    Speedup.TRACING: {
+        "executorch/exir/pass_base.py _fx set_metadata call_delegate": "859128e003a1",
+        "torch/_export/pass_base.py _fx set_metadata": "ac63bd8c699c",
+        "torch/fx/proxy.py create_node create_proxy": "1adeaee5a1c2",
         "torch/_subclasses/fake_tensor.py dispatch __new__": "3d1c40506280",
         "torch/ao/quantization/fx/_decomposed.py quantize_per_tensor_meta dequantize_per_tensor_meta": "1e205063f5d8",
     },

@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -24,6 +26,7 @@ _OP_BY_OP = (
     "ScalarToTensorPass",
     "SymToTensorPass",
 )
+_NUMBERS = (int, float, torch.dtype)
 
 
 @functools.cache
@@ -31,8 +34,8 @@ def patch_child() -> None:
     if is_on(Speedup.IDLE_PASSES):
         _skip_idle_passes()
         _decompose_once()
-    if is_on(Speedup.QUANTIZED_SHAPES):
-        _remember_quantized_shapes()
+    if is_on(Speedup.TRACING):
+        _trace_quickly()
     if is_on(Speedup.SIGNATURES):
         _remember_signatures()
 
@@ -124,32 +127,61 @@ def _decompose_once() -> None:
     _program._gen_edge_manager_for_partitioners = generate_quickly
 
 
-def _remember_quantized_shapes() -> None:
+def _trace_quickly() -> None:
     """Two thirds of a quantized graph's ops only change a dtype, and torch's cache of fake results takes none."""
+    from executorch.exir import pass_base as edge
+    from executorch.exir.dialects._ops import ops as dialects
+    from torch._export import pass_base as aten
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.utils._mode_utils import no_dispatch
 
-    ops = torch.ops.quantized_decomposed
-    quantize = ops.quantize_per_tensor.default
-    dequantize = ops.dequantize_per_tensor.default
+    rounding = {
+        getattr(space.quantized_decomposed, f"{name}_per_tensor").default
+        for space in (torch.ops, dialects.edge)
+        for name in ("quantize", "dequantize")
+    }
     dispatch: Any = FakeTensorMode.dispatch
     known: dict[object, tuple[tuple[int, ...], torch.dtype]] = {}
 
-    def dispatch_quickly(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        x = args[0] if op is quantize or op is dequantize else None
-        if not (isinstance(x, FakeTensor) and x.fake_mode is mode and x.constant is None) or _is_symbolic(x):
-            return dispatch(mode, op, types, args, kwargs)
-        key = (op, x.shape, x.stride(), x.dtype, *args[3:], *kwargs.items())  # all but the scale and the zero point
+    def result_of(op: Any, x: Any, rest: Any, kwargs: Any, compute: Callable[[], Any]) -> Any:
+        if not (isinstance(x, FakeTensor) and x.constant is None) or _is_symbolic(x):
+            return compute()
+        key = (op, x.shape, x.stride(), x.dtype, *rest[2:], *kwargs.items())  # all but the scale and the zero point
         if key not in known:
-            result = dispatch(mode, op, types, args, kwargs)
+            result = compute()
             known[key] = result.stride(), result.dtype
             return result
         strides, dtype = known[key]
         with no_dispatch():
-            return FakeTensor(mode, torch.empty_strided(x.shape, strides, dtype=dtype, device="meta"), x.fake_device)
+            empty = torch.empty_strided(x.shape, strides, dtype=dtype, device="meta")
+            return FakeTensor(x.fake_mode, empty, x.fake_device)
+
+    def dispatch_quickly(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op not in rounding or getattr(args[0], "fake_mode", None) is not mode:
+            return dispatch(mode, op, types, args, kwargs)
+        return result_of(op, args[0], args[1:], kwargs or {}, lambda: dispatch(mode, op, types, args, kwargs))
+
+    def adding_directly(stock: Any, proxy_value: Any) -> Any:
+        """A pass hands nearly all of these ops on as they are, and the tracer looks at each argument five times."""
+
+        def add(self: Any, kind: str, op: Any, args: Any, kwargs: Any, meta: Any) -> Any:
+            if not (op in rounding and not kwargs and all(isinstance(x, _NUMBERS) for x in args[1:])):
+                return stock(self, kind, op, args, kwargs, meta)
+            x, *rest = args
+            result = result_of(op, x.data, rest, kwargs, lambda: op(x.data, *rest))
+            name = op.overloadpacket.__name__ if isinstance(op, torch._ops.OpOverload) else None
+            node = self.tracer.graph.create_node(kind, op, (x.proxy.node, *rest), name=name)
+            node.meta = meta.data | {"val": result, "tensor_meta": None}
+            return proxy_value(result, self.tracer.proxy(node))
+
+        return add
 
     FakeTensorMode.dispatch = dispatch_quickly  # type: ignore[assignment]
+    for module, base in ((edge, edge._ExportPassBase), (aten, aten._ExportPassBaseDeprecatedDoNotUse)):
+        base._fx = adding_directly(base._fx, module.ProxyValue)  # type: ignore[method-assign]
+    # For each weight, the tracer formats its own call stack, and then deletes it.
+    no_stack = SimpleNamespace(summary=lambda: None)
+    torch.fx.proxy.CapturedTraceback = SimpleNamespace(extract=lambda: no_stack)  # type: ignore[attr-defined, assignment, misc]
 
 
 def _remember_signatures() -> None:
