@@ -176,6 +176,7 @@ class Fault:
     op: str = ""
     module: str = ""
     location: str = ""
+    limit: bool = False  # it is a limit of the precision or of HTP, and no fault of the toolchain
 
     @property
     def place(self) -> str:
@@ -183,6 +184,8 @@ class Fault:
 
     @property
     def standing(self) -> str:
+        if self.limit:
+            return "known limit"
         return f"seen in {self.seen_in}" if self.seen_in else "known fault"
 
     def __str__(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -124,16 +124,18 @@ class Trace:
 
 def evaluate(
     graph: GraphModule,
-    calls: Sequence[Tensors],
+    calls: Iterable[Tensors],
     replace: Callable[[int, Node, Any], Any] = lambda _, node, value: value,
     keep: Collection[Node] | None = None,
     rescue: Callable[[Node], Any] | None = None,
     known: Mapping[Node, Any] | None = None,
+    after: Callable[[dict[Node, Any]], None] | None = None,
 ) -> list[dict[Node, Any]]:
     """For each call in turn, the value of every node, or of those in `keep`.
 
     `replace` is given the call's position, a node and its value, and decides what later nodes see in its place.
     `rescue` gives the value of a node that raises. A node in `known` has that value, and is not run.
+    `after` is given each call's values, which are then dropped.
     """
     noted: list[dict[Node, Any]] = []
     overwritten = queries.overwritten(graph)
@@ -157,6 +159,9 @@ def evaluate(
         for call in calls:
             noted.append({})
             interpreter.run(*map(dense_copy, call), enable_io_processing=False)
+            if after:
+                after(noted[-1])
+                noted[-1] = {}
     return noted
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_qnn.cases.marks import expecting
 from pytest_qnn.cases.values import Call, Case, build
 from pytest_qnn.errors import OutputMismatch
-from pytest_qnn.faults.rewrites import REWRITES
+from pytest_qnn.faults.rewrites import rewrite_of
 from pytest_qnn.records import Result
 
 
@@ -43,8 +43,8 @@ class BoundCase:
         options = {"check": self.case.checks.get(self.precision), **self.case.options}
         if self.workarounds:
             result = self.export_and_verify(*call, **options | {"workarounds": True})
-            made = {REWRITES[fault.id] for fault in result.workarounds}  # one rewrite can serve several faults
-            assert made & set(map(REWRITES.get, self.faults)), result.notes
+            made = {rewrite_of(fault.id) for fault in result.workarounds}
+            assert made & set(map(rewrite_of, self.faults)), result.notes
             return result
         with expecting(self.refusal):
             try:

@@ -240,7 +240,7 @@ def _is_unrepeatable(failure: Failure, outputs: Sequence[Tensors], lab: Lab) -> 
 def _try_the_cpu(error: NotDelegated, scene: Scene, trace: Trace, lab: Lab) -> CpuTrial:
     """The CPU may have no kernel for an op, and the backend keeps some ops whole that it then cannot place."""
     names = sorted(error.ops)
-    whole = len(trace.ops) <= _OPS_TRIED_WHOLE and scene.config.can_be_repeated
+    whole = len(trace.ops) <= _OPS_TRIED_WHOLE
     try:
         if whole:
             lab.verify_with_the_cpu(names)

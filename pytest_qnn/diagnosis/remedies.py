@@ -39,7 +39,7 @@ _REAL_TRIALS = 4
 def find_remedy(scene: Scene, verdict: Verdict, trace: Trace, lab: Lab) -> Remedy:
     used = scene.config
     remedy = Remedy(last_resort="precision='fp16'" if used.soc.fp16 else "other calibration data")
-    if used.custom or not used.can_be_repeated:
+    if used.custom:
         return dataclasses.replace(remedy, tried=False)
     try:
         for argument, config in _finer(used):

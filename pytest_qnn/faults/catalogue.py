@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
-from pytest_qnn.faults.entries import arithmetic, convolutions, forms, indexing, layers, resampling, utilities
+from pytest_qnn.faults.entries import (
+    arithmetic,
+    attention,
+    convolutions,
+    forms,
+    indexing,
+    integers,
+    layers,
+    resampling,
+    utilities,
+)
 from pytest_qnn.faults.entry import Entry
 
-_FAMILIES = (arithmetic, convolutions, forms, indexing, layers, resampling, utilities)
+_FAMILIES = (arithmetic, attention, convolutions, forms, indexing, integers, layers, resampling, utilities)
 CATALOGUE: dict[str, Entry] = dict(sorted((entry.id, entry) for family in _FAMILIES for entry in family.ENTRIES))
 
 

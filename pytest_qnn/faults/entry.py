@@ -21,6 +21,9 @@ QUANTIZED = tuple(name for name, each in PRECISIONS.items() if each.activation_b
 EIGHT_BITS, SIXTEEN_BITS, FP16 = (
     tuple(name for name, each in PRECISIONS.items() if each.activation_bits == bits) for bits in (8, 16, None)
 )
+ANY_OP = "any-op"
+HIGHEST_RANK = 5
+MASK_FROM = -500  # an operand below this, on its way to a softmax, is a mask
 CANNOT_BUILD = "it passes validation, and then HTP cannot build it"
 NO_RULE = "the quantizer has no rule for it; between two quantized ops it goes unnoticed"
 
@@ -38,6 +41,7 @@ class Entry:
     errors: tuple[type[QnnError], ...] = (OutputMismatch,)
     cause: str = ""
     may: bool = False  # the model's own data decides, so an op that matches can be right
+    limit: bool = False  # it is a limit of the precision or of HTP, and no fault of the toolchain
     no_rewrite: str = ""  # why `workarounds=True` cannot help, if it cannot
 
     def applies(self, precision: str, htp: int) -> bool:
@@ -46,7 +50,5 @@ class Entry:
     def fault(self, versions: Mapping[str, str], op: str = "", module: str = "", location: str = "") -> Fault:
         measured = all(without_flavour(versions.get(name, "")) == version for name, version in SEEN_IN.items())
         seen_in = "" if measured else f"QNN {SEEN_IN['qnn']} with ExecuTorch {SEEN_IN['executorch']}"
-        rewritable = not self.no_rewrite
-        return Fault(
-            self.id, self.symptom, self.workaround, self.cause, self.may, rewritable, seen_in, op, module, location
-        )
+        told = (self.id, self.symptom, self.workaround, self.cause)
+        return Fault(*told, self.may, not self.no_rewrite, seen_in, op, module, location, self.limit)

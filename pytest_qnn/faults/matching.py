@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from pytest_qnn.faults.catalogue import CATALOGUE
-from pytest_qnn.faults.entry import Entry
+from pytest_qnn.faults.entry import ANY_OP, Entry
 from pytest_qnn.faults.site import Scene, Site
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.source import location
@@ -23,7 +23,7 @@ class Match(NamedTuple):
         if not self.entry.ops:
             return self.entry.fault(versions())
         where = queries.module_path(node), location(node, self.site.captured.model)
-        return self.entry.fault(versions(), queries.op_name(node.target), *where)
+        return self.entry.fault(versions(), queries.replaced(node).op, *where)
 
 
 def find_matches(scene: Scene) -> list[Match]:
@@ -33,9 +33,9 @@ def find_matches(scene: Scene) -> list[Match]:
     for node in scene.captured.graph.graph.nodes:
         site = Site(scene, node)
         if node.op == "output" or queries.is_op(node):
-            name = site.name
+            names = {site.name, ANY_OP} if site.name else {""}
             precision = config.precision_at(node).name
-            named = [entry for entry in CATALOGUE.values() if name in (entry.ops.split() or [""])]
+            named = [entry for entry in CATALOGUE.values() if names.intersection(entry.ops.split() or [""])]
             named = [entry for entry in named if entry.applies(precision, config.soc.htp)]
             found += [Match(entry, site) for entry in named if _holds(entry, site)]
     return found

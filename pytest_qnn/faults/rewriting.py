@@ -3,97 +3,156 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.trace import evaluate
 from pytest_qnn.compat.internals import pytree
 from pytest_qnn.errors import QnnError, summarize
 from pytest_qnn.faults.matching import Match, find_matches
-from pytest_qnn.faults.rewrites import REWRITES, Unsupported, arithmetic, indexing, layers, resampling
+from pytest_qnn.faults.rewrites import (
+    GRAPH_REWRITES,
+    REWRITES,
+    Unsupported,
+    arithmetic,
+    attention,
+    graphs,
+    indexing,
+    integers,
+    layers,
+    resampling,
+    rewrite_of,
+)
 from pytest_qnn.faults.site import Scene, Site
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, recapture, run_graph
 from pytest_qnn.graph.copies import copy_graph
 from pytest_qnn.records import Fault
 
-_REGISTERED = (arithmetic, indexing, layers, resampling)
+_REGISTERED = (arithmetic, attention, graphs, indexing, integers, layers, resampling)
 # A rewrite can bring in an op with a fault of its own.
-_ROUNDS = 3
+_ROUNDS = 10
 # Another order of float32 operations leaves about 120 dB.
 _EQUAL_DB = 90
-_CALLS_CHECKED = 4
+_DIFFERS = "on these inputs the rewrite differs from the original"
 
 
 def rewrite(scene: Scene, only: Collection[type[QnnError]] | None = None) -> Captured:
     """With `only`, just the faults that end in one of those errors are avoided."""
     made: list[Fault] = []
-    notes: dict[str, None] = {}
+    declined: dict[Fault, str] = {}
     for _ in range(_ROUNDS):
-        graph = copy_graph(scene.captured.graph)
-        done = dict[Node, Fault]()
-        nodes = {node.name: node for node in graph.graph.nodes}
-        # An op that a rewrite kept, such as the index with wrapped indices, can match again.
-        wanted = [m for m in find_matches(scene) if not m.entry.no_rewrite and not _is_among(m.fault, made)]
-        wanted = [m for m in wanted if only is None or set(only) & set(m.entry.errors)]
-        calls = scene.captured.calls[:_CALLS_CHECKED] or [scene.captured.signature.example]
-        keep = {node for match in wanted for node in (match.site.node, *match.site.node.all_input_nodes)}
-        values = evaluate(scene.captured.graph, calls, keep=keep) if wanted else []
-        for match in (each for each in wanted if each.site.node not in done):
+        wanted = [match for match in find_matches(scene) if _is_open(match) and match.fault not in declined]
+        wanted = [match for match in wanted if only is None or set(only) & set(match.entry.errors)]
+        if not (wanted := _next_among(wanted)):
+            break
+        captured, problems = _rewritten(scene, wanted)
+        declined |= {match.fault: problems[match] for match in wanted if match in problems}
+        made += [match.fault for match in wanted if match not in problems]
+        scene = scene if captured is scene.captured else dataclasses.replace(scene, captured=captured)
+    notes = tuple(f"{fault} was not rewritten: {why}" for fault, why in declined.items())
+    return dataclasses.replace(scene.captured, workarounds=tuple(dict.fromkeys(made)), declined=notes)
+
+
+def rewritable(matches: Sequence[Match]) -> list[bool]:
+    """Whether `workarounds=True` would replace each of these ops."""
+    problems = _replacements([match for match in matches if match.entry.id in REWRITES])[1] if matches else {}
+    for match in (each for each in matches if each.entry.id in GRAPH_REWRITES):
+        problems |= _rewritten(match.site.scene, [match])[1]
+    return [_is_open(match) and match not in problems for match in matches]
+
+
+def _is_open(match: Match) -> bool:
+    """An op that a rewrite kept, such as the index with wrapped indices, can match again."""
+    earlier = queries.replaced(match.site.node)
+    return not match.entry.no_rewrite and rewrite_of(match.entry.id) not in map(rewrite_of, earlier.faults)
+
+
+def _next_among(matches: list[Match]) -> list[Match]:
+    """The matches of one rewrite of the whole graph, if there is any; or else one match for each op."""
+    for whole in GRAPH_REWRITES.values():
+        if its := [match for match in matches if rewrite_of(match.entry.id) is whole]:
+            return its
+    return sorted({match.site.node: match for match in reversed(matches)}.values(), key=lambda match: match.site.node)
+
+
+def _rewritten(scene: Scene, matches: list[Match]) -> tuple[Captured, dict[Match, str]]:
+    """The graph with these rewritten, and why any was not."""
+    before = scene.captured
+    problems: dict[Match, str] = {}
+    try:
+        if whole := GRAPH_REWRITES.get(matches[0].entry.id):
+            captured = whole(scene, [match.site for match in matches])
+            for call in [before.calls] if queries.mutated_roots(before.graph) else ([call] for call in before.calls):
+                if not _equal(run_graph(captured.graph, call), run_graph(before.graph, call)):
+                    raise Unsupported(_DIFFERS)
+            return captured, {}
+        replacements, problems = _replacements(matches)
+        return recapture(before, _with(before.graph, replacements)) if replacements else before, problems
+    except Exception as error:
+        return before, dict.fromkeys(matches, _why(error)) | problems
+
+
+def _replacements(matches: list[Match]) -> tuple[dict[Match, Callable[..., Any]], dict[Match, str]]:
+    """Those that keep the op's result in every call; and what is wrong with the others."""
+    replacements = {}
+    problems = {}
+    for match in matches:
+        try:
+            replacements[match] = _replacement(match.site, match.entry.id)
+        except Exception as error:
+            problems[match] = _why(error)
+
+    def compare(values: dict[Node, Any]) -> None:
+        for match in replacements.keys() - problems.keys():
+            node = match.site.node
+            args, kwargs = pytree.tree_map_only(
+                torch.Tensor, torch.clone, map_arg((node.args, node.kwargs), values.__getitem__)
+            )
             try:
-                if match.entry.id != "slice-assignment":
-                    _replace(nodes[match.site.node.name], _checked(match, values))
-                done[match.site.node] = match.fault
+                if not _equal(replacements[match](*args, **kwargs), values[node]):
+                    problems[match] = _DIFFERS
             except Exception as error:
-                why = str(error) if isinstance(error, Unsupported) else summarize(error, lines=1)
-                notes[f"{match.fault} was not rewritten: {why}"] = None
-        if not done:
-            break
-        graph.graph.eliminate_dead_code()
-        graph.recompile()
-        functional = any(fault.id == "slice-assignment" for fault in done.values())
-        captured = recapture(scene.captured, graph, functional=functional)
-        if functional and not _equal(run_graph(captured.graph, calls), run_graph(scene.captured.graph, calls)):
-            notes["the assignments to slices were not rewritten: the result differs"] = None
-            break
-        scene = dataclasses.replace(scene, captured=captured)
-        made += done.values()
-    return dataclasses.replace(scene.captured, workarounds=tuple(made), declined=tuple(notes))
+                problems[match] = _why(error)
+
+    if replacements:
+        captured = matches[0].site.captured
+        keep = {node for match in replacements for node in (match.site.node, *match.site.node.all_input_nodes)}
+        evaluate(captured.graph, captured.calls, keep=keep, after=compare)
+    return {match: each for match, each in replacements.items() if match not in problems}, problems
 
 
-def _is_among(fault: Fault, made: list[Fault]) -> bool:
-    return any((fault.id, fault.module, fault.location) == (each.id, each.module, each.location) for each in made)
-
-
-def _checked(match: Match, values: list[dict[Node, Any]]) -> Callable[..., Any]:
-    """The replacement, taking its arguments as the node does."""
-    site = match.site
-    if site.captured.dims is not None and any(
-        isinstance(n, torch.SymInt) for x in queries.values(site.node) for n in x.shape
-    ):
+def _replacement(site: Site, fault_id: str) -> Callable[..., Any]:
+    """It takes its arguments as the node does."""
+    if any(isinstance(size, torch.SymInt) for x in queries.values(site.node) for size in x.shape):
         raise Unsupported("its shape is dynamic")
     if site.writes_to_a_slice:
         raise Unsupported("it writes to a slice")
     with torch.no_grad():
-        replacement = _as_the_node_takes(site, REWRITES[match.entry.id](site))
-        for call in values:
-            args, kwargs = map_arg((site.node.args, site.node.kwargs), call.__getitem__)
-            if not _equal(replacement(*args, **kwargs), call[site.node]):
-                raise Unsupported("on these inputs the rewrite differs from the original")
-    return replacement
+        replacement = REWRITES[fault_id](site)
 
-
-def _as_the_node_takes(site: Site, replacement: Callable[..., Any]) -> Callable[..., Any]:
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         if not site.arguments:  # a higher-order op has no schema
             return replacement(*args, **kwargs)
         return replacement(**site.arguments | dict(zip(site.arguments, args, strict=False)) | kwargs)
 
     return rewritten
+
+
+def _with(original: GraphModule, replacements: dict[Match, Callable[..., Any]]) -> GraphModule:
+    graph = copy_graph(original)
+    nodes = {node.name: node for node in graph.graph.nodes}
+    for match, replacement in replacements.items():
+        queries.replace(nodes[match.site.node.name], replacement, match.entry.id)
+    return graph
+
+
+def _why(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else summarize(error, lines=1)
 
 
 def _equal(got: Any, want: Any) -> bool:
@@ -107,9 +166,3 @@ def _equal(got: Any, want: Any) -> bool:
         if not (Difference(one, other).sqnr_db >= _EQUAL_DB if one.is_floating_point() else torch.equal(one, other)):
             return False
     return True
-
-
-def _replace(node: Node, replacement: Callable[..., Any]) -> None:
-    """The new ops inherit the node's layer and line. Passes match on the rest of its history, which is dropped."""
-    node.target = replacement
-    node.meta = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace", "val") if key in node.meta}

@@ -2,41 +2,109 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
+import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
 
 from pytest_qnn.accuracy.trace import evaluate
-from pytest_qnn.compat.internals import schema_of
+from pytest_qnn.compat.internals import pytree, schema_of
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, state_of
-from pytest_qnn.graph.kinds import short_name
-from pytest_qnn.graph.tensors import dtype_name
-from pytest_qnn.toolchain.quantize import QuantConfig
+from pytest_qnn.graph.constants import constant_nodes
+from pytest_qnn.graph.kinds import Kind, short_name
+from pytest_qnn.graph.tensors import Tensors, dtype_name
+from pytest_qnn.toolchain.quantize import QuantConfig, calibration_batches
 
+_BATCHES_MEASURED = 32
 _LAYOUT_SETTERS = ("conv", "batch_norm", "avg_pool", "max_pool", "adaptive_", "upsample_", "pixel_", "group_norm")
 
 
-@dataclass(frozen=True)
+class Range(NamedTuple):
+    low: float = math.inf
+    high: float = -math.inf
+
+    def including(self, value: Any) -> Range:
+        for x in pytree.tree_leaves(value):
+            if isinstance(x, torch.Tensor) and x.numel() and not x.is_complex():
+                low, high = (x.nan_to_num(0, math.inf, -math.inf) if x.is_floating_point() else x).aminmax()
+                self = Range(min(self.low, float(low)), max(self.high, float(high)))
+        return self
+
+    @property
+    def magnitude(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def span(self) -> float:
+        """With 0, as a quantized range has it."""
+        return max(self.high, 0) - min(self.low, 0)
+
+
+Measure = Callable[["Site"], torch.Tensor]
+
+
+@dataclass(frozen=True, eq=False)
 class Scene:
     """A module, and how it is to be lowered. `options` are those of the compiler and of the lowering together."""
 
     captured: Captured
     config: QuantConfig
     options: Mapping[str, Any] = field(default_factory=dict)
+    one_call: Mapping[Node, Any] | None = None  # its values, in place of the first call's
 
     @functools.cached_property
-    def values(self) -> dict[Node, Any]:
-        return evaluate(self.captured.graph, self.captured.calls[:1] or [self.captured.signature.example])[0]
+    def values(self) -> Mapping[Node, Any]:
+        return self.one_call or evaluate(self.captured.graph, self._calls[:1])[0]
 
     @functools.cached_property
     def varying(self) -> set[Node]:
         return queries.input_dependent(self.captured.graph)
+
+    @functools.cached_property
+    def constants(self) -> set[Node]:
+        return constant_nodes(self.captured.graph, static=self.captured.dims is None)
+
+    @functools.cached_property
+    def ranges(self) -> dict[Node, Range]:
+        """Of each result, over every call and the first calibration batches."""
+        nodes = [node for node in self.captured.graph.graph.nodes if node.op != "get_attr"]
+        return self._over_the_calls(nodes, Site.result)
+
+    def measured(self, measure: Measure, node: Node) -> Range:
+        """Likewise. One pass over the calls serves all the ops of the node's kind."""
+        if (key := (measure, node.target)) not in self._measured:
+            alike = self.captured.graph.graph.find_nodes(op=node.op, target=node.target)
+            self._measured[key] = self._over_the_calls(alike, measure)
+        return self._measured[key][node]
+
+    @functools.cached_property
+    def _measured(self) -> dict[object, dict[Node, Range]]:
+        return {}
+
+    @functools.cached_property
+    def _calls(self) -> Sequence[Tensors]:
+        return self.captured.calls or [self.captured.signature.example]
+
+    def _over_the_calls(self, nodes: list[Node], measure: Measure) -> dict[Node, Range]:
+        found = dict.fromkeys(nodes, Range())
+
+        def note(values: dict[Node, Any]) -> None:
+            scene = dataclasses.replace(self, one_call=values)
+            found.update({node: found[node].including(measure(Site(scene, node))) for node in nodes})
+
+        evaluate(self.captured.graph, self._calls, after=note)
+        if self.config.calibration is not None and self.config.precision.activation_bits:
+            batches = calibration_batches(self.captured, self.config.calibration)
+            evaluate(self.captured.graph, itertools.islice(batches, _BATCHES_MEASURED), after=note)
+        return found
 
 
 @dataclass(frozen=True)
@@ -109,8 +177,31 @@ class Site:
         """Whether HTP holds the result channels last, as it does from a convolution on, through elementwise ops."""
         if self.name.startswith(_LAYOUT_SETTERS):
             return True
-        pointwise = torch.Tag.pointwise in getattr(self.node.target, "tags", ())
-        return pointwise and any(each.channels_last for each in self.before[:1])
+        return self.is_pointwise and any(each.channels_last for each in self.before[:1])
+
+    @property
+    def is_pointwise(self) -> bool:
+        return torch.Tag.pointwise in getattr(self.node.target, "tags", ()) or self.name in ("where", "masked_fill")
+
+    @property
+    def only_moves(self) -> bool:
+        return queries.is_reshape(self.node) or queries.is_view(self.node)
+
+    @property
+    def computes(self) -> bool:
+        """False for an op that only moves values, or makes them from nothing."""
+        makes = not self.before or self.node in Kind.TAKES_A_SHAPE or self.name == "lift_fresh_copy"
+        return queries.is_op(self.node) and not (makes or self.only_moves or self.name == "detach")
+
+    @property
+    def constant_ancestors(self) -> list[Site]:
+        """With the op itself."""
+        return [Site(self.scene, node) for node in queries.ancestors(self.node) if node in self.scene.constants]
+
+    @property
+    def highest_rank(self) -> int:
+        near = (self.node, *self.node.all_input_nodes)
+        return max((x.dim() for node in near for x in queries.values(node)), default=0)
 
     @property
     def writes_to_a_slice(self) -> bool:
@@ -138,6 +229,9 @@ class Site:
     def varies(self, name: str | None = None) -> bool:
         return isinstance(node := self._argument(name), Node) and node in self.scene.varying
 
+    def is_discrete(self, name: str) -> bool:
+        return "int" in self.dtype(name) or self.dtype(name) == "bool"
+
     def is_computed(self, name: str) -> bool:
         return isinstance(node := self[name], Node) and node.op == "call_function"
 
@@ -158,8 +252,22 @@ class Site:
         picks = [user for user in self.node.users if user.target is operator.getitem and user.args[1] == index]
         return [use for pick in picks for use in Site(self.scene, pick).after]
 
+    def range(self, name: str | None = None) -> Range:
+        """Of an argument, over all calls. The first use runs the graph."""
+        nodes = [each for each in pytree.tree_leaves(self._argument(name)) if isinstance(each, Node)]
+        ranges = [Site(self.scene, node).range_out for node in nodes]
+        return Range(min(each.low for each in ranges), max(each.high for each in ranges))
+
+    @property
+    def range_out(self) -> Range:
+        return Range().including(self.result()) if self.node.op == "get_attr" else self.scene.ranges[self.node]
+
+    def measured(self, measure: Measure) -> Range:
+        """The range of what `measure` makes of this op's `value`s, over all calls."""
+        return self.scene.measured(measure, self.node)
+
     def value(self, name: str | None = None) -> Any:
-        """The argument on the user's inputs. The first use runs the graph."""
+        """The argument in one call: for a constant, or in a `Measure`."""
         return map_arg(self._argument(name), self.scene.values.__getitem__)
 
     def result(self) -> Any:

@@ -28,7 +28,9 @@ class Allowed:
         return any(name and f"{layer}.".startswith(f"{name}.") for name in self.names)
 
     def covers_node(self, node: Node) -> bool:
-        return self.covers(queries.op_name(node.target), queries.module_path(node))
+        """What a work-around made of an op goes by that op's name too."""
+        names = (queries.op_name(node.target), queries.replaced(node).op)
+        return any(self.covers(name, queries.module_path(node)) for name in names)
 
     def unused(self, nodes: Collection[Node]) -> list[str]:
         return [name for name in sorted(self.names) if not any(map(Allowed.of(name).covers_node, nodes))]

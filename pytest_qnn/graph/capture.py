@@ -152,6 +152,12 @@ def capture(
 def recapture(captured: Captured, changed: GraphModule, *, functional: bool = False) -> Captured:
     """`captured` with a graph that calls Python functions, traced again. `functional` also removes writes in place."""
     example = tuple(map(dense_copy, captured.signature.example))
+    changed.graph.eliminate_dead_code()
+    written = queries.overwritten(changed)
+    for node in changed.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        if node not in written:  # what it views may now have other strides
+            node.target = torch.ops.aten.reshape.default
+    changed.recompile()
     try:
         with quiet():
             program = torch.export.export(changed, example, dynamic_shapes=captured.dims, strict=False)

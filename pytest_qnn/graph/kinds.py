@@ -36,6 +36,7 @@ class Kind(enum.Enum):
         "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d add avg_pool1d avg_pool2d avg_pool3d batch_norm "
         "cumsum einsum mean rsub sub sum"
     )
+    ATTENTION = "scaled_dot_product_attention"
     BATCH_NORM = (
         "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "
         "_native_batch_norm_legit_no_training"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -13,10 +13,29 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.compat.internals import TorchOp, pytree, schema_of
 from pytest_qnn.graph.kinds import Kind
 
+_REPLACED = "qnn_replaced"
+
 
 def op_name(target: Any) -> str:
     """ "aten.add.Tensor", for an ATen op and for its edge twin alike."""
     return str(target) if isinstance(target, TorchOp) else getattr(target, "__name__", str(target))
+
+
+class Replaced(NamedTuple):
+    op: str  # as the user wrote it
+    faults: tuple[str, ...] = ()  # those whose work-arounds led from it to the node
+
+
+def replaced(node: Node) -> Replaced:
+    return Replaced(*node.meta.get("custom", {}).get(_REPLACED) or [op_name(node.target)])
+
+
+def replace(node: Node, function: Callable[..., Any], fault_id: str) -> None:
+    """The ops that it is traced into inherit the node's layer and line. Passes match on the rest, which is dropped."""
+    op, faults = replaced(node)
+    node.target = function
+    node.meta = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace", "val") if key in node.meta}
+    node.meta["custom"] = {_REPLACED: (op, (*faults, fault_id))}  # export hands this key on
 
 
 def is_quantize(node: Node) -> bool:
@@ -129,14 +148,14 @@ def is_view(node: Node) -> bool:
 
 def mutated_roots(module: GraphModule) -> set[Node]:
     """The inputs and attributes that the graph writes to, directly or through a view."""
-    roots = {_root(node) for node in module.graph.nodes if writes_to(node)}
+    roots = {root(node) for node in module.graph.nodes if writes_to(node)}
     return {node for node in roots if node.op in ("placeholder", "get_attr")}
 
 
 def overwritten(module: GraphModule) -> set[Node]:
     """The nodes whose memory a later op writes to."""
-    last = {_root(node): node for node in module.graph.nodes if writes_to(node)}
-    return {node for node in module.graph.nodes if (write := last.get(_root(node))) and node < write} if last else set()
+    last = {root(node): node for node in module.graph.nodes if writes_to(node)}
+    return {node for node in module.graph.nodes if (write := last.get(root(node))) and node < write} if last else set()
 
 
 def ancestors(node: Node) -> list[Node]:
@@ -161,7 +180,8 @@ def descendants(nodes: Collection[Node]) -> set[Node]:
     return found
 
 
-def _root(node: Node) -> Node:
+def root(node: Node) -> Node:
+    """The tensor whose memory the node shares."""
     while node.all_input_nodes and _aliases_its_input(node):
         node = node.all_input_nodes[0]
     return node

@@ -36,9 +36,10 @@ def location(node: Node, model: object) -> str:
 def culprit_at(op: Node, model: object, reason: str, quantization: str = "") -> Culprit:
     inputs = ", ".join(describe(value) for node in op.all_input_nodes for value in queries.values(node))
     shapes = f"{inputs} -> {', '.join(map(describe, queries.values(op)))}"
-    return Culprit(
-        queries.op_name(op.target), queries.module_path(op), location(op, model), shapes, quantization, reason
-    )
+    users_op, faults = queries.replaced(op)
+    if faults:
+        reason = f"the work-around for {faults[0]} did not cure it: its {queries.op_name(op.target)} fails. {reason}"
+    return Culprit(users_op, queries.module_path(op), location(op, model), shapes, quantization, reason.strip())
 
 
 def place(op: Node, model: object) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.layers import LayerPrecisions
+from pytest_qnn.graph.spool import Spool
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.decoding import Decoding
 from pytest_qnn.precision import Precision
@@ -83,6 +84,8 @@ class Task:
         dims = signature.dynamic_dims(module, dynamic_shapes)
         calls = signature.calls(more_inputs, same_shapes=dims is None and not any_shapes)
         decoding = Decoding.of(feedback, steps, signature, other_inputs=len(calls) > 1 or dims is not None)
+        if isinstance(calibration, Iterator) and precision.weight_bits:  # work-arounds and advice need it again
+            calibration = Spool(signature.calibration(calibration, signature.keywords(module), same_shapes=not dims))
         config = QuantConfig(
             soc,
             precision,

@@ -20,6 +20,7 @@ from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, restored, state_of
 from pytest_qnn.graph.copies import copy_graph
 from pytest_qnn.graph.layers import LayerPrecisions
+from pytest_qnn.graph.spool import Spool
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.precision import Precision
 from pytest_qnn.records import Soc
@@ -61,11 +62,6 @@ class QuantConfig:
     @property
     def custom(self) -> bool:
         return self.quantizer is not None
-
-    @property
-    def can_be_repeated(self) -> bool:
-        """False if its calibration data is used up."""
-        return not isinstance(self.calibration, Iterator)
 
     def precision_at(self, node: Node) -> Precision:
         return self.layers.at(node) or self.precision
@@ -125,6 +121,8 @@ def quantize(captured: Captured, config: QuantConfig) -> Quantized:
 
 
 def calibration_batches(captured: Captured, batches: Iterable[Any]) -> Iterator[Tensors]:
+    if isinstance(batches, Spool):
+        return iter(batches)
     signature = captured.signature
     return signature.calibration(batches, signature.keywords(captured.model), same_shapes=captured.dims is None)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, cast
 
-from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
+from pytest_qnn.errors import ExecutionError, LoweringError, OutputMismatch, QuantizeError
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, NO_RULE, QUANTIZED, SIXTEEN_BITS, Entry
 
 if TYPE_CHECKING:
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
     from pytest_qnn.faults.site import Site
 
-_CASTS = "to _to_copy type_as"
-
 
 def _along_memory(site: Site) -> bool:
     if site.before[0].channels_last and len(site.shape()) == 4:
@@ -23,19 +21,35 @@ def _along_memory(site: Site) -> bool:
     return site.is_last(site["dim"])
 
 
-def _spans_a_byte(values: Tensor) -> bool:
-    """Whether 8 bits are too few to tell the smallest value from 0."""
-    return bool(values.abs().min() < values.abs().max() / 255)
+def _divisors(site: Site) -> Tensor:
+    return site.value("other").abs()  # type: ignore[no-any-return]
+
+
+def _spans_a_byte(site: Site) -> bool:
+    """Whether 8 bits are too few to tell the smallest divisor from 0."""
+    least, most = site.measured(_divisors)
+    return least < most / 255
+
+
+def _finite_results(site: Site) -> Tensor:
+    return site.result().nan_to_num(0, 0, 0)  # type: ignore[no-any-return]
+
+
+def _rms(site: Site) -> Tensor:
+    return site.result().square().mean().sqrt()  # type: ignore[no-any-return]
+
+
+def _change_in_a_step(site: Site) -> Tensor:
+    x = site.value()
+    op = cast("Callable[[Tensor], Tensor]", site.node.target)
+    half_a_step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 510
+    return op(x + half_a_step) - op(x - half_a_step)
 
 
 def _is_steep_on_an_input(site: Site) -> bool:
     """Whether one 8-bit step of the graph's input can move the result by more than a twentieth of its peak."""
-    if not site.before[0].is_input or site.kinds != ("float", "float"):
-        return False
-    x = site.value()
-    op = cast("Callable[[Tensor], Tensor]", site.node.target)
-    half_a_step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 510
-    return bool((op(x + half_a_step) - op(x - half_a_step)).abs().max() > site.result().abs().max() / 20)
+    is_first = site.before[0].is_input and site.kinds == ("float", "float")
+    return is_first and site.measured(_change_in_a_step).magnitude > site.range_out.magnitude / 20
 
 
 ENTRIES = [
@@ -48,38 +62,11 @@ ENTRIES = [
         precisions=SIXTEEN_BITS,
     ),
     Entry(
-        "cast-float-to-bool",
-        _CASTS,
-        "negative values should be True and come out False; at 8 bits zeros come out True too",
-        "write `x != 0`",
-        when=lambda s: s.kinds == ("float", "bool"),
-    ),
-    Entry(
-        "cast-float-to-integer",
-        _CASTS,
-        "to an integer it gives the quantized codes, 255 for 9, and not the values",
-        "keep the value in float with `x.trunc()`, or use `precision='fp16'`",
-        when=lambda s: s.kinds == ("float", "int"),
-        precisions=EIGHT_BITS,
-        cause="probably builders/op_to.py casts the codes",
-        no_rewrite="every way to an integer tensor goes through the same cast",
-    ),
-    Entry(
-        "cast-integer-to-float",
-        _CASTS,
-        "from an integer it gives other numbers, such as -27 for 93",
-        "cast outside the model and pass `ids.float()` as the input, or use `precision='fp16'`",
-        when=lambda s: s.kinds == ("int", "float") and s.varies(),
-        precisions=QUANTIZED,
-        cause="probably builders/op_to.py casts the codes",
-        no_rewrite="it takes another input type, which is the caller's to change",
-    ),
-    Entry(
         "cos-large-angle",
         "cos",
         "it degrades with the angle: 40 dB up to 30, 31 dB up to 100 and 17 dB up to 500, which breaks RoPE",
         "compute the table on the host and pass it in: `forward(x, angles.cos(), angles.sin())`",
-        when=lambda s: s.varies() and s.value().abs().max() > 6,
+        when=lambda s: s.varies() and s.range().magnitude > 6,
         precisions=FP16,
         may=True,
         no_rewrite="fp16 has lost the angle's fraction before any op could reduce it",
@@ -89,7 +76,7 @@ ENTRIES = [
         "cumsum",
         "with negative values, the sums are wrong (-3 dB) unless the dim is the last, or after a convolution dim 1",
         "sum the rows of a matrix: `y = x.transpose(dim, -1)`, and `y.flatten(0, -2).cumsum(-1).view_as(y)`",
-        when=lambda s: s.kinds == ("float", "float") and not _along_memory(s) and s.value().min() < 0,
+        when=lambda s: s.kinds == ("float", "float") and not _along_memory(s) and s.range().low < 0,
         precisions=EIGHT_BITS,
         cause="QNN",
         may=True,
@@ -99,24 +86,17 @@ ENTRIES = [
         "div",
         "where both operands round to 0, the quotient is the largest value of its range: 1 for -1 in F.normalize",
         "keep the divisor away from 0, as in `x / y.clamp(min=0.05)`, or use `precision='16a8w'`",
-        when=lambda s: s.varies("other") and _spans_a_byte(s.value("other")),
+        when=lambda s: s.varies("other") and _spans_a_byte(s),
         precisions=EIGHT_BITS,
         may=True,
         no_rewrite="the smallest divisor that matters is the model's to choose",
-    ),
-    Entry(
-        "floor-divide-mixed-integers",
-        "floor_divide",
-        "int32 by int64 gives int32, and should give int64",
-        "give both one type: `a // b.to(a.dtype)`, and cast the result with `.long()`",
-        when=lambda s: s.kinds == ("int", "int") and s.dtype("input") != s.dtype(),
     ),
     Entry(
         "fp16-overflow",
         "add sub mul pow square exp linear matmul",
         "beyond fp16's range a result saturates at 131008, where it should be right or inf",
         "scale the values down first, as in `(x / 64).pow(2)`, or use `precision='16a8w'`",
-        when=lambda s: s.kinds[1] == "float" and s.result().nan_to_num(0, 0, 0).abs().max() > 131008,
+        when=lambda s: s.kinds[1] == "float" and s.measured(_finite_results).magnitude > 131008,
         precisions=FP16,
         may=True,
         no_rewrite="where to scale back depends on the rest of the model",
@@ -134,7 +114,7 @@ ENTRIES = [
         "log log2 log10 log1p acosh asinh",
         "at 16 bits, a logarithm of small values is wrong, 0 dB or worse; log of 10 to 200 is right",
         "scale the argument up: `torch.log(64 * x) - math.log(64)`",
-        when=lambda s: s.varies() and s.value().min() < 8,
+        when=lambda s: s.varies() and s.range().low < 8,
         precisions=SIXTEEN_BITS,
         cause="QNN or its emulator",
         may=True,
@@ -147,15 +127,6 @@ ENTRIES = [
         when=lambda s: s["dim"] is not None and s.shape_out[:1] == (2,) and s.uses_result(0),
         errors=(OutputMismatch, ExecutionError),
         cause="builders/op_max_dim.py takes a tensor of length 2 for a pair",
-    ),
-    Entry(
-        "mul-by-mask",
-        "mul",
-        "a boolean mask is cast to float and left unquantized, and HTP rejects the mixed types",
-        "write `torch.where(mask, x, 0.0)`",
-        when=lambda s: s.kinds[1] == "float" and any(s.dtype(n) == "bool" and s.varies(n) for n in ("input", "other")),
-        precisions=QUANTIZED,
-        errors=(NotDelegated,),
     ),
     Entry(
         "pow-broadcast-base",
@@ -220,7 +191,7 @@ ENTRIES = [
         "asinh",
         "it degrades for negative values: down to -10, it has 41 dB at fp16, and errors of 45 steps at 8 bits",
         "write `y = x.abs().asinh()`, and `torch.where(x < 0, -y, y)`",
-        when=lambda s: s.value().min() < -3,
+        when=lambda s: s.range().low < -3,
         precisions=FP16 + EIGHT_BITS,
         cause="it is computed as log(x + sqrt(x * x + 1)), whose terms cancel",
         may=True,
@@ -246,7 +217,7 @@ ENTRIES = [
         "relu",
         "if all its inputs were negative in calibration, it returns 0.0001 for many, and not 0",
         "remove the dead layer, or calibrate on inputs that reach it",
-        when=lambda s: s.value().max() < 0,
+        when=lambda s: s.range().high < 0,
         precisions=SIXTEEN_BITS,
         may=True,
         no_rewrite="the remedy is other calibration data",
@@ -263,7 +234,7 @@ ENTRIES = [
         "sigmoid silu",
         "a sigmoid is coarse near 0: if all inputs lie below -6, it has 12 dB at fp16, and 30 dB at 16 bits",
         "for such inputs, write `e = x.exp()` and `e / (1 + e)`",
-        when=lambda s: s.value().max() < -2,
+        when=lambda s: s.range().high < -2,
         precisions=FP16 + SIXTEEN_BITS,
         may=True,
         no_rewrite="that form overflows for inputs above 11",
@@ -273,7 +244,7 @@ ENTRIES = [
         "gelu",
         "it is off by up to 0.002, which shows if most inputs are negative: 48 dB in Whisper, and 31 dB around -4",
         "if your task can bear that error, pass `allow_inexact={'aten.gelu.default'}` with a task check",
-        when=lambda s: s.result().square().mean().sqrt() < 0.3,
+        when=lambda s: s.measured(_rms).low < 0.3,
         precisions=FP16 + SIXTEEN_BITS,
         may=True,
         no_rewrite="approximate='tanh' has the same error",
@@ -283,20 +254,11 @@ ENTRIES = [
         "tan",
         "beyond the first period it is 3% off near a pole: about 30 dB",
         "reduce the angle on the host, and pass `x.remainder(math.pi)` in",
-        when=lambda s: s.value().abs().max() > 2 and s.result().abs().max() > 5,
+        when=lambda s: s.range().magnitude > 2 and s.range_out.magnitude > 5,
         precisions=FP16 + SIXTEEN_BITS,
         cause="it is computed as sin / cos, and the cosine's error grows with the angle",
         may=True,
         no_rewrite="rounding has lost the angle's fraction before any op could reduce it",
-    ),
-    Entry(
-        "any-of-numbers",
-        "any",
-        "on numbers, fractions count as False, and 1 and -1 cancel",
-        "write `(x != 0).any(dim)`",
-        when=lambda s: s.kinds[0] != "bool" and s.varies(),
-        cause="_passes/decompose_any.py adds the values up as int32, and its cast to bool before that is lost",
-        may=True,
     ),
     Entry(
         "any-to-a-scalar",
@@ -312,7 +274,7 @@ ENTRIES = [
         "asin acos",
         "quantizing can round an input near -1 or 1 out of the domain, and its result is then far off: 0 for -1.57",
         "keep the inputs inside the domain: `x.clamp(-0.99, 0.99)`",
-        when=lambda s: s.value().abs().max() > 0.99,
+        when=lambda s: s.range().magnitude > 0.99,
         precisions=QUANTIZED,
         may=True,
         no_rewrite="clamping changes the result, which is the model's to allow",

@@ -2,13 +2,45 @@
 
 from __future__ import annotations
 
-from pytest_qnn.errors import ExecutionError, LoweringError, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import FP16, Entry
+from typing import TYPE_CHECKING
+
+from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
+from pytest_qnn.faults.entry import ANY_OP, FP16, HIGHEST_RANK, Entry
+
+if TYPE_CHECKING:
+    from pytest_qnn.faults.site import Site
 
 _CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 _NORMS = "batch_norm group_norm instance_norm layer_norm rms_norm"
 
+
+def _is_computed_from_constants(site: Site) -> bool:
+    """The last op of such a computation, if that does more than move values."""
+    constants = site.scene.constants
+    if site.node not in constants or constants.issuperset(site.node.users):
+        return False
+    return any(each.computes for each in site.constant_ancestors)
+
+
 ENTRIES = [
+    Entry(
+        "computed-constant",
+        ANY_OP,
+        "what depends on no input, such as positions or a causal mask, is quantized and lowered op by op, and may fail",
+        "compute it once, in `__init__`: `self.register_buffer('mask', torch.ones(n, n).tril())`",
+        when=_is_computed_from_constants,
+        errors=(QuantizeError, NotDelegated, LoweringError, OutputMismatch),
+        may=True,
+    ),
+    Entry(
+        "rank-above-5",
+        ANY_OP,
+        "HTP takes no tensor of more than five dims, which the windows of an image have",
+        "move one pair of dims at a time: `x.reshape(b * rows, size, columns, size * c).transpose(1, 2)`",
+        when=lambda s: s.highest_rank > HIGHEST_RANK and s.node not in s.scene.constants,
+        errors=(NotDelegated, LoweringError),
+        limit=True,
+    ),
     Entry(
         "dim-of-a-scalar",
         "amax amin any argmax argmin gather index_select linalg_vector_norm log_softmax max mean min softmax sort sum",

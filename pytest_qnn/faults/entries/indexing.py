@@ -18,12 +18,11 @@ _AN_OPTION = "the remedy is an option of the quantizer, and no change to the mod
 def _outgrows_its_first_operand(site: Site) -> bool:
     if site.config.observer is not None or site.kinds[1] != "float":
         return False
-    first = site.value()
-    result = site.result()
-    first = first[0] if isinstance(first, list | tuple) else first
-    low = first.min().clamp(max=0)
-    high = first.max().clamp(min=0)
-    return bool(max(low - result.min(), result.max() - high) > 0.02 * (high - low))
+    first = site.before[0].range_out
+    result = site.range_out
+    low = min(first.low, 0)
+    high = max(first.high, 0)
+    return max(low - result.low, result.high - high) > 0.02 * (high - low)
 
 
 def _unshuffles_an_oblong(site: Site) -> bool:
@@ -72,11 +71,19 @@ ENTRIES = [
         errors=(OutputMismatch, ExecutionError),
     ),
     Entry(
+        "index-with-several",
+        "index",
+        "with several index tensors, as in the masks of transformers, or on booleans, it is not delegated",
+        "merge the dims, and pick with one index: `x.flatten(0, 1).index_select(0, (i * x.shape[1] + j).flatten())`",
+        when=lambda s: s.varies() and (sum(i is not None for i in s["indices"]) > 1 or s.dtype() == "bool"),
+        errors=(NotDelegated, LoweringError, QuantizeError, OutputMismatch),
+    ),
+    Entry(
         "index-negative",
         "index",
         "negative indices pick the wrong rows",
         "write `x[torch.where(i < 0, i + len(x), i)]`",
-        when=lambda s: any(index is not None and index.min() < 0 for index in s.value("indices")),
+        when=lambda s: s.range("indices").low < 0,
         precisions=QUANTIZED,
         cause="builders/op_index.py does not wrap them",
         may=True,

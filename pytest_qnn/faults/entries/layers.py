@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
+from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch
 from pytest_qnn.faults.entry import CANNOT_BUILD, EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from pytest_qnn.faults.site import Site
 
 _SCALE_AND_SHIFT = "write `x * k + c`, with `k = weight / (running_var + eps).sqrt()` and `c = bias - running_mean * k`"
@@ -35,22 +37,13 @@ def _bias_outgrows_int32(layer: Site) -> bool:
     if layer["bias"] is None or not layer.config.per_channel or layer.varies("weight"):
         return False
     precision = layer.config.precision_at(layer.node)
-    x = layer.value()
-    input_step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 2 ** (precision.activation_bits or 0)
+    input_step = layer.range().span / 2 ** (precision.activation_bits or 0)
     weight_steps = layer.value("weight").flatten(1).abs().amax(1) / 2 ** ((precision.weight_bits or 0) - 1)
     return bool((layer.value("bias").abs() > input_step * weight_steps * 2**31).any())
 
 
-def _masks(attention: Site) -> bool:
-    return bool(attention["is_causal"]) or attention.dtype("attn_mask") == "bool"
-
-
-def _largest_score(attention: Site) -> float:
-    query = attention.value()
-    key = attention.value("key")
-    if attention["enable_gqa"]:
-        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
-    return float((query @ key.mT).abs().max() * (attention["scale"] or query.shape[-1] ** -0.5))
+def _variances(norm: Site) -> Tensor:
+    return norm.value().flatten(2).var(-1)  # type: ignore[no-any-return]
 
 
 def _is_rescaled(site: Site) -> bool:
@@ -78,26 +71,6 @@ ENTRIES = [
         "write `torch.addmm(beta * c, alpha * a, b)`",
         when=lambda s: (s["alpha"], s["beta"]) != (1, 1),
         precisions=EIGHT_BITS,
-    ),
-    Entry(
-        "attention-boolean-mask",
-        "scaled_dot_product_attention",
-        "a boolean or causal mask takes the scores' whole range, which leaves an SQNR of 12 to 22 dB",
-        "pass an additive mask: `attn_mask=torch.where(mask, 0.0, -50.0)`",
-        when=_masks,
-        precisions=QUANTIZED,
-        may=True,
-    ),
-    Entry(
-        "attention-large-scores",
-        "scaled_dot_product_attention",
-        "large scores lose their fraction before the softmax: single errors of 1% near 80, and 35 dB near 170",
-        "use `precision='16a8w'`; or if the keys share an offset, pass `k - k.mean(-2, keepdim=True)`",
-        when=lambda s: _largest_score(s) > 32,
-        precisions=FP16,
-        cause="the op is taken apart, and the scores between its parts are stored in fp16",
-        may=True,
-        no_rewrite="centring the keys helps only where they share an offset",
     ),
     Entry(
         "batch-norm-16-bits",
@@ -269,15 +242,6 @@ ENTRIES = [
         cause="builders/op_prelu.py broadcasts on the last axis",
     ),
     Entry(
-        "softmax-long-rows",
-        "softmax scaled_dot_product_attention",
-        "at 8 bits, the probabilities of 100 values add up to 1.1 (19 dB), and for 1,000 values it is 2 dB",
-        "use `precision='16a8w'`, or `e = (x - x.amax(-1, keepdim=True)).exp()` and `e / e.sum(-1, keepdim=True)`",
-        when=lambda s: (s.shape()[s["dim"]] if s.name == "softmax" else s.shape("key")[-2]) >= 32,
-        precisions=EIGHT_BITS,
-        may=True,
-    ),
-    Entry(
         "tanh-after-linear",
         "tanh",
         "fused into a linear, small values come out 3% too small: 30 dB",
@@ -298,15 +262,6 @@ ENTRIES = [
         no_rewrite="two ops have to change together",
     ),
     Entry(
-        "attention-without-heads",
-        "scaled_dot_product_attention",
-        "with three dims, queries and keys of different lengths make a pass raise",
-        "add a dim for the heads: `F.scaled_dot_product_attention(q[:, None], k[:, None], v[:, None])[:, 0]`",
-        when=lambda s: len(s.shape()) == 3 and s.shape()[1] != s.shape("key")[1],
-        errors=(LoweringError, QuantizeError),
-        cause="the pass takes the lengths for the numbers of heads",
-    ),
-    Entry(
         "einsum-without-a-batch",
         "einsum",
         "a product with no batch dim, such as 'ij,jk->ik', is noise: about 0 dB",
@@ -320,7 +275,7 @@ ENTRIES = [
         "instance_norm",
         "eps is ignored: 26 dB for an eps of 0.1, and worse for a faint channel",
         "write `F.group_norm(x, x.shape[1], weight, bias, eps)`",
-        when=lambda s: s["use_input_stats"] and s["eps"] > 0.003 * s.value().flatten(2).var(-1).min(),
+        when=lambda s: s["use_input_stats"] and s["eps"] > 0.003 * s.measured(_variances).low,
         cause="builders/op_instance_norm.py does not pass it on",
         may=True,
     ),

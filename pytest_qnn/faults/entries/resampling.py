@@ -30,7 +30,7 @@ def _fractional(resize: Site) -> bool:
 
 def _pads_outside(pad: Site) -> bool:
     value = pad["value"] or 0
-    return pad["mode"] in (None, "constant") and bool(value) and not pad.value().min() <= value <= pad.value().max()
+    return pad["mode"] in (None, "constant") and bool(value) and not pad.range().low <= value <= pad.range().high
 
 
 def _pads_right_and_below(pad: Site) -> bool:
@@ -67,7 +67,7 @@ ENTRIES = [
         "upsample_bicubic2d",
         "at 16 bits and without align_corners, every value can come out halved; inside networks it has been right",
         "use `mode='bilinear'`, or multiply by the two interpolation matrices with `F.linear`",
-        when=lambda s: not s["align_corners"] and s.value().min() < 0,
+        when=lambda s: not s["align_corners"] and s.range().low < 0,
         precisions=SIXTEEN_BITS,
         may=True,
     ),
@@ -197,7 +197,7 @@ ENTRIES = [
             any(s.each("padding"))
             and 2 in s.each("stride")
             and not all(size % 2 for size in s.each("kernel_size"))
-            and s.value().min() < 0
+            and s.range().low < 0
         ),
         precisions=FP16,
         may=True,

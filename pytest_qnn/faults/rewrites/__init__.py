@@ -9,11 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pytest_qnn.faults.site import Site
+from pytest_qnn.faults.site import Scene, Site
+from pytest_qnn.graph.capture import Captured
 
 Replacement = Callable[..., Any]
 Rewrite = Callable[[Site], Replacement]
+GraphRewrite = Callable[[Scene, list[Site]], Captured]
 REWRITES: dict[str, Rewrite] = {}
+GRAPH_REWRITES: dict[str, GraphRewrite] = {}
 
 
 class Unsupported(Exception):
@@ -26,6 +29,21 @@ def rewrites(*ids: str) -> Callable[[Rewrite], Rewrite]:
         return rewrite
 
     return register
+
+
+def rewrites_the_graph(*ids: str) -> Callable[[GraphRewrite], GraphRewrite]:
+    """For a rewrite that is given all its sites at once. It has to keep only the outputs as they were."""
+
+    def register(rewrite: GraphRewrite) -> GraphRewrite:
+        GRAPH_REWRITES.update(dict.fromkeys(ids, rewrite))
+        return rewrite
+
+    return register
+
+
+def rewrite_of(fault_id: str) -> Rewrite | GraphRewrite | None:
+    """One rewrite can serve several faults."""
+    return REWRITES.get(fault_id) or GRAPH_REWRITES.get(fault_id)
 
 
 def constant(site: Site, name: str) -> Any:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, constant, rewrites
+from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, rewrites
 from pytest_qnn.faults.site import Site
 
 _SMALLEST_SAFE_LOG = 16
@@ -18,22 +18,6 @@ _ARGUMENT_OF_THE_LOG = {
     "acosh": lambda x: x + (x * x - 1).sqrt(),
     "asinh": lambda x: x + (x * x + 1).sqrt(),
 }
-
-
-@rewrites("arange-fractional-step")
-def as_a_constant(site: Site) -> Replacement:
-    values = site.result().clone()
-    return lambda **_: values
-
-
-@rewrites("cast-float-to-bool")
-def nonzero(site: Site) -> Replacement:
-    return lambda input, **_: input != 0
-
-
-@rewrites("any-of-numbers")
-def any_nonzero(site: Site) -> Replacement:
-    return lambda input, **rest: again(site)(input=input != 0, **rest)
 
 
 @rewrites("cumsum-inner-dim")
@@ -45,15 +29,10 @@ def along_the_last_dim(site: Site) -> Replacement:
     return cumsum
 
 
-@rewrites("floor-divide-mixed-integers")
-def in_one_type(site: Site) -> Replacement:
-    return lambda input, other: (input // other.to(input.dtype)).long()
-
-
 @rewrites("log-of-small-values")
 def scaled_log(site: Site) -> Replacement:
     argument = _ARGUMENT_OF_THE_LOG.get(site.name, lambda x: x)
-    if (least := float(argument(site.value()).min())) <= 0:
+    if (least := float(argument(torch.tensor(site.range().low)))) <= 0:
         raise Unsupported("its argument is not positive")
     factor = 2.0 ** math.ceil(math.log2(_SMALLEST_SAFE_LOG / least))
     base = {"log2": 2, "log10": 10}.get(site.name)
@@ -71,13 +50,6 @@ def values_and_indices_apart(site: Site) -> Replacement:
     return lambda input, dim, keepdim: (values(input, dim, keepdim), indices(input, dim, keepdim))
 
 
-@rewrites("mul-by-mask")
-def where(site: Site) -> Replacement:
-    if site.dtype("input") == "bool":
-        return lambda input, other: torch.where(input, other, 0.0)
-    return lambda input, other: torch.where(other, input, 0.0)
-
-
 @rewrites("pow-broadcast-base")
 def with_the_base_expanded(site: Site) -> Replacement:
     return lambda input, exponent: input.expand(site.shape_out).pow(exponent)
@@ -93,11 +65,6 @@ def exponential(site: Site) -> Replacement:
 @rewrites("relu6-function")
 def hardtanh(site: Site) -> Replacement:
     return lambda input: F.hardtanh(input, 0.0, 6.0)
-
-
-@rewrites("stft-computed-window")
-def with_a_constant_window(site: Site) -> Replacement:
-    return again(site, window=constant(site, "window"))
 
 
 @rewrites("sum-of-everything")

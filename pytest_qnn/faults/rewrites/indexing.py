@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -27,32 +28,36 @@ def expanded(site: Site) -> Replacement:
     return lambda input, src, **_: input * 0 + src
 
 
-@rewrites("index-inner-dim")
+@rewrites("index-inner-dim", "index-negative", "index-with-several")
 def index_select(site: Site) -> Replacement:
-    *skipped, last = site["indices"]
-    if last is None or any(index is not None for index in skipped):
-        raise Unsupported("it has several indices")
-    dim = len(skipped)
-    return lambda input, indices: input.index_select(dim, indices[-1].flatten()).unflatten(dim, indices[-1].shape)
+    dims = [dim for dim, index in enumerate(site["indices"]) if index is not None]
+    sites = [Site(site.scene, site["indices"][dim]) for dim in dims]
+    if dims[-1] - dims[0] >= len(dims) or any(each.dtype() == "bool" for each in sites):
+        raise Unsupported("it has a mask as an index, or a slice between two indices")
+    sizes = [site.shape()[dim] for dim in dims]
 
+    def flat(indices: list[Tensor]) -> Any:
+        wrapped = [
+            torch.where(index < 0, index + size, index) if each.range_out.low < 0 else index
+            for index, size, each in zip(indices, sizes, sites, strict=True)
+        ]
+        total = wrapped[0]
+        for index, size in zip(wrapped[1:], sizes[1:], strict=True):
+            total = total * size + index
+        return total.flatten()
 
-@rewrites("index-negative")
-def wrapped(site: Site) -> Replacement:
-    def wrap(index: Any, size: int) -> Any:
-        return index if index is None else torch.where(index < 0, index + size, index)
+    varies = any(each.node in site.scene.varying for each in sites)
+    known = None if varies else flat([each.result() for each in sites]).clone()
+    if known is not None and torch.equal(known, torch.arange(math.prod(sizes))):
+        return lambda input, **_: input.reshape(site.shape_out)
 
-    constants = [
-        None if node is None or node in site.scene.varying else wrap(site.scene.values[node], size)
-        for node, size in zip(site["indices"], site.shape(), strict=False)
-    ]
+    def pick(input: Tensor, indices: list[Any]) -> Tensor:
+        index = flat([indices[dim] for dim in dims]) if known is None else known
+        x = input.flatten(dims[0], dims[-1])
+        picked = x.int().index_select(dims[0], index) != 0 if x.dtype == torch.bool else x.index_select(dims[0], index)
+        return picked.reshape(site.shape_out)
 
-    def index(input: Tensor, indices: list[Any]) -> Any:
-        pairs = zip(indices, constants, input.shape, strict=False)
-        return torch.ops.aten.index.Tensor(
-            input, [wrap(i, size) if known is None else known for i, known, size in pairs]
-        )
-
-    return index
+    return pick
 
 
 @rewrites("join-clips-wider-operand")

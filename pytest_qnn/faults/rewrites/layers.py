@@ -15,8 +15,6 @@ from torch import Tensor
 from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, constant, rewrites
 from pytest_qnn.faults.site import Site
 
-_MASKED = -50.0  # far enough for a probability of 1e-20, and near enough for 16 bits
-
 
 def _per_channel(site: Site, values: Tensor) -> Tensor:
     return values.view(-1, *[1] * (len(site.shape_out) - 2))
@@ -29,19 +27,6 @@ def _total(terms: Any) -> Any:
 @rewrites("addmm-alpha-beta")
 def scaled_first(site: Site) -> Replacement:
     return lambda input, mat1, mat2, beta, alpha: torch.addmm(input * beta, mat1 * alpha, mat2)
-
-
-@rewrites("attention-boolean-mask")
-def additive_mask(site: Site) -> Replacement:
-    known = torch.ones(site.shape()[-2], site.shape("key")[-2]).tril().bool() if site["is_causal"] else None
-    known = constant(site, "attn_mask") if known is None and not site.varies("attn_mask") else known
-    stored = None if known is None else torch.where(known, 0.0, _MASKED)
-
-    def attend(**given: Any) -> Any:
-        mask = torch.where(given["attn_mask"], 0.0, _MASKED) if stored is None else stored
-        return again(site, attn_mask=mask, is_causal=False)(**given)
-
-    return attend
 
 
 @rewrites("batch-norm-16-bits", "batch-norm-8-bits", "batch-norm-eps", "batch-norm-no-bias", "batch-norm-shared-bias")
@@ -205,30 +190,9 @@ def two_relus(site: Site) -> Replacement:
     return lambda input, **_: input.relu() - slopes * (-input).relu()
 
 
-@rewrites("softmax-long-rows")
-def by_exponentials(site: Site) -> Replacement:
-    if site.name != "softmax":
-        raise Unsupported("the softmax lies inside scaled_dot_product_attention")
-
-    def softmax(input: Tensor, dim: int, **_: Any) -> Any:
-        powers = (input - input.amax(dim, keepdim=True)).exp()
-        return powers / powers.sum(dim, keepdim=True)
-
-    return softmax
-
-
 @rewrites("tanh-after-linear")
 def kept_apart(site: Site) -> Replacement:
     return lambda input: -(-input).tanh()
-
-
-@rewrites("attention-without-heads")
-def with_one_head(site: Site) -> Replacement:
-    def attend(**given: Any) -> Any:
-        lifted = {name: x.unsqueeze(1) for name, x in given.items() if isinstance(x, Tensor) and x.dim() == 3}
-        return again(site)(**given | lifted).squeeze(1)
-
-    return attend
 
 
 @rewrites("einsum-without-a-batch")
@@ -257,8 +221,3 @@ def on_a_matrix(site: Site) -> Replacement:
     """Without an op between, HTP would merge the linear with the reshape after it."""
     negated: Any = [None if x is None else -x for x in (constant(site, "weight"), constant(site, "bias"))]
     return lambda input, **_: (-F.linear(input.flatten(0, -2), *negated)).view(site.shape_out)
-
-
-@rewrites("weight-computed")
-def with_the_weight_stored(site: Site) -> Replacement:
-    return again(site, weight=constant(site, "weight"))

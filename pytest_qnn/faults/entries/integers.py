@@ -1,0 +1,140 @@
+"""Faults of casts, and of arithmetic on integers and booleans."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, QuantizeError
+from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, Entry
+
+if TYPE_CHECKING:
+    from pytest_qnn.faults.site import Site
+
+_CASTS = "to _to_copy type_as"
+
+
+def _on_integers(site: Site) -> bool:
+    return site.kinds == ("int", "int") and site.varies()
+
+
+ENTRIES = [
+    Entry(
+        "cast-float-to-bool",
+        _CASTS,
+        "negative values should be True and come out False; at 8 bits zeros come out True too",
+        "write `x != 0`",
+        when=lambda s: s.kinds == ("float", "bool") or (s.kinds == ("int", "bool") and s.range().low < 0),
+    ),
+    Entry(
+        "cast-float-to-integer",
+        _CASTS,
+        "to an integer it gives the quantized codes, 255 for 9, and not the values",
+        "keep the value in float with `x.trunc()`, or use `precision='fp16'`",
+        when=lambda s: s.kinds == ("float", "int"),
+        precisions=EIGHT_BITS,
+        cause="probably builders/op_to.py casts the codes",
+        no_rewrite="every way to an integer tensor goes through the same cast",
+    ),
+    Entry(
+        "cast-integer-to-float",
+        _CASTS,
+        "from an integer it gives other numbers, such as -27 for 93, and from uint8 or bool it is not delegated",
+        "look the value up: `table.index_select(0, i.flatten()).view(i.shape)`, with `table = torch.arange(256.0)`",
+        when=lambda s: s.is_discrete("input") and s.kinds[1] == "float" and s.varies(),
+        precisions=QUANTIZED,
+        errors=(OutputMismatch, NotDelegated),
+        cause="probably builders/op_to.py casts the codes",
+    ),
+    Entry(
+        "cast-uint8-to-float",
+        _CASTS,
+        "from uint8, bright pixels come out as 1",
+        "write `(frame.int() + 0).float()`",
+        when=lambda s: s.dtype("input") == "uint8" and s.kinds[1] == "float" and s.varies(),
+        precisions=FP16,
+    ),
+    Entry(
+        "mul-by-mask",
+        "add sub rsub mul div",
+        "an integer or boolean operand is cast to float and left unquantized, and HTP rejects the mixed types",
+        "for a mask, write `torch.where(mask != 0, x, 0.0)`",
+        when=lambda s: s.kinds[1] == "float" and any(s.is_discrete(n) and s.varies(n) for n in ("input", "other")),
+        precisions=QUANTIZED,
+        errors=(NotDelegated, OutputMismatch, QuantizeError),
+    ),
+    Entry(
+        "any-of-numbers",
+        "any",
+        "on numbers, fractions count as False, and 1 and -1 cancel",
+        "write `(x != 0).any(dim)`",
+        when=lambda s: s.kinds[0] != "bool" and s.varies(),
+        cause="_passes/decompose_any.py adds the values up as int32, and its cast to bool before that is lost",
+        may=True,
+    ),
+    Entry(
+        "floor-divide-mixed-integers",
+        "floor_divide",
+        "int32 by int64 gives int32, and should give int64",
+        "give both one type: `a // b.to(a.dtype)`, and cast the result with `.long()`",
+        when=lambda s: s.kinds == ("int", "int") and s.dtype("input") != s.dtype(),
+    ),
+    Entry(
+        "floor-divide-by-a-number",
+        "floor_divide",
+        "an integer that is divided by a Python number makes a pass raise",
+        "divide by a tensor: `i // self.width`, with `self.register_buffer('width', torch.tensor([8]))`",
+        when=lambda s: _on_integers(s) and not s.dtype("other"),
+        precisions=FP16,
+        errors=(LoweringError,),
+    ),
+    Entry(
+        "floor-divide-large-integers",
+        "floor_divide",
+        "integers are divided in fp16, so beyond 2,048 the quotient can be wrong",
+        "divide what is left over again: `q = i // d`, and `q + (i - q * d) // d`",
+        when=lambda s: _on_integers(s) and s.range().magnitude > 2048,
+        cause="_passes/decompose_floor_divide.py divides in float",
+        may=True,
+    ),
+    Entry(
+        "integer-remainder",
+        "remainder fmod div",
+        "on integers, a remainder or a rounded quotient turns into float32, or is not delegated",
+        "write `i - i // d * d`, with `d` a tensor",
+        when=_on_integers,
+        errors=(QuantizeError, NotDelegated),
+    ),
+    Entry(
+        "integer-negation",
+        "neg bitwise_not",
+        "`-i` on integers, and `~` on integers or booleans, are not delegated",
+        "write `i * -1`, `-1 - i` or `mask.logical_not()`",
+        when=lambda s: s.is_discrete("input") and s.varies(),
+        errors=(NotDelegated,),
+    ),
+    Entry(
+        "integer-argmax",
+        "argmax argmin",
+        "the quantizer takes its integers for floats, and the quantized graph cannot run",
+        "write `torch.where(i == i.amax(-1, keepdim=True), positions, len(positions)).amin(-1)`",
+        when=_on_integers,
+        precisions=QUANTIZED,
+        errors=(QuantizeError,),
+    ),
+    Entry(
+        "integer-sum",
+        "sum",
+        "a sum of integers or booleans is int64, which HTP rejects",
+        "write `i.int().sum(dim, dtype=torch.int32)`",
+        when=lambda s: s.dtype() == "int64" and s.varies(),
+        errors=(NotDelegated,),
+    ),
+    Entry(
+        "one-hot",
+        "one_hot",
+        "it is taken apart into comparisons that are not delegated",
+        "write `(i.unsqueeze(-1) == classes).long()`, with `classes = torch.arange(n)`",
+        when=lambda s: s.varies(),
+        errors=(NotDelegated, QuantizeError),
+    ),
+]

@@ -1,0 +1,123 @@
+"""Rewrites that span many ops. They are made in this order, and before those of single ops."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import map_arg
+
+from pytest_qnn.faults.entries.attention import float_operands, softmaxes_after
+from pytest_qnn.faults.entry import HIGHEST_RANK, MASK_FROM
+from pytest_qnn.faults.rewrites import Unsupported, rewrites_the_graph
+from pytest_qnn.faults.rewrites.attention import fill_for
+from pytest_qnn.faults.site import Scene, Site
+from pytest_qnn.graph import constants, queries
+from pytest_qnn.graph.capture import Captured, recapture
+from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.kinds import Kind
+
+
+@rewrites_the_graph("computed-constant", "arange-fractional-step", "stft-computed-window", "weight-computed")
+def with_the_constants_stored(scene: Scene, _: list[Site]) -> Captured:
+    return recapture(scene.captured, constants.folded(scene.captured))
+
+
+@rewrites_the_graph("slice-assignment")
+def without_writes_in_place(scene: Scene, _: list[Site]) -> Captured:
+    return recapture(scene.captured, copy_graph(scene.captured.graph), functional=True)
+
+
+@rewrites_the_graph("mask-fill")
+def with_a_mild_fill(scene: Scene, sites: list[Site]) -> Captured:
+    graph = copy_graph(scene.captured.graph)
+    nodes = {node.name: node for node in graph.graph.nodes}
+    fill = min(fill_for(softmax) for site in sites for softmax in softmaxes_after(site))
+
+    for site in sites:
+        node = nodes[site.node.name]
+        node.args = tuple(fill if isinstance(x, int | float) and x < MASK_FROM else x for x in node.args)
+        for operand in (each for each in float_operands(site) if each.range_out.low < MASK_FROM):
+            if operand.is_input:
+                raise Unsupported("the mask is an input, whose values are the caller's to change")
+            if operand.node in scene.constants:
+                mild = constants.stored(graph, operand.result().clamp(min=fill), before=node)
+                node.replace_input_with(nodes[operand.node.name], mild)
+    return recapture(scene.captured, graph)
+
+
+@rewrites_the_graph("rank-above-5")
+def in_fewer_dims(scene: Scene, _: list[Site]) -> Captured:
+    """A tensor of too many dims is held with the same order of elements in any other shape, until it has few again."""
+    graph = copy_graph(scene.captured.graph)
+    for old, node in zip(scene.captured.graph.graph.nodes, graph.graph.nodes, strict=True):
+        site = Site(scene, old)
+        if site.highest_rank <= HIGHEST_RANK:
+            continue
+        if old.op != "call_function" or scene.captured.dims or queries.writes_to(old):
+            raise Unsupported("such a tensor is an input, an output or a weight, is written to, or has a dynamic size")
+        queries.replace(node, _in_any_shape(site) if queries.is_op(old) else lambda *_, **__: None, "rank-above-5")
+    return recapture(scene.captured, graph)
+
+
+def _in_any_shape(site: Site) -> Callable[..., Tensor]:
+    node = site.node
+    shape = site.shape()
+    compute: Callable[..., Tensor]
+    if queries.is_reshape(node) or site.name == "alias":
+        compute = lambda x, *_, **__: x  # noqa: E731
+    elif node in Kind.TRANSPOSE:
+        # Dim n of the stand-in has the size n, so its shape afterwards is the order of the dims.
+        order = node.target(torch.empty(*range(len(shape)), device="meta"), *node.args[1:]).shape  # type: ignore[operator]
+        compute = lambda x, *_: _permuted(x, shape, order)  # noqa: E731
+    elif site.name in ("select", "slice", "narrow"):
+        dim = site["dim"] % len(shape)
+        around = (math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
+        compute = lambda x, *_: node.target(x.reshape(around), 1, *node.args[2:])  # type: ignore[operator]  # noqa: E731
+    elif site.name == "expand" or site.is_pointwise:
+        compute = _broadcasting(site)
+    else:
+        raise Unsupported(f"{site.name} works on such a tensor")
+    if len(site.shape_out) > HIGHEST_RANK:
+        return compute
+    return lambda *args, **kwargs: compute(*args, **kwargs).reshape(site.shape_out)
+
+
+def _permuted(x: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    """Each step brings one run of dims to its place, and takes four dims."""
+    now = [dim for dim in range(len(shape)) if shape[dim] > 1]
+    wanted = [dim for dim in order if shape[dim] > 1]
+    for place in range(len(now)):
+        if (start := now.index(wanted[place])) > place:
+            pairs = zip(now[start:], wanted[place:], strict=False)
+            end = start + len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            done, passed, run, rest = now[:place], now[place:start], now[start:end], now[end:]
+            x = x.reshape([math.prod(shape[dim] for dim in dims) for dims in (done, passed, run, rest)]).transpose(1, 2)
+            now = done + run + passed + rest
+    return x
+
+
+def _broadcasting(site: Site) -> Callable[..., Tensor]:
+    """Neighbouring dims merge if each operand is broadcast along both or along neither."""
+    out = site.shape_out
+    shapes = {each.node: (*[1] * (len(out) - len(each.shape_out)), *each.shape_out) for each in site.before}
+    dims = [dim for dim, size in enumerate(out) if size > 1]
+    runs = [list(run) for _, run in itertools.groupby(dims, lambda dim: [each[dim] > 1 for each in shapes.values()])]
+    if len(runs) > HIGHEST_RANK:
+        raise Unsupported(f"{site.name} broadcasts along too many dims")
+
+    def merged(shape: Sequence[int]) -> list[int]:
+        return [math.prod(shape[dim] for dim in run) for run in runs]
+
+    def compute(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip([*site.node.args, *site.node.kwargs.values()], [*args, *kwargs.values()], strict=True))
+        args, kwargs = map_arg((site.node.args, site.node.kwargs), lambda n: given[n].reshape(merged(shapes[n])))
+        if site.name == "expand":
+            return args[0].expand(merged(out))
+        return site.node.target(*args, **kwargs)  # type: ignore[operator]
+
+    return compute

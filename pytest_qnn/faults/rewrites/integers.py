@@ -1,0 +1,114 @@
+"""Rewrites of casts, and of arithmetic on integers and booleans."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, rewrites
+from pytest_qnn.faults.site import Site
+
+_LARGEST_TABLE = 2**16
+_EXACT_IN_FP16 = 1024
+
+
+@rewrites("cast-float-to-bool")
+def nonzero(site: Site) -> Replacement:
+    return lambda input, **_: input != 0
+
+
+@rewrites("any-of-numbers")
+def any_nonzero(site: Site) -> Replacement:
+    return lambda input, **rest: again(site)(input=input != 0, **rest)
+
+
+def _as_float(site: Site, name: str) -> Replacement:
+    """An integer is looked up in a table that reaches the next power of two, and is clipped beyond that."""
+    if site.dtype(name) == "bool":
+        return lambda x: torch.where(x, 1.0, 0.0)
+    if not site.config.precision_at(site.node).activation_bits:
+        return lambda x: (x.int() + 0).float()
+    low, high = site.range(name)
+    last = 255 if site.dtype(name) == "uint8" else 2 ** int(max(-low, high, 1)).bit_length() - 1
+    first = -last if low < 0 else 0
+    if last - first >= _LARGEST_TABLE:
+        raise Unsupported("its integers have more values than 16 bits hold")
+    table = torch.arange(first, last + 1.0)
+    return lambda x: table.index_select(0, (x.int().clamp(first, last) - first).flatten()).view(x.shape)
+
+
+@rewrites("cast-integer-to-float", "cast-uint8-to-float")
+def looked_up(site: Site) -> Replacement:
+    cast = _as_float(site, "input")
+    return lambda input, **_: cast(input)
+
+
+@rewrites("mul-by-mask")
+def in_float(site: Site) -> Replacement:
+    casts = {name: _as_float(site, name) for name in ("input", "other") if site.is_discrete(name) and site.varies(name)}
+    if site.name == "mul" and "bool" in (site.dtype("input"), site.dtype("other")) and len(site.before) == 2:
+        mask, values = ("input", "other") if site.dtype("input") == "bool" else ("other", "input")
+        return lambda **given: torch.where(given[mask], given[values], 0.0)
+    return lambda **given: again(site)(**given | {name: cast(given[name]) for name, cast in casts.items()})
+
+
+@rewrites("floor-divide-mixed-integers")
+def in_one_type(site: Site) -> Replacement:
+    return lambda input, other: (input // other.to(input.dtype)).long()
+
+
+@rewrites("floor-divide-by-a-number", "floor-divide-large-integers", "integer-remainder")
+def by_an_exact_quotient(site: Site) -> Replacement:
+    if (site.range("other").low if site.dtype("other") else site["other"]) <= 0:
+        raise Unsupported("its divisor is not positive")
+    is_large = site.range().magnitude > _EXACT_IN_FP16
+    truncates = (site.name == "fmod" or site["rounding_mode"] == "trunc") and site.range().low < 0
+    number = None if site.dtype("other") else torch.tensor([site["other"]], dtype=site.value().dtype)
+
+    def floor(x: Tensor, divisor: Tensor) -> Any:
+        quotient = x // divisor
+        if is_large:  # what the first guess leaves over is small enough to be divided exactly
+            quotient = quotient + (x - quotient * divisor) // divisor
+            rest = x - quotient * divisor
+            quotient = torch.where(rest < 0, quotient - 1, torch.where(rest >= divisor, quotient + 1, quotient))
+        return quotient
+
+    def divide(input: Tensor, other: Any, **_: Any) -> Any:
+        divisor = other if number is None else number
+        quotient = floor(input.abs() if truncates else input, divisor)
+        quotient = torch.where(input < 0, quotient * -1, quotient) if truncates else quotient
+        return input - quotient * divisor if site.name in ("remainder", "fmod") else quotient
+
+    return divide
+
+
+@rewrites("integer-negation")
+def by_a_product(site: Site) -> Replacement:
+    if site.dtype() == "bool":
+        return lambda input: input.logical_not()
+    return lambda input: input * -1 if site.name == "neg" else -1 - input
+
+
+@rewrites("integer-argmax")
+def by_comparing(site: Site) -> Replacement:
+    def position(input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+        x = input.flatten() if dim is None else input.transpose(dim, -1) if not site.is_last(dim) else input
+        best = x.amax(-1, keepdim=True) if site.name == "argmax" else x.amin(-1, keepdim=True)
+        found = torch.where(x == best, torch.arange(x.shape[-1]), x.shape[-1]).amin(-1, keepdim=True)
+        return (found if dim is None or site.is_last(dim) else found.transpose(dim, -1)).reshape(site.shape_out)
+
+    return position
+
+
+@rewrites("integer-sum")
+def in_int32(site: Site) -> Replacement:
+    dims = site["dim"] or list(range(len(site.shape())))
+    return lambda input, **_: (input.int() + 0).sum(dims, True, dtype=torch.int32).reshape(site.shape_out).long()
+
+
+@rewrites("one-hot")
+def by_equality(site: Site) -> Replacement:
+    classes = torch.arange(site.shape_out[-1])
+    return lambda input, **_: (input.unsqueeze(-1) == classes).long()
