@@ -16,7 +16,7 @@ from pytest_qnn.accuracy.floors import FP16_SMALLEST, Rounding, op_rule
 from pytest_qnn.accuracy.redo import Redo
 from pytest_qnn.accuracy.taps import Group, plan
 from pytest_qnn.accuracy.trace import Trace
-from pytest_qnn.graph import queries
+from pytest_qnn.graph import norms, queries
 from pytest_qnn.graph.kinds import Kind, short_name
 from pytest_qnn.graph.tensors import Tensors, describe
 
@@ -167,6 +167,8 @@ def _comparisons(group: Group, redo: Redo) -> Iterator[_Pairs]:
     plain = [each[node] for each in redo.plain]
     yield beside(plain)
     yield beside([each[node] for each in redo.fused])
+    if norms.parts_before(node):
+        yield beside([each[node] for each in redo.whole_norms])
     if _is_quantized(node):  # a target that keeps a value beyond the calibrated range is nearer to float, not wrong
         free = [each[node] for each in redo.unclipped]
         yield beside([a.where((x - a).abs() <= (x - b).abs(), b) for x, a, b in zip(got, plain, free, strict=True)])

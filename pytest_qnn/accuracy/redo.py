@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from pytest_qnn.accuracy.floors import FP16_ROUNDING
 from pytest_qnn.accuracy.taps import twins
 from pytest_qnn.accuracy.ties import decision_of
 from pytest_qnn.accuracy.trace import Trace, evaluate
-from pytest_qnn.graph import queries
+from pytest_qnn.graph import norms, queries
 from pytest_qnn.graph.tensors import Tensors
 
 Values = list[dict[Node, Any]]
@@ -54,6 +54,12 @@ class Redo:
             return value
 
         return self._pass(change)
+
+    @functools.cached_property
+    def whole_norms(self) -> Values:
+        """With each spelled-out RMS norm computed from its input, as its fused op does, whatever its parts gave."""
+        parts = {part for node in self.readings[0] for part in norms.parts_before(node)}
+        return self._pass(lambda node, value, seen: value, unread=parts)
 
     @functools.cached_property
     def unclipped(self) -> Values:
@@ -112,11 +118,12 @@ class Redo:
         change: Callable[[Node, Any, Mapping[Node, Any]], Any],
         alter: Callable[[torch.Tensor], torch.Tensor] = torch.clone,
         also: Sequence[Node] = (),
+        unread: Collection[Node] = (),
     ) -> Values:
         seen: dict[Node, Any] = {}
 
         def replace(position: int, node: Node, value: Any) -> Any:
-            read = self._read_as.get(node)
+            read = None if node in unread else self._read_as.get(node)
             value = change(node, value, seen) if read is None else alter(self.readings[position][read])
             if node in self._rounded:
                 seen[node] = value

@@ -165,7 +165,8 @@ def _trace_quickly() -> None:
         """A pass hands nearly all of these ops on as they are, and the tracer looks at each argument five times."""
 
         def add(self: Any, kind: str, op: Any, args: Any, kwargs: Any, meta: Any) -> Any:
-            if not (op in rounding and not kwargs and all(isinstance(x, _NUMBERS) for x in args[1:])):
+            is_plain = op in rounding and not kwargs and isinstance(args[0], proxy_value)
+            if not (is_plain and all(isinstance(x, _NUMBERS) for x in args[1:])):
                 return stock(self, kind, op, args, kwargs, meta)
             x, *rest = args
             result = result_of(op, x.data, rest, kwargs, lambda: op(x.data, *rest))

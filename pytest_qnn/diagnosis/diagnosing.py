@@ -27,7 +27,9 @@ from pytest_qnn.errors import (
     QnnError,
     QuantizeError,
 )
+from pytest_qnn.faults.entry import ANY_OP
 from pytest_qnn.faults.matching import Match
+from pytest_qnn.faults.rewriting import as_faults
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.source import culprit_at
@@ -100,10 +102,6 @@ def _steps(failure: Failure, lab: Lab | None) -> Iterator[Diagnosis]:
         yield dataclasses.replace(found, files=files)
 
 
-def _fitting(failure: Failure) -> list[Match]:
-    return [match for match in failure.matches if isinstance(failure.error, match.entry.errors)]
-
-
 def _suspect(failure: Failure) -> Suspect:
     """From what the verdict or the error knows already."""
     error = failure.error
@@ -113,16 +111,16 @@ def _suspect(failure: Failure) -> Suspect:
         return Suspect(verdict.causes[0].op, verdict.causes[0].reason, _figures(verdict))
     if scene is None:
         return Suspect(error.suspect if isinstance(error.suspect, Node) else None)
-    fitting = _fitting(failure)
+    fitting = failure.shown
     if isinstance(error, NotDelegated) and (on_cpu := cpu_culprits(error, scene, failure.trace)):
         op = next((match.site.node for match in fitting if match.site.node in on_cpu), min(on_cpu))
         return Suspect(op, on_cpu[op].reason)
     if named := users_op(error.suspect, scene.captured.graph, failure.trace):
         if isinstance(error.suspect, Node):
             return Suspect(named)
-        fed = [each.site.node for each in fitting if named in each.site.node.all_input_nodes]
-        if fed and named not in scene.varying:
-            return Suspect(fed[0], "the exception came while its constant was being lowered")
+        faulty = [each.site.node for each in fitting if each.entry.ops != ANY_OP]
+        if named not in faulty and (fed := [op for op in faulty if named in op.all_input_nodes]):
+            return Suspect(fed[0], "the exception came while its operand was being lowered")
         return Suspect(named, "the exception came while this op was being lowered")
     if any(not match.entry.ops for match in fitting):  # an option is at fault
         return Suspect(None)
@@ -130,10 +128,8 @@ def _suspect(failure: Failure) -> Suspect:
         return Suspect(only, "it is the only op")
     if verdict and not verdict.wrong_form:
         return Suspect(None)
-    if sure := [match for match in fitting if not match.entry.may]:
-        return Suspect(sure[0].site.node, "it has a fault that ends in this error")
-    if fitting:
-        return Suspect(fitting[0].site.node, "it may have a fault that ends in this error", sure=False)
+    if fitting:  # a bisection has the last word
+        return Suspect(fitting[0].site.node, "it has a known fault that ends in this very error", sure=False)
     return Suspect(None, sure=False)
 
 
@@ -160,15 +156,14 @@ def _name(failure: Failure, suspect: Suspect) -> Diagnosis:
     verdict = failure.verdict
     scene = failure.scene
     trace = failure.trace
-    fitting = _fitting(failure)
+    fitting = failure.shown
     on_cpu = cpu_culprits(error, scene, trace) if scene and isinstance(error, NotDelegated) else {}
     causes = {cause.op: cause.reason for cause in (verdict.causes if verdict else ()) if cause.op}
     causes.pop(suspect.op, None)  # type: ignore[arg-type]
-    if scene and suspect.op and not on_cpu and (maker := _faulty_constant(suspect.op, scene, fitting)):
+    if scene and verdict and suspect.op and (maker := _faulty_constant(suspect.op, scene, fitting)):
         suspect = Suspect(maker, "it makes a constant for the op that comes out wrong", suspect.figures)
-    here = [m for m in failure.matches if m.site.node in (suspect.op, *on_cpu) or (m in fitting and not m.entry.ops)]
-    here = [match for match in here if match in fitting or not match.entry.may]
-    here.sort(key=lambda match: (match.site.node is not suspect.op, match not in fitting, match.entry.may))
+    here = [match for match in fitting if match.site.node in (suspect.op, *on_cpu) or not match.entry.ops]
+    here.sort(key=lambda match: (match.site.node is not suspect.op, match.entry.ops == ANY_OP, match.entry.may))
     culprit = None
     if suspect.op and trace and verdict:
         culprit = trace.describe(suspect.op, suspect.reason)
@@ -179,7 +174,7 @@ def _name(failure: Failure, suspect: Suspect) -> Diagnosis:
         culprit=culprit,
         also_wrong=[trace.describe(op, reason) for op, reason in causes.items()] if trace else (),
         on_cpu=list(on_cpu.values()),
-        faults=[match.fault for match in here],
+        faults=as_faults(here),
         faults_elsewhere=[match.fault for match in failure.matches if match not in here],
         would_pass=_would_pass(verdict) if verdict and not verdict.causes else None,
     )
@@ -196,7 +191,7 @@ def _figures(verdict: Verdict) -> Figures:
 def _faulty_constant(op: Node, scene: Scene, fitting: list[Match]) -> Node | None:
     """A constant's own result is never read, so its error shows in the op that uses it."""
     constants = {node for each in op.all_input_nodes if each not in scene.varying for node in queries.ancestors(each)}
-    return next((match.site.node for match in fitting if match.site.node in constants and not match.entry.may), None)
+    return next((m.site.node for m in fitting if m.site.node in constants and m.entry.ops != ANY_OP), None)
 
 
 def _fails_alike(verdict: Verdict) -> bool:

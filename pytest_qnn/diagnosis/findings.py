@@ -14,6 +14,7 @@ from pytest_qnn.accuracy.checks import Check
 from pytest_qnn.accuracy.judging import Verdict
 from pytest_qnn.accuracy.trace import Tap, Trace
 from pytest_qnn.errors import QnnError
+from pytest_qnn.faults.entry import ANY_OP, Symptom
 from pytest_qnn.faults.matching import Match, find_matches
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.records import Culprit, Fault
@@ -38,6 +39,19 @@ class Failure:
     @functools.cached_property
     def matches(self) -> list[Match]:
         return find_matches(self.scene) if self.scene else []
+
+    @functools.cached_property
+    def shown(self) -> list[Match]:
+        """The matches whose symptom this run agrees with. Those that name the op come first."""
+        agreeing = [match for match in self.matches if match.entry.fits(self.symptom_at(match.site.node))]
+        return sorted(agreeing, key=lambda match: match.entry.ops == ANY_OP)
+
+    def symptom_at(self, op: Node) -> Symptom:
+        if not (verdict := self.verdict) or not verdict.blame:
+            return Symptom(type(self.error), self.error.statement)
+        blame = next((cause.blame for cause in verdict.causes if cause.op is op), verdict.blame)
+        own = [each.sqnr_db for each in (verdict.report.wrong if verdict.report else ()) if op in each.group.ops]
+        return Symptom(type(self.error), "", blame, next(iter(own), verdict.accuracy and verdict.accuracy.sqnr_db))
 
 
 class Suspect(NamedTuple):

@@ -239,11 +239,12 @@ def _remedy(remedy: Remedy, precision: str) -> Iterator[str]:
 
 
 def _faults(faults: Sequence[Fault], elsewhere: Sequence[Fault]) -> Iterator[str]:
-    for fault in list({fault.id: fault for fault in faults}.values())[:_SHOWN]:
+    shown = {fault.id: fault for fault in faults}
+    for fault in list(shown.values())[:_SHOWN]:
         yield f"{fault.standing}: {fault.id}: {fault.symptom}"
         yield f"  work-around: {fault.workaround}" + ("; or pass workarounds=True" if fault.rewritable else "")
-    if others := [str(fault) for fault in elsewhere if not fault.may]:
-        yield f"other ops match: {_listed(others, _SHOWN)}; see `pytest-qnn faults ID`"
+    if others := [str(fault) for fault in elsewhere if not (fault.may or fault.id in shown)]:
+        yield f"other ops may meet {_listed(others, _SHOWN)}; see `pytest-qnn faults ID`"
 
 
 def _listed(names: Sequence[str], most: int) -> str:

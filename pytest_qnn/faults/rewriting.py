@@ -24,6 +24,7 @@ from pytest_qnn.faults.rewrites import (
     indexing,
     integers,
     layers,
+    recurrent,
     resampling,
     rewrite_of,
 )
@@ -33,7 +34,7 @@ from pytest_qnn.graph.capture import Captured, recapture, run_graph
 from pytest_qnn.graph.copies import copy_graph
 from pytest_qnn.records import Fault
 
-_REGISTERED = (arithmetic, attention, graphs, indexing, integers, layers, resampling)
+_REGISTERED = (arithmetic, attention, graphs, indexing, integers, layers, recurrent, resampling)
 # A rewrite can bring in an op with a fault of its own.
 _ROUNDS = 10
 # Another order of float32 operations leaves about 120 dB.
@@ -58,12 +59,14 @@ def rewrite(scene: Scene, only: Collection[type[QnnError]] | None = None) -> Cap
     return dataclasses.replace(scene.captured, workarounds=tuple(dict.fromkeys(made)), declined=notes)
 
 
-def rewritable(matches: Sequence[Match]) -> list[bool]:
-    """Whether `workarounds=True` would replace each of these ops."""
-    problems = _replacements([match for match in matches if match.entry.id in REWRITES])[1] if matches else {}
-    for match in (each for each in matches if each.entry.id in GRAPH_REWRITES):
-        problems |= _rewritten(match.site.scene, [match])[1]
-    return [_is_open(match) and match not in problems for match in matches]
+def as_faults(matches: Sequence[Match]) -> list[Fault]:
+    """Each is `rewritable` only if its rewrite has been seen to apply at that op."""
+    matches_open = [match for match in matches if _is_open(match)]
+    problems = _replacements([match for match in matches_open if match.entry.id in REWRITES])[1]
+    for fault_id in GRAPH_REWRITES.keys() & {match.entry.id for match in matches_open}:
+        scene = matches[0].site.scene
+        problems |= _rewritten(scene, [match for match in find_matches(scene) if match.entry.id == fault_id])[1]
+    return [dataclasses.replace(m.fault, rewritable=m in matches_open and m not in problems) for m in matches]
 
 
 def _is_open(match: Match) -> bool:

@@ -16,7 +16,7 @@ from torch.fx import Node, map_arg
 
 from pytest_qnn.accuracy.trace import evaluate
 from pytest_qnn.compat.internals import pytree, schema_of
-from pytest_qnn.graph import queries
+from pytest_qnn.graph import norms, queries
 from pytest_qnn.graph.capture import Captured, state_of
 from pytest_qnn.graph.constants import constant_nodes
 from pytest_qnn.graph.kinds import Kind, short_name
@@ -134,6 +134,12 @@ class Site:
         return queries.op_name(self.node.target).rpartition(".")[2]
 
     @property
+    def layer_class(self) -> str:
+        """Of the innermost module that the op is in, such as "Linear"."""
+        _, kind = next(reversed(self.node.meta.get("nn_module_stack", {}).values()), ("", ""))
+        return str(kind).rpartition(".")[2]
+
+    @property
     def captured(self) -> Captured:
         return self.scene.captured
 
@@ -190,8 +196,13 @@ class Site:
     @property
     def computes(self) -> bool:
         """False for an op that only moves values, or makes them from nothing."""
-        makes = not self.before or self.node in Kind.TAKES_A_SHAPE or self.name == "lift_fresh_copy"
+        makes = not self.before or self.node in Kind.TAKES_A_SHAPE or self.name in ("fill", "lift_fresh_copy")
         return queries.is_op(self.node) and not (makes or self.only_moves or self.name == "detach")
+
+    @property
+    def is_an_rms_norm(self) -> bool:
+        """Or the last op of one that is spelled out."""
+        return self.name == "rms_norm" or bool(norms.parts_before(self.node))
 
     @property
     def constant_ancestors(self) -> list[Site]:

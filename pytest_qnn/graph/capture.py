@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from pytest_qnn.compat.internals import forget_source, write_count
+from pytest_qnn.compat.internals import exported_from, forget_source, write_count
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.compat.speedups import lowers_like_strict_export
 from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.copies import modules_of, private_copy
+from pytest_qnn.graph.copies import modules_of, private_copy, stored
 from pytest_qnn.graph.inputs import Signature, check_tensor, output_leaves
 from pytest_qnn.graph.kinds import Kind
 from pytest_qnn.graph.tensors import Tensors, dense_copy, dtype_name
@@ -152,6 +152,11 @@ def capture(
 def recapture(captured: Captured, changed: GraphModule, *, functional: bool = False) -> Captured:
     """`captured` with a graph that calls Python functions, traced again. `functional` also removes writes in place."""
     example = tuple(map(dense_copy, captured.signature.example))
+    for node in changed.graph.find_nodes(op="get_attr"):
+        if "lifted_tensor" in str(node.target):  # export would give that name to the next constant that it meets
+            node.replace_all_uses_with(stored(changed, queries.attribute(changed, node), before=node))
+            delattr(changed.get_submodule(str(node.target).rpartition(".")[0]), str(node.target).rpartition(".")[2])
+            changed.graph.erase_node(node)
     changed.graph.eliminate_dead_code()
     written = queries.overwritten(changed)
     for node in changed.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
@@ -169,6 +174,10 @@ def recapture(captured: Captured, changed: GraphModule, *, functional: bool = Fa
     module.recompile()
     if functional:
         module = _write_state_last(module, example, captured.dims)
+    replaced = {node.name: node.meta[queries.REPLACED] for node in changed.graph.nodes if queries.REPLACED in node.meta}
+    for node in module.graph.nodes:
+        if queries.is_op(node) and exported_from(node) in replaced:
+            node.meta[queries.REPLACED] = replaced[exported_from(node)]
     _mark(module)
     module.meta |= {key: captured.graph.meta[key] for key in (_NOTES, _OPS, _SINGLE_OP)}
     return dataclasses.replace(captured, graph=module)

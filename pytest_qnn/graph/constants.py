@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, restored, state_of
-from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.copies import copy_graph, stored
 from pytest_qnn.graph.kinds import Kind, short_name
 from pytest_qnn.graph.tensors import dense_copy
 
@@ -48,16 +48,6 @@ def folded(captured: Captured) -> GraphModule:
     for node in sorted(computed, reverse=True):
         module.graph.erase_node(node)
     return module
-
-
-def stored(module: GraphModule, value: torch.Tensor, *, before: Node) -> Node:
-    with module.graph.inserting_before(before):
-        node = module.graph.create_node("get_attr", "constant")
-    node.target = f"{before.name}_{node.name}"
-    while hasattr(module, node.target):
-        node.target += "_"
-    module.register_buffer(node.target, value)
-    return node
 
 
 def _tags(node: Node) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from pytest_qnn.compat.internals import adopt
 from pytest_qnn.compat.quiet import quiet
@@ -111,3 +111,14 @@ def copy_graph(module: GraphModule, *, own_tensors: bool = False) -> GraphModule
     shared = () if own_tensors else (*module.parameters(), *module.buffers())
     with quiet():
         return copy.deepcopy(module, {id(tensor): tensor for tensor in shared})
+
+
+def stored(module: GraphModule, value: torch.Tensor, *, before: Node) -> Node:
+    """A node for a new buffer."""
+    with module.graph.inserting_before(before):
+        node = module.graph.create_node("get_attr", "constant")
+    node.target = f"{before.name}_{node.name}"
+    while hasattr(module, node.target):
+        node.target += "_"
+    module.register_buffer(node.target, value)
+    return node

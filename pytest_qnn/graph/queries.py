@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.compat.internals import TorchOp, pytree, schema_of
 from pytest_qnn.graph.kinds import Kind
 
-_REPLACED = "qnn_replaced"
+REPLACED = "qnn_replaced"
 
 
 def op_name(target: Any) -> str:
@@ -27,7 +27,7 @@ class Replaced(NamedTuple):
 
 
 def replaced(node: Node) -> Replaced:
-    return Replaced(*node.meta.get("custom", {}).get(_REPLACED) or [op_name(node.target)])
+    return Replaced(*node.meta.get(REPLACED) or [op_name(node.target)])
 
 
 def replace(node: Node, function: Callable[..., Any], fault_id: str) -> None:
@@ -35,7 +35,7 @@ def replace(node: Node, function: Callable[..., Any], fault_id: str) -> None:
     op, faults = replaced(node)
     node.target = function
     node.meta = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace", "val") if key in node.meta}
-    node.meta["custom"] = {_REPLACED: (op, (*faults, fault_id))}  # export hands this key on
+    node.meta[REPLACED] = op, (*faults, fault_id)
 
 
 def is_quantize(node: Node) -> bool:

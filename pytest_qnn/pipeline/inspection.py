@@ -10,7 +10,7 @@ from pytest_qnn.diagnosis.findings import Failure
 from pytest_qnn.diagnosis.suspects import cpu_culprits
 from pytest_qnn.errors import LoweringError, NotDelegated, QnnError, QuantizeError
 from pytest_qnn.faults.matching import find_matches, patched_faults
-from pytest_qnn.faults.rewriting import rewrite
+from pytest_qnn.faults.rewriting import as_faults, rewrite
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.repeats import without_repeats
 from pytest_qnn.graph.source import culprit_at
@@ -36,15 +36,15 @@ class Inspection:
         lines = [f"stays on the CPU: {op.place}\n  {op.reason}" for op in self.cpu_ops]
         lines += [f"{type(error).__name__}: {error.message}" for error in self.errors]
         for name, fault in {fault.id: fault for fault in self.faults}.items():
-            lines.append(f"{fault.standing}{', if the data triggers it' if fault.may else ''}: {name}: {fault.symptom}")
+            lines.append(f"may meet {name} ({fault.standing}): {fault.symptom}")
             lines += [f"  {each.place}" for each in self.faults if each.id == name and each.op]
             lines.append(f"  work-around: {fault.workaround}")
-        return "\n".join(lines) or "no known fault, and every op reaches HTP; nothing was compiled or run"
+        return "\n".join(lines) or "every op reaches HTP, and none matches the catalogue; nothing was compiled or run"
 
 
 def inspect(task: Task, stages: Stages) -> Inspection:
     captured = stages.capture(task)
-    faults = [match.fault for match in find_matches(task.scene(captured))]
+    faults = as_faults(find_matches(task.scene(captured)))
     # A fault that stops the lowering would hide all that comes after it.
     whole = rewrite(task.scene(captured), only=[LoweringError])
     # A user's quantizer may treat equal layers differently.

@@ -28,10 +28,7 @@ _ADVICE = {
     "greater than the TCM size": "one op needs more VTCM than this SoC has; make its tensors smaller",
     "sufficiently tiled": "one op needs more VTCM than this SoC has; make its tensors smaller",
 }
-_INDEXED = (
-    "HTP cannot index with tensors of this rank. If this is transformers building its attention mask, pass one with "
-    "four dims yourself: attention_mask=mask[:, None, None].bool()"
-)
+_INDEXED = "HTP cannot index with tensors of this rank"
 
 
 def tail(log: str, lines: int = 10) -> str:

@@ -247,7 +247,17 @@ def convert(prepared: GraphModule, batches: Iterable[Tensors]) -> GraphModule:
     _refuse_unusable_ranges(prepared)
     with _stage("converting the graph"):
         converted: GraphModule = convert_pt2e(prepared)
+    _refuse_quantized_integers(converted)
     return converted
+
+
+def _refuse_quantized_integers(module: GraphModule) -> None:
+    """Some of the quantizer's rules do not look at the type, and the graph that they leave cannot run."""
+    for node in filter(queries.is_quantize, module.graph.nodes):
+        if queries.values(source := node.all_input_nodes[0]) and not queries.yields_float(source):
+            op = next(user for dequantize in node.users for user in dequantize.users)
+            message = f"the quantizer takes the integers that {queries.op_name(op.target)} is given for floats."
+            raise QuantizeError(f"{message} Rewrite the op, or test the module at fp16.").blaming(op)
 
 
 def _refuse_unusable_ranges(prepared: GraphModule) -> None:

@@ -16,9 +16,9 @@ from pytest_qnn.cases.suite import marked_cases
 from pytest_qnn.cases.values import build
 from pytest_qnn.cli import main
 from pytest_qnn.faults.catalogue import CATALOGUE
-from pytest_qnn.faults.entry import SEEN_IN
+from pytest_qnn.faults.entry import IN_FLOAT, SEEN_IN
 from pytest_qnn.faults.matching import find_matches
-from pytest_qnn.faults.rewrites import REWRITES
+from pytest_qnn.faults.rewrites import GRAPH_REWRITES, REWRITES
 from pytest_qnn.faults.rewriting import rewrite
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph.capture import Captured, run_graph
@@ -65,7 +65,8 @@ def test_an_entry_matches_its_cases_and_its_rewrite_computes_the_same(entry):
     for case, op, precisions in CASES[entry.id]:
         torch.manual_seed(0)
         module, args, kwargs = build(case, op)
-        network = in_a_network(module, starts_with_it=entry.id in ONLY_ON_AN_INPUT)
+        is_hidden = IN_FLOAT in entry.says and entry.may  # between quantized ops, it runs in fp16
+        network = module if is_hidden else in_a_network(module, starts_with_it=entry.id in ONLY_ON_AN_INPUT)
         precision = precisions[0]
         soc = "v79" if entry.applies(precision, 79) else "v69"
         scene = scene_of(network, Signature(args, kwargs), soc, precision, case.options.get("per_channel", True))
@@ -89,7 +90,7 @@ def test_the_faults_of_options_match_only_those_options():
 def test_each_entry_has_a_test_and_either_a_rewrite_or_a_reason():
     marked = {name for path in TESTS.rglob("test_*.py") for name in re.findall(r'known\("([\w-]+)"', path.read_text())}
     assert marked | set(CASES) == set(CATALOGUE)
-    assert {*REWRITES, "slice-assignment"} == {entry.id for entry in CATALOGUE.values() if not entry.no_rewrite}
+    assert {*REWRITES, *GRAPH_REWRITES} == {entry.id for entry in CATALOGUE.values() if not entry.no_rewrite}
 
 
 def test_on_another_toolchain_a_fault_is_only_seen():
@@ -117,7 +118,7 @@ def test_a_fault_that_each_block_meets_is_told_once(precision):
             x = nn.functional.scaled_dot_product_attention(x, x, x, mask)
         return x
 
-    signature = Signature((torch.randn(1, 2, 4, 8), torch.ones(1, 1, 1, 4).bool()))
+    signature = Signature((torch.randn(1, 2, 4, 8), torch.arange(4).view(1, 1, 1, 4) < 3))
     faults = tuple(match.fault for match in find_matches(scene_of(blocks, signature, precision=precision)))
     told = str(Inspection(faults))
     assert (told.count("attention-boolean-mask"), told.count("aten.scaled_dot_product_attention")) == (1, 3)

@@ -33,10 +33,12 @@ class AuditedCase(BoundCase):
                 named = {each.id for each in error.faults if error.culprit and each.op == error.culprit.op}
                 assert named & set(self.faults), f"the error does not name {self.faults}: {error}"
             raise
-        if result and result.target == "emulator" and not self.faults:  # a device may lack a fault
-            config = QuantConfig(self.soc, PRECISIONS[self.precision], self.case.options.get("per_channel", True))
+        # A device may lack a fault, and a case with a looser check has accepted one.
+        if result and result.target == "emulator" and not (self.faults or self.case.checks.get(self.precision)):
+            options = {name: value for name, value in self.case.options.items() if name in ("per_channel", "observer")}
+            config = QuantConfig(self.soc, PRECISIONS[self.precision], **options)
             matches = find_matches(Scene(Captured.unrun(call.module, Signature(call.args, call.kwargs)), config))
-            assert not [match.entry.id for match in matches if not match.entry.may]
+            assert not [match.entry.id for match in matches], "a healthy case matches the catalogue"
         return result
 
 

@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, cast
 
 from pytest_qnn.errors import ExecutionError, LoweringError, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import EIGHT_BITS, FP16, NO_RULE, QUANTIZED, SIXTEEN_BITS, Entry
+from pytest_qnn.faults.entry import (
+    CHANGED_FORM,
+    EIGHT_BITS,
+    EITHER,
+    FP16,
+    IN_FLOAT,
+    NO_RULE,
+    NOISE,
+    NOT_BUILT,
+    NOT_STORED,
+    QUANTIZED,
+    SIXTEEN_BITS,
+    Entry,
+    stays_in_float,
+)
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -35,8 +50,14 @@ def _finite_results(site: Site) -> Tensor:
     return site.result().nan_to_num(0, 0, 0)  # type: ignore[no-any-return]
 
 
-def _rms(site: Site) -> Tensor:
-    return site.result().square().mean().sqrt()  # type: ignore[no-any-return]
+def _share_of_the_tail(site: Site) -> Tensor:
+    """The error comes from the inputs below -1. This is its size beside the result's, but for a factor."""
+    return ((site.value() < -1).float().mean() / site.result().square().mean()).sqrt()  # type: ignore[no-any-return]
+
+
+def _cancels_an_offset(site: Site) -> bool:
+    shifts = site.varies() and not site.varies("other") and site.kinds[1] == "float"
+    return shifts and site.range().span > 30 * site.range_out.span
 
 
 def _change_in_a_step(site: Site) -> Tensor:
@@ -47,8 +68,11 @@ def _change_in_a_step(site: Site) -> Tensor:
 
 
 def _is_steep_on_an_input(site: Site) -> bool:
-    """Whether one 8-bit step of the graph's input can move the result by more than a twentieth of its peak."""
-    is_first = site.before[0].is_input and site.kinds == ("float", "float")
+    """Whether one 8-bit step of the graph's input can move the result by more than a twentieth of its peak.
+
+    Of fewer values, it is likely that none is rounded the other way.
+    """
+    is_first = site.before[0].is_input and site.kinds == ("float", "float") and math.prod(site.shape()) > 100
     return is_first and site.measured(_change_in_a_step).magnitude > site.range_out.magnitude / 20
 
 
@@ -64,12 +88,14 @@ ENTRIES = [
     Entry(
         "cos-large-angle",
         "cos",
-        "it degrades with the angle: 40 dB up to 30, 31 dB up to 100 and 17 dB up to 500, which breaks RoPE",
+        "it degrades with the angle: 50 dB up to 12, 42 dB up to 30 and 17 dB up to 500, which breaks RoPE",
         "compute the table on the host and pass it in: `forward(x, angles.cos(), angles.sin())`",
-        when=lambda s: s.varies() and s.range().magnitude > 6,
+        when=lambda s: s.varies() and s.range().magnitude > 7,
         precisions=FP16,
         may=True,
         no_rewrite="fp16 has lost the angle's fraction before any op could reduce it",
+        db=(5, 60),
+        blames=EITHER,
     ),
     Entry(
         "cumsum-inner-dim",
@@ -80,6 +106,7 @@ ENTRIES = [
         precisions=EIGHT_BITS,
         cause="QNN",
         may=True,
+        db=NOISE,
     ),
     Entry(
         "division-of-zeros",
@@ -90,6 +117,8 @@ ENTRIES = [
         precisions=EIGHT_BITS,
         may=True,
         no_rewrite="the smallest divisor that matters is the model's to choose",
+        limit=True,
+        blames=EITHER,
     ),
     Entry(
         "fp16-overflow",
@@ -100,6 +129,8 @@ ENTRIES = [
         precisions=FP16,
         may=True,
         no_rewrite="where to scale back depends on the rest of the model",
+        limit=True,
+        blames=EITHER,
     ),
     Entry(
         "isinf",
@@ -108,16 +139,17 @@ ENTRIES = [
         "test for a bound that fp16 holds, before anything overflows: `x.abs() > 6e4`",
         errors=(LoweringError,),
         no_rewrite="on HTP, a comparison does not see an infinite input as large",
+        says=NOT_BUILT,
     ),
     Entry(
         "log-of-small-values",
         "log log2 log10 log1p acosh asinh",
-        "at 16 bits, a logarithm of small values is wrong, 0 dB or worse; log of 10 to 200 is right",
-        "scale the argument up: `torch.log(64 * x) - math.log(64)`",
-        when=lambda s: s.varies() and s.range().low < 8,
+        "at 16 bits, if the natural logarithms and 0 lie within a range of 4, the result is noise: 0 dB or worse",
+        "widen that range with one small value: `torch.cat([x.flatten(), small]).log()[:-1].view(x.shape)`",
+        when=lambda s: s.varies() and s.range_out.span * math.log({"log2": 2, "log10": 10}.get(s.name, math.e)) < 4,
         precisions=SIXTEEN_BITS,
         cause="QNN or its emulator",
-        may=True,
+        db=NOISE,
     ),
     Entry(
         "max-dim-of-two",
@@ -154,6 +186,8 @@ ENTRIES = [
         errors=(QuantizeError,),
         cause=NO_RULE,
         may=True,
+        when=stays_in_float,
+        says=IN_FLOAT,
     ),
     Entry(
         "stft-computed-window",
@@ -163,28 +197,42 @@ ENTRIES = [
         when=lambda s: s.is_computed("window"),
         precisions=FP16,
         errors=(LoweringError,),
+        says=NOT_STORED,
+    ),
+    Entry(
+        "sub-far-below-its-operand",
+        "add sub",
+        "with a constant, a result of a 40th of the other operand's range has 46 dB, and one of a 200th has 37 dB",
+        "take the offset out earlier, as in the bias of the layer before, or use `precision='fp16'`",
+        when=_cancels_an_offset,
+        precisions=SIXTEEN_BITS,
+        may=True,
+        no_rewrite="any other way to take the offset out has to round it as well",
+        db=(20, 60),
     ),
     Entry(
         "sum-of-everything",
         "sum",
         "a sum without dims stays in float",
         "name every dim: `x.sum((0, 1, 2), keepdim=True)`",
-        when=lambda s: s.overload == "default" and s.kinds[1] == "float",
+        when=lambda s: s.overload == "default" and stays_in_float(s),
         precisions=QUANTIZED,
         errors=(QuantizeError,),
         cause=NO_RULE,
         may=True,
+        says=IN_FLOAT,
     ),
     Entry(
         "t-function",
         "t",
         "x.t() stays in float",
         "write `x.transpose(0, 1)`",
-        when=lambda s: s.varies() and s.kinds[1] == "float",
+        when=stays_in_float,
         precisions=QUANTIZED,
         errors=(QuantizeError,),
         cause=NO_RULE,
         may=True,
+        says=IN_FLOAT,
     ),
     Entry(
         "asinh-negative",
@@ -195,6 +243,7 @@ ENTRIES = [
         precisions=FP16 + EIGHT_BITS,
         cause="it is computed as log(x + sqrt(x * x + 1)), whose terms cancel",
         may=True,
+        db=(20, 60),
     ),
     Entry(
         "keepdim-without-dim",
@@ -203,6 +252,7 @@ ENTRIES = [
         "drop `keepdim`, and add the dims with `.view(1, 1, 1)`",
         when=lambda s: s["keepdim"] and s["dim"] is None and len(s.shape()) > 1,
         errors=(OutputMismatch, QuantizeError),
+        says=CHANGED_FORM,
     ),
     Entry(
         "max-of-a-vector",
@@ -211,6 +261,7 @@ ENTRIES = [
         "write `x.amax(0, keepdim=True)` and `x.argmax(0, keepdim=True)`",
         when=lambda s: s["dim"] is not None and len(s.shape()) == 1 and not s["keepdim"],
         errors=(LoweringError,),
+        says="0-d tensor",
     ),
     Entry(
         "relu-always-zero",
@@ -221,6 +272,7 @@ ENTRIES = [
         precisions=SIXTEEN_BITS,
         may=True,
         no_rewrite="the remedy is other calibration data",
+        blames=EITHER,
     ),
     Entry(
         "rsub-alpha",
@@ -238,16 +290,19 @@ ENTRIES = [
         precisions=FP16 + SIXTEEN_BITS,
         may=True,
         no_rewrite="that form overflows for inputs above 11",
+        db=(3, 60),
+        blames=EITHER,
     ),
     Entry(
         "gelu-tail",
         "gelu",
         "it is off by up to 0.002, which shows if most inputs are negative: 48 dB in Whisper, and 31 dB around -4",
         "if your task can bear that error, pass `allow_inexact={'aten.gelu.default'}` with a task check",
-        when=lambda s: s.measured(_rms).low < 0.3,
+        when=lambda s: s.measured(_share_of_the_tail).high > 4.5,
         precisions=FP16 + SIXTEEN_BITS,
         may=True,
         no_rewrite="approximate='tanh' has the same error",
+        db=(10, 60),
     ),
     Entry(
         "tan-near-a-pole",
@@ -259,6 +314,7 @@ ENTRIES = [
         cause="it is computed as sin / cos, and the cosine's error grows with the angle",
         may=True,
         no_rewrite="rounding has lost the angle's fraction before any op could reduce it",
+        db=(15, 60),
     ),
     Entry(
         "any-to-a-scalar",
@@ -278,6 +334,8 @@ ENTRIES = [
         precisions=QUANTIZED,
         may=True,
         no_rewrite="clamping changes the result, which is the model's to allow",
+        limit=True,
+        blames=EITHER,
     ),
     Entry(
         "input-rounded-the-other-way",
@@ -289,5 +347,6 @@ ENTRIES = [
         cause="HTP's own rounding of an input is off by up to a twentieth of a step",
         may=True,
         no_rewrite="it happens before the first op",
+        db=(20, 60),
     ),
 ]

@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import CANNOT_BUILD, FP16, QUANTIZED, Entry
+from pytest_qnn.faults.entry import (
+    CANNOT_BUILD,
+    CRASHED,
+    FP16,
+    IN_FLOAT,
+    NOISE,
+    NOT_BUILT,
+    QUANTIZED,
+    SIXTEEN_BITS,
+    Entry,
+)
 
 if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
@@ -30,6 +40,7 @@ ENTRIES = [
         precisions=("fp16a8w",),
         errors=(NotDelegated, LoweringError),
         no_rewrite="a sum of 1x1 convolutions would give up what this precision saves",
+        says=r"datatypes|in\[1\].shape|fp16|float32",
     ),
     Entry(
         "conv-same-padding-even-kernel",
@@ -41,6 +52,7 @@ ENTRIES = [
             and any(d * (k - 1) % 2 for d, k in zip(s.each("dilation"), s.shape("weight")[2:], strict=True))
         ),
         errors=(LoweringError,),
+        says="IndexError",
     ),
     Entry(
         "conv-transpose-depthwise",
@@ -50,6 +62,7 @@ ENTRIES = [
         when=lambda s: _is_depthwise(s) and (max(s.each("stride")) > 1 or s.shape("weight")[1] > 1),
         precisions=QUANTIZED,
         errors=(LoweringError,),
+        says=NOT_BUILT,
     ),
     Entry(
         "conv-transpose-groups",
@@ -57,8 +70,9 @@ ENTRIES = [
         "with groups, some channels are off by 700 steps at 16 bits: 25 to 36 dB",
         "pass `per_channel=False`, or use one layer for each group and `torch.cat` their results",
         when=lambda s: s["groups"] > 1 and s.config.per_channel,
-        precisions=QUANTIZED,
+        precisions=SIXTEEN_BITS,
         may=True,
+        db=(10, 60),
     ),
     Entry(
         "conv-transpose-output-padding",
@@ -67,6 +81,7 @@ ENTRIES = [
         "use an even kernel that needs no `output_padding`, or `groups=1`",
         when=lambda s: _is_depthwise(s) and any(s.each("output_padding")),
         precisions=FP16,
+        db=NOISE,
     ),
     Entry(
         "conv-transpose3d-few-bits",
@@ -76,6 +91,7 @@ ENTRIES = [
         precisions=("8a4w", "16a4w", "16a2w"),
         errors=(LoweringError,),
         no_rewrite="no form of it in 2-D ops has been worked out",
+        says=NOT_BUILT,
     ),
     Entry(
         "conv-transpose-added-edge",
@@ -86,6 +102,7 @@ ENTRIES = [
         errors=(OutputMismatch, LoweringError),
         may=True,
         no_rewrite="no form of it in other ops has been worked out",
+        says=f"{NOT_BUILT}|{CRASHED}",
     ),
     Entry(
         "conv-wide-dilation",
@@ -95,6 +112,7 @@ ENTRIES = [
         when=lambda s: min(s.each("dilation")) >= 12 and s.shape()[1] >= 1024,
         precisions=FP16,
         may=True,
+        db=(20, 60),
     ),
     Entry(
         "conv1d-padding-word",
@@ -105,6 +123,7 @@ ENTRIES = [
         precisions=QUANTIZED,
         errors=(QuantizeError,),
         cause="the quantizer has no rule for this overload",
+        says=IN_FLOAT,
     ),
     Entry(
         "conv3d-few-bits",
@@ -113,6 +132,7 @@ ENTRIES = [
         "use `precision='16a8w'`, or add up a 2-D convolution for each depth of the kernel",
         precisions=("8a4w", "16a4w", "16a2w"),
         errors=(LoweringError,),
+        says=NOT_BUILT,
     ),
     Entry(
         "conv3d-padding-word",
@@ -123,5 +143,6 @@ ENTRIES = [
         precisions=FP16,
         errors=(NotDelegated,),
         cause="HTP is given a padding for two dims of the three",
+        says="Pad Amount",
     ),
 ]

@@ -5,13 +5,25 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import ANY_OP, FP16, HIGHEST_RANK, Entry
+from pytest_qnn.faults.entry import ANY_OP, EITHER, HIGHEST_RANK, NOT_STORED, Entry
 
 if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
 
 _CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 _NORMS = "batch_norm group_norm instance_norm layer_norm rms_norm"
+
+
+def _has_a_computed_weight(site: Site) -> bool:
+    """Quantizing stores that of a convolution."""
+    is_stored = site.name.startswith("conv") and site.config.precision_at(site.node).weight_bits
+    return not is_stored and any(site.is_computed(name) and not site.varies(name) for name in ("weight", "bias"))
+
+
+def _is_unshuffled(site: Site) -> bool:
+    """A pass makes a pixel unshuffle of these three ops. It gets an oblong one wrong."""
+    permutes = (each for each in (*site.before, site, *site.after) if each.name == "permute")
+    return any(list(each["dims"]) == [0, 1, 3, 5, 2, 4] and each.shape()[2:4] == each.shape()[4:] for each in permutes)
 
 
 def _is_computed_from_constants(site: Site) -> bool:
@@ -31,15 +43,17 @@ ENTRIES = [
         when=_is_computed_from_constants,
         errors=(QuantizeError, NotDelegated, LoweringError, OutputMismatch),
         may=True,
+        blames=EITHER,
     ),
     Entry(
         "rank-above-5",
         ANY_OP,
         "HTP takes no tensor of more than five dims, which the windows of an image have",
         "move one pair of dims at a time: `x.reshape(b * rows, size, columns, size * c).transpose(1, 2)`",
-        when=lambda s: s.highest_rank > HIGHEST_RANK and s.node not in s.scene.constants,
+        when=lambda s: s.highest_rank > HIGHEST_RANK and s.node not in s.scene.constants and not _is_unshuffled(s),
         errors=(NotDelegated, LoweringError),
         limit=True,
+        says="incorrect Rank [6-9]",
     ),
     Entry(
         "dim-of-a-scalar",
@@ -50,6 +64,7 @@ ENTRIES = [
         errors=(LoweringError,),
         may=True,
         no_rewrite="no model has been seen to need it",
+        says="KeyError|IndexError|ZeroDivisionError|ValueError|0-d tensor",
     ),
     Entry(
         "input-only-for-its-shape",
@@ -59,6 +74,7 @@ ENTRIES = [
         when=lambda s: s.before[0].is_input and len(s.before[0].after) == 1,
         errors=(LoweringError,),
         no_rewrite="it takes other inputs, which are the caller's to change",
+        says="does not match the delegated program",
     ),
     Entry(
         "norm-returns-its-statistics",
@@ -77,6 +93,7 @@ ENTRIES = [
         when=lambda s: s["p"] not in (None, 2) or s["ord"] == 0,
         errors=(LoweringError, QuantizeError),
         no_rewrite="each order needs other ops",
+        says="Decompose(CDist|PDist|LinalgVectorNorm)",
     ),
     Entry(
         "padding-without-a-batch",
@@ -89,6 +106,7 @@ ENTRIES = [
             else any(s["padding"]) and len(s.shape()) == (2 if "1d" in s.name else 3)
         ),
         errors=(LoweringError,),
+        says="in the pass",
     ),
     Entry(
         "embedding-max-norm",
@@ -97,6 +115,7 @@ ENTRIES = [
         "rescale the table once, and drop `max_norm`: `layer.weight.data.renorm_(2, 0, max_norm)`",
         errors=(LoweringError, QuantizeError),
         no_rewrite="the module changes its own weight at each call, which a compiled table cannot follow",
+        says=NOT_STORED,
     ),
     Entry(
         "weight-as-input",
@@ -106,15 +125,16 @@ ENTRIES = [
         when=lambda s: s.varies("weight"),
         errors=(LoweringError,),
         no_rewrite="HTP compiles the weight in, so it cannot vary",
+        says=NOT_STORED,
     ),
     Entry(
         "weight-computed",
-        _CONVOLUTIONS,
+        f"{_CONVOLUTIONS} {_NORMS}",
         "a weight that is computed from parameters, as under weight_norm, fails an assertion",
         "compute it once, before the test: `torch.nn.utils.parametrize.remove_parametrizations(layer, 'weight')`",
-        when=lambda s: s.is_computed("weight") and not s.varies("weight"),
-        precisions=FP16,
+        when=_has_a_computed_weight,
         errors=(LoweringError,),
         may=True,
+        says=NOT_STORED,
     ),
 ]

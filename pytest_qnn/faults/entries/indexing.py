@@ -5,7 +5,18 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import NO_RULE, QUANTIZED, Entry
+from pytest_qnn.faults.entry import (
+    CHANGED_FORM,
+    IN_FLOAT,
+    MISPLACED,
+    NO_RULE,
+    NOISE,
+    NOT_BUILT,
+    QUANTIZED,
+    WRONG_TYPES,
+    Entry,
+    stays_in_float,
+)
 
 if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
@@ -22,13 +33,8 @@ def _outgrows_its_first_operand(site: Site) -> bool:
     result = site.range_out
     low = min(first.low, 0)
     high = max(first.high, 0)
-    return max(low - result.low, result.high - high) > 0.02 * (high - low)
-
-
-def _unshuffles_an_oblong(site: Site) -> bool:
-    """The pattern is view, permute, reshape, and the view is the first op that stays on the CPU."""
-    permutes = [user for user in site.after if user.name == "permute" and list(user["dims"]) == [0, 1, 3, 5, 2, 4]]
-    return bool(permutes) and site.shape_out[2] != site.shape_out[4]
+    harmless = 0.05 if site.config.precision_at(site.node).activation_bits == 8 else 0.02
+    return max(low - result.low, result.high - high) > harmless * (high - low)
 
 
 def _broadcasts_a_mask_in_five_dims(site: Site) -> bool:
@@ -61,6 +67,7 @@ ENTRIES = [
         when=lambda s: s.shape("src") != s.shape() and s.varies("src") and not s.writes_to_a_slice,
         precisions=QUANTIZED,
         errors=(NotDelegated,),
+        says=WRONG_TYPES,
     ),
     Entry(
         "index-inner-dim",
@@ -69,6 +76,8 @@ ENTRIES = [
         "write `x.index_select(1, i.flatten()).unflatten(1, i.shape)`",
         when=lambda s: s["indices"][0] is None and s.shape()[0] > 1 and any(len(e.shape_out) > 1 for e in s.before[1:]),
         errors=(OutputMismatch, ExecutionError),
+        says="Fail to execute graph",
+        db=NOISE,
     ),
     Entry(
         "index-with-several",
@@ -77,6 +86,7 @@ ENTRIES = [
         "merge the dims, and pick with one index: `x.flatten(0, 1).index_select(0, (i * x.shape[1] + j).flatten())`",
         when=lambda s: s.varies() and (sum(i is not None for i in s["indices"]) > 1 or s.dtype() == "bool"),
         errors=(NotDelegated, LoweringError, QuantizeError, OutputMismatch),
+        says="aten.index.Tensor|in the pass",
     ),
     Entry(
         "index-negative",
@@ -87,6 +97,7 @@ ENTRIES = [
         precisions=QUANTIZED,
         cause="builders/op_index.py does not wrap them",
         may=True,
+        db=MISPLACED,
     ),
     Entry(
         "join-clips-wider-operand",
@@ -97,16 +108,7 @@ ENTRIES = [
         precisions=QUANTIZED,
         cause=_SHARED_OBSERVER,
         may=True,
-    ),
-    Entry(
-        "pixel-unshuffle-by-hand",
-        "view reshape",
-        "a pixel unshuffle that is spelled out with view and permute is delegated only if it is square",
-        "write `F.pixel_unshuffle(x, factor)`",
-        when=_unshuffles_an_oblong,
-        errors=(NotDelegated,),
-        cause="the pass that recognizes it swaps height and width",
-        no_rewrite="it spans three ops, and a rewrite replaces one",
+        blames=("quantization",),
     ),
     Entry(
         "repeat-interleave",
@@ -116,6 +118,7 @@ ENTRIES = [
         when=lambda s: s.overload == "self_int" and s["dim"] is not None and s.varies(),
         errors=(NotDelegated, LoweringError, QuantizeError),
         may=True,
+        says=f"{WRONG_TYPES}|{NOT_BUILT}|{IN_FLOAT}",
     ),
     Entry(
         "repeat-new-dims",
@@ -125,6 +128,7 @@ ENTRIES = [
         when=lambda s: len(s["repeats"]) > len(s.shape()) and s.varies(),
         errors=(NotDelegated,),
         cause="the builder does not add the new dims",
+        says="parameter multiples",
     ),
     Entry(
         "scatter-clips-result",
@@ -136,6 +140,7 @@ ENTRIES = [
         cause=_SHARED_OBSERVER,
         may=True,
         no_rewrite=_AN_OPTION,
+        blames=("quantization",),
     ),
     Entry(
         "scatter-value-into-input",
@@ -153,6 +158,7 @@ ENTRIES = [
         when=lambda s: s.writes_to_a_slice,
         precisions=QUANTIZED,
         cause="a quantize between a tensor and its slice makes the slice a copy",
+        blames=("quantization",),
     ),
     Entry(
         "sort-indices",
@@ -171,6 +177,7 @@ ENTRIES = [
         when=lambda s: len(s.shape()) == 5,
         errors=(LoweringError,),
         no_rewrite="HTP undoes any reshape that gives the result its five dims back",
+        says=NOT_BUILT,
     ),
     Entry(
         "pixel-unshuffle-rank-5",
@@ -179,6 +186,7 @@ ENTRIES = [
         "merge the leading dims: `F.pixel_unshuffle(x.flatten(0, 1), factor)`",
         when=lambda s: len(s.shape()) == 5,
         errors=(LoweringError,),
+        says="block size",
     ),
     Entry(
         "roll-negative-dim",
@@ -188,6 +196,7 @@ ENTRIES = [
         when=lambda s: len(s.shape()) > 1 and min(s["dims"], default=0) < 0,
         errors=(OutputMismatch, LoweringError, QuantizeError),
         cause="_passes/decompose_roll.py repeats a slice `dim` times",
+        says=f"{CHANGED_FORM}|DecomposeRoll|shape|size",
     ),
     Entry(
         "where-rank-5",
@@ -196,6 +205,7 @@ ENTRIES = [
         "give the mask the whole batch: `torch.cat([mask] * len(x))`",
         when=_broadcasts_a_mask_in_five_dims,
         may=True,
+        db=MISPLACED,
     ),
     Entry(
         "narrow-negative-dim",
@@ -204,6 +214,7 @@ ENTRIES = [
         "count the dim from the front, or slice: `x[..., 1:5]`",
         when=lambda s: s["dim"] < 0 and any(each.channels_last for each in (*s.before, *s.after)),
         errors=(LoweringError,),
+        says="not in tuple",
     ),
     Entry(
         "mask-beside-convolution",
@@ -212,6 +223,7 @@ ENTRIES = [
         "give the mask all dims: `torch.where(mask[None, None], x, 0.0)`",
         when=_masks_beside_a_convolution,
         errors=(LoweringError,),
+        says="number of dimensions in the tensor input",
     ),
     Entry(
         "tile-function",
@@ -222,27 +234,31 @@ ENTRIES = [
         errors=(QuantizeError,),
         cause=NO_RULE,
         may=True,
+        when=stays_in_float,
+        says=IN_FLOAT,
     ),
     Entry(
         "movedim-function",
         "movedim moveaxis",
         "x.movedim() stays in float",
         "write `x.permute(1, 2, 0)`, with a number for each dim",
-        when=lambda s: s.varies() and s.kinds[1] == "float",
+        when=stays_in_float,
         precisions=QUANTIZED,
         errors=(QuantizeError,),
         cause=NO_RULE,
         may=True,
+        says=IN_FLOAT,
     ),
     Entry(
         "linalg-diagonal",
         "linalg_diagonal",
         "torch.linalg.diagonal stays in float",
         "write `x.diagonal(0, -2, -1)`",
-        when=lambda s: s.varies() and s.kinds[1] == "float",
+        when=stays_in_float,
         precisions=QUANTIZED,
         errors=(QuantizeError,),
         cause=NO_RULE,
         may=True,
+        says=IN_FLOAT,
     ),
 ]

@@ -5,12 +5,30 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, Entry
+from pytest_qnn.faults.entry import (
+    CHANGED_FORM,
+    EIGHT_BITS,
+    EXACT_IN_FP16,
+    FP16,
+    IN_FLOAT,
+    NOISE,
+    QUANTIZED,
+    WRONG_TYPES,
+    Entry,
+)
 
 if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
 
 _CASTS = "to _to_copy type_as"
+
+
+def _casts_codes(site: Site) -> bool:
+    """A boolean is right at 8 bits, and an int64 input of the graph at 16."""
+    is_right = site.dtype("input") == "bool"
+    if site.config.precision_at(site.node).activation_bits == 16:
+        is_right = site.dtype("input") == "int64" and site.before[0].is_input
+    return site.is_discrete("input") and site.kinds[1] == "float" and site.varies() and not is_right
 
 
 def _on_integers(site: Site) -> bool:
@@ -40,18 +58,21 @@ ENTRIES = [
         _CASTS,
         "from an integer it gives other numbers, such as -27 for 93, and from uint8 or bool it is not delegated",
         "look the value up: `table.index_select(0, i.flatten()).view(i.shape)`, with `table = torch.arange(256.0)`",
-        when=lambda s: s.is_discrete("input") and s.kinds[1] == "float" and s.varies(),
+        when=_casts_codes,
         precisions=QUANTIZED,
         errors=(OutputMismatch, NotDelegated),
         cause="probably builders/op_to.py casts the codes",
+        says=WRONG_TYPES,
+        db=NOISE,
     ),
     Entry(
         "cast-uint8-to-float",
-        _CASTS,
+        f"{_CASTS} add sub mul div",
         "from uint8, bright pixels come out as 1",
         "write `(frame.int() + 0).float()`",
         when=lambda s: s.dtype("input") == "uint8" and s.kinds[1] == "float" and s.varies(),
         precisions=FP16,
+        db=NOISE,
     ),
     Entry(
         "mul-by-mask",
@@ -61,6 +82,7 @@ ENTRIES = [
         when=lambda s: s.kinds[1] == "float" and any(s.is_discrete(n) and s.varies(n) for n in ("input", "other")),
         precisions=QUANTIZED,
         errors=(NotDelegated, OutputMismatch, QuantizeError),
+        says=f"{WRONG_TYPES}|{IN_FLOAT}",
     ),
     Entry(
         "any-of-numbers",
@@ -86,13 +108,14 @@ ENTRIES = [
         when=lambda s: _on_integers(s) and not s.dtype("other"),
         precisions=FP16,
         errors=(LoweringError,),
+        says="DecomposeFloorDivide",
     ),
     Entry(
         "floor-divide-large-integers",
         "floor_divide",
         "integers are divided in fp16, so beyond 2,048 the quotient can be wrong",
-        "divide what is left over again: `q = i // d`, and `q + (i - q * d) // d`",
-        when=lambda s: _on_integers(s) and s.range().magnitude > 2048,
+        "return `i`, and divide it on the host; or count the multiples below it: `(i[..., None] >= multiples).sum(-1)`",
+        when=lambda s: _on_integers(s) and s.range().magnitude > EXACT_IN_FP16,
         cause="_passes/decompose_floor_divide.py divides in float",
         may=True,
     ),
@@ -100,17 +123,19 @@ ENTRIES = [
         "integer-remainder",
         "remainder fmod div",
         "on integers, a remainder or a rounded quotient turns into float32, or is not delegated",
-        "write `i - i // d * d`, with `d` a tensor",
+        "for integers below 2,048, write `i - i // d * d`, with `d` a tensor",
         when=_on_integers,
-        errors=(QuantizeError, NotDelegated),
+        errors=(QuantizeError, NotDelegated, OutputMismatch),
+        says=f"{WRONG_TYPES}|{CHANGED_FORM}",
     ),
     Entry(
         "integer-negation",
         "neg bitwise_not",
         "`-i` on integers, and `~` on integers or booleans, are not delegated",
-        "write `i * -1`, `-1 - i` or `mask.logical_not()`",
+        "write `0 - i`, `-1 - i` or `mask.logical_not()`",
         when=lambda s: s.is_discrete("input") and s.varies(),
         errors=(NotDelegated,),
+        says="bitwise_not|ElementWiseNeg",
     ),
     Entry(
         "integer-argmax",
@@ -120,6 +145,7 @@ ENTRIES = [
         when=_on_integers,
         precisions=QUANTIZED,
         errors=(QuantizeError,),
+        says="for floats",
     ),
     Entry(
         "integer-sum",
@@ -128,6 +154,7 @@ ENTRIES = [
         "write `i.int().sum(dim, dtype=torch.int32)`",
         when=lambda s: s.dtype() == "int64" and s.varies(),
         errors=(NotDelegated,),
+        says=WRONG_TYPES,
     ),
     Entry(
         "one-hot",
@@ -136,5 +163,6 @@ ENTRIES = [
         "write `(i.unsqueeze(-1) == classes).long()`, with `classes = torch.arange(n)`",
         when=lambda s: s.varies(),
         errors=(NotDelegated, QuantizeError),
+        says="aten.(ge|lt).Scalar|LongTensor",
     ),
 ]

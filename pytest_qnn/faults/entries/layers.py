@@ -6,7 +6,19 @@ import math
 from typing import TYPE_CHECKING
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch
-from pytest_qnn.faults.entry import CANNOT_BUILD, EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry
+from pytest_qnn.faults.entry import (
+    CANNOT_BUILD,
+    CRASHED,
+    EIGHT_BITS,
+    EITHER,
+    FP16,
+    NOISE,
+    NOT_BUILT,
+    QUANTIZED,
+    SIXTEEN_BITS,
+    WRONG_TYPES,
+    Entry,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +32,13 @@ def _unfolded(norm: Site) -> bool:
     """A BatchNorm straight after a convolution is folded into it."""
     before = norm.before[0]
     return norm["running_mean"] is not None and not (before.name.startswith("conv") and len(before.after) == 1)
+
+
+def _has_a_positive_largest_shift(norm: Site) -> bool:
+    if not _unfolded(norm) or norm["bias"] is None:
+        return False
+    shifts = norm.value("bias") - norm.value("weight") * norm.value("running_mean") / norm.value("running_var").sqrt()
+    return bool(shifts.max() > -shifts.min())
 
 
 def _is_hadamard(linear: Site) -> bool:
@@ -40,6 +59,14 @@ def _bias_outgrows_int32(layer: Site) -> bool:
     input_step = layer.range().span / 2 ** (precision.activation_bits or 0)
     weight_steps = layer.value("weight").flatten(1).abs().amax(1) / 2 ** ((precision.weight_bits or 0) - 1)
     return bool((layer.value("bias").abs() > input_step * weight_steps * 2**31).any())
+
+
+def _is_fused(site: Site) -> bool:
+    return site.before[0].name in ("linear", "conv2d") and len(site.before[0].after) == 1
+
+
+def _rms(site: Site) -> Tensor:
+    return site.result().square().mean().sqrt()  # type: ignore[no-any-return]
 
 
 def _variances(norm: Site) -> Tensor:
@@ -79,15 +106,16 @@ ENTRIES = [
         _SCALE_AND_SHIFT,
         when=_unfolded,
         precisions=tuple(name for name in SIXTEEN_BITS if name != "16a16w"),
+        db=NOISE,
     ),
     Entry(
         "batch-norm-8-bits",
         "batch_norm",
-        "unless it follows a convolution, at 8 bits some channels can be far off: 45 steps, or 6 dB after a ReLU",
+        "unless it follows a convolution, at 8 bits the largest shift of a channel changes its sign if it is positive",
         _SCALE_AND_SHIFT,
-        when=_unfolded,
+        when=_has_a_positive_largest_shift,
         precisions=EIGHT_BITS,
-        may=True,
+        cause="builders/op_batch_norm.py scales that shift to the end of int32, where it overflows",
     ),
     Entry(
         "batch-norm-batch-statistics",
@@ -130,6 +158,7 @@ ENTRIES = [
         cause="the bias is stored in int32, in steps of the input's scale times the channel's",
         may=True,
         no_rewrite="the remedy is an option of the quantizer, and no change to the module",
+        blames=("quantization",),
     ),
     Entry(
         "block-weights-large-kernel",
@@ -138,6 +167,7 @@ ENTRIES = [
         "use `precision='16a4w'`, or add up 1x1 convolutions of the shifted input",
         when=lambda s: s.shape("weight")[2:] != (1, 1),
         precisions=("16a4w_block",),
+        db=NOISE,
     ),
     Entry(
         "block-weights-wide-linear",
@@ -149,6 +179,7 @@ ENTRIES = [
         errors=(OutputMismatch, LoweringError),
         cause="the compiler looks for the largest scale among the first `in_features` channels only",
         may=True,
+        says=NOT_BUILT,
     ),
     Entry(
         "group-norm-3d-input",
@@ -165,6 +196,7 @@ ENTRIES = [
         when=lambda s: len(s.shape()) == 5,
         precisions=QUANTIZED,
         errors=(LoweringError,),
+        says=NOT_BUILT,
     ),
     Entry(
         "hadamard-8-bits",
@@ -174,6 +206,7 @@ ENTRIES = [
         when=_is_hadamard,
         precisions=EIGHT_BITS,
         errors=(NotDelegated, LoweringError),
+        says="hadamard",
     ),
     Entry(
         "instance-norm-running-statistics",
@@ -191,6 +224,7 @@ ENTRIES = [
         precisions=SIXTEEN_BITS,
         htp=">=v73",
         errors=(NotDelegated,),
+        says="expected equal to -32768",
     ),
     Entry(
         "linear-2-bits-before-v73",
@@ -209,6 +243,7 @@ ENTRIES = [
         when=lambda s: s.config.per_channel and (s.varies("weight") or s.varies("bias") or _splits_a_weight(s)),
         precisions=QUANTIZED,
         errors=(LoweringError,),
+        says="KeyError: 'scale'",
     ),
     Entry(
         "linear-used-twice",
@@ -222,12 +257,13 @@ ENTRIES = [
     ),
     Entry(
         "lstm-quantized",
-        "lstm",
-        "its last stack gets floats where it should get integers",
+        "lstm gru",
+        "the ops that an LSTM or a GRU is unrolled into get floats where they should get integers",
         "unroll it in `forward`, with `F.linear`, `sigmoid` and `tanh` for each step",
         precisions=QUANTIZED,
         errors=(NotDelegated,),
         cause="it is unrolled only after quantization",
+        says=WRONG_TYPES,
     ),
     Entry(
         "prelu-per-channel",
@@ -246,10 +282,23 @@ ENTRIES = [
         "tanh",
         "fused into a linear, small values come out 3% too small: 30 dB",
         "keep the two apart: `-torch.tanh(-linear(x))`",
-        when=lambda s: s.before[0].name in ("linear", "conv2d") and len(s.before[0].after) == 1,
+        when=lambda s: _is_fused(s) and s.measured(_rms).low < 0.25,
         precisions=FP16,
         htp=">=v73",
         may=True,
+        db=(22, 45),
+    ),
+    Entry(
+        "tanh-of-small-values",
+        "tanh",
+        "its result has a fixed range of -1 to 1, so values below 0.001, as in a soft cap, are a few steps",
+        "write `x * (1 - x * x / 3)`",
+        when=lambda s: s.varies() and s.range().magnitude < 0.001,
+        precisions=SIXTEEN_BITS,
+        may=True,
+        limit=True,
+        db=(-10, 30),
+        blames=EITHER,
     ),
     Entry(
         "tanh-rescaled",
@@ -260,6 +309,7 @@ ENTRIES = [
         precisions=SIXTEEN_BITS,
         may=True,
         no_rewrite="two ops have to change together",
+        db=NOISE,
     ),
     Entry(
         "einsum-without-a-batch",
@@ -269,6 +319,7 @@ ENTRIES = [
         when=_multiplies_without_a_batch,
         precisions=FP16,
         may=True,
+        db=NOISE,
     ),
     Entry(
         "instance-norm-eps",
@@ -278,6 +329,7 @@ ENTRIES = [
         when=lambda s: s["use_input_stats"] and s["eps"] > 0.003 * s.measured(_variances).low,
         cause="builders/op_instance_norm.py does not pass it on",
         may=True,
+        db=(3, 60),
     ),
     Entry(
         "linear-rank-5",
@@ -286,6 +338,17 @@ ENTRIES = [
         "write `x @ linear.weight.T + linear.bias`",
         when=lambda s: len(s.shape()) == 5 and (s.config.precision.activation_bits or s.after[0].name == "glu"),
         errors=(OutputMismatch, LoweringError, ExecutionError),
+        says=f"{NOT_BUILT}|{CRASHED}",
+        db=NOISE,
+    ),
+    Entry(
+        "rms-norm-many-rows",
+        "rms_norm mul",
+        "if the third dim from the end is above 8 and no multiple of it, as in Qwen3, the last rows are garbage",
+        "merge the leading dims: `norm(x.flatten(0, -2)).view(x.shape)`",
+        when=lambda s: s.shape_out[-3] > 8 and s.shape_out[-3] % 8 and s.is_an_rms_norm,
+        precisions=FP16,
+        db=NOISE,
     ),
     Entry(
         "rms-norm-of-one-value",
@@ -296,5 +359,6 @@ ENTRIES = [
         precisions=QUANTIZED,
         errors=(LoweringError,),
         no_rewrite="no model has been seen to need it",
+        says=NOT_BUILT,
     ),
 ]

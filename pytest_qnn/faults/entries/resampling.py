@@ -5,7 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.entry import FP16, NO_RULE, QUANTIZED, SIXTEEN_BITS, Entry
+from pytest_qnn.faults.entry import (
+    CRASHED,
+    EITHER,
+    FP16,
+    IN_FLOAT,
+    MISPLACED,
+    NO_RULE,
+    NOISE,
+    NOT_BUILT,
+    QUANTIZED,
+    SIXTEEN_BITS,
+    WRONG_TYPES,
+    Entry,
+    stays_in_float,
+)
 
 if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
@@ -41,11 +55,23 @@ def _pads_right_and_below(pad: Site) -> bool:
 
 ENTRIES = [
     Entry(
+        "adaptive-avg-pool1d-layer",
+        "adaptive_avg_pool1d",
+        "as nn.AdaptiveAvgPool1d, the reshapes around it are left in float, and HTP rejects the mixed types",
+        "call the function: `F.adaptive_avg_pool1d(x, size)`",
+        when=lambda s: s.varies() and s.layer_class == "AdaptiveAvgPool1d",
+        precisions=QUANTIZED,
+        errors=(NotDelegated,),
+        cause="_passes/annotate_avg_pool1d.py knows the function, and not the layer",
+        says=WRONG_TYPES,
+    ),
+    Entry(
         "adaptive-max-pool-uneven",
         "adaptive_max_pool2d",
         "unless the size divides evenly, it pools over other windows than PyTorch: a third of the maxima are wrong",
         "choose a size that divides the input's, or take `x[..., a:b].amax(-1)` for each window",
         when=lambda s: _uneven(s.shape(), s.shape_out),
+        db=MISPLACED,
     ),
     Entry(
         "avg-pool-ceil-mode",
@@ -70,6 +96,7 @@ ENTRIES = [
         when=lambda s: not s["align_corners"] and s.range().low < 0,
         precisions=SIXTEEN_BITS,
         may=True,
+        db=NOISE,
     ),
     Entry(
         "bilinear-fractional-scale",
@@ -77,6 +104,7 @@ ENTRIES = [
         "a scale_factor that gives no whole size, such as 1.7, samples at other positions than PyTorch: 7 dB",
         "pass `size=` or `recompute_scale_factor=True`, in training too",
         when=_fractional,
+        db=MISPLACED,
     ),
     Entry(
         "max-pool3d-fp16",
@@ -86,6 +114,7 @@ ENTRIES = [
         precisions=FP16,
         errors=(OutputMismatch, LoweringError, ExecutionError),
         cause="probably _passes/decompose_maxpool3d.py",
+        says=f"{NOT_BUILT}|{CRASHED}",
     ),
     Entry(
         "nearest-uneven",
@@ -93,6 +122,7 @@ ENTRIES = [
         "unless it enlarges by a whole number, it picks other source pixels than PyTorch",
         "pick them yourself, for each dim: `x.index_select(-1, torch.arange(new) * old // new)`",
         when=lambda s: _uneven(s.shape_out, s.shape()),
+        db=MISPLACED,
     ),
     Entry(
         "pad-before-global-pool",
@@ -109,6 +139,7 @@ ENTRIES = [
         errors=(OutputMismatch, ExecutionError),
         may=True,
         no_rewrite="it spans two ops, and a rewrite replaces one",
+        says=CRASHED,
     ),
     Entry(
         "pad-negative",
@@ -117,6 +148,7 @@ ENTRIES = [
         "crop with a slice: `x[..., 1:]`",
         when=lambda s: min(s["pad"]) < 0,
         errors=(OutputMismatch, LoweringError),
+        says=NOT_BUILT,
     ),
     Entry(
         "pad-value-outside-range",
@@ -126,6 +158,8 @@ ENTRIES = [
         when=_pads_outside,
         precisions=QUANTIZED,
         may=True,
+        db=MISPLACED,
+        blames=EITHER,
     ),
     Entry(
         "pool-without-stride",
@@ -134,6 +168,7 @@ ENTRIES = [
         "pass the stride: `F.max_pool2d(x, 2, stride=2)`",
         when=lambda s: not s["stride"],
         errors=(LoweringError,),
+        says="IndexError",
     ),
     Entry(
         "upsample-bilinear-plain-overload",
@@ -142,16 +177,18 @@ ENTRIES = [
         "write `F.interpolate(x, size, mode='bilinear')`, which gives the vec overload",
         when=lambda s: s.overload == "default",
         errors=(QuantizeError, NotDelegated),
+        says=f"left it out|{IN_FLOAT}",
     ),
     Entry(
         "upsample-nearest-plain-overload",
         "upsample_nearest2d",
         "the default overload stays in float",
         "write `F.interpolate(x, size)`, which gives the vec overload",
-        when=lambda s: s.overload == "default",
+        when=lambda s: s.overload == "default" and stays_in_float(s),
         precisions=QUANTIZED,
         errors=(QuantizeError,),
         may=True,
+        says=IN_FLOAT,
     ),
     Entry(
         "avg-pool-padding-without-overlap",
@@ -160,6 +197,7 @@ ENTRIES = [
         "pool with a stride of 1, and slice: `F.avg_pool2d(x, 3, 1, 1)[..., ::3, ::3]`",
         when=lambda s: any(s.each("padding")) and s["count_include_pad"] and s.each("stride") == s.each("kernel_size"),
         precisions=QUANTIZED,
+        db=NOISE,
     ),
     Entry(
         "avg-pool-padding-one-row",
@@ -173,6 +211,7 @@ ENTRIES = [
         ),
         precisions=FP16,
         may=True,
+        db=NOISE,
     ),
     Entry(
         "avg-pool3d-divisor",
@@ -187,6 +226,7 @@ ENTRIES = [
         "mode='linear' stays in float, and at fp16 it is wrong: 5 dB",
         "write `F.interpolate(x[:, :, None], (1, size), mode='bilinear')[:, :, 0]`",
         errors=(OutputMismatch, QuantizeError),
+        says=IN_FLOAT,
     ),
     Entry(
         "max-pool-padding-even-kernel",
@@ -211,6 +251,8 @@ ENTRIES = [
         errors=(QuantizeError,),
         cause=NO_RULE,
         may=True,
+        when=stays_in_float,
+        says=IN_FLOAT,
     ),
     Entry(
         "pad-replicate",
@@ -219,6 +261,7 @@ ENTRIES = [
         "repeat the edges yourself, for each dim: `torch.cat([x[..., :1], x, x[..., -1:]], -1)`",
         when=lambda s: s["mode"] == "replicate" and len(s["pad"]) > 2,
         errors=(LoweringError,),
+        says="has no attribute 'op'",
     ),
     Entry(
         "pad-right-and-below",
@@ -236,6 +279,7 @@ ENTRIES = [
         when=lambda s: len(s.node.args) < 3 or s.config.precision_at(s.node).activation_bits,
         errors=(LoweringError, QuantizeError),
         may=True,
+        says=f"IndexError|{IN_FLOAT}",
     ),
     Entry(
         "stft-real-output",
@@ -245,16 +289,18 @@ ENTRIES = [
         when=lambda s: s["return_complex"] is False,
         precisions=FP16,
         no_rewrite="PyTorch has deprecated that form",
+        db=NOISE,
     ),
     Entry(
         "grid-sampler-2d",
         "grid_sampler_2d",
         "torch.grid_sampler_2d stays in float",
         "write `F.grid_sample(x, grid)`",
-        when=lambda s: s.varies() and s.kinds[1] == "float",
+        when=stays_in_float,
         precisions=QUANTIZED,
         errors=(QuantizeError,),
         cause=NO_RULE,
         may=True,
+        says=IN_FLOAT,
     ),
 ]

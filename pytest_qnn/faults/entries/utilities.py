@@ -1,7 +1,7 @@
 """Faults of options, of control flow and of the backend's utilities."""
 
 from pytest_qnn.errors import ExecutionError, LoweringError, QuantizeError
-from pytest_qnn.faults.entry import Entry
+from pytest_qnn.faults.entry import CRASHED, Entry
 
 _AN_OPTION = "it comes from an option, and not from the module"
 _A_UTILITY = "it comes from a utility, and not from the module"
@@ -23,6 +23,7 @@ ENTRIES = [
         "torch.cond makes a pass raise",
         "compute both branches, and choose with `torch.where(condition, a, b)`",
         errors=(LoweringError, QuantizeError),
+        says="KeyError|higher_order|cond",
     ),
     Entry(
         "discard-per-channel-convolution",
@@ -41,6 +42,7 @@ ENTRIES = [
         when=lambda s: s.captured.dims is not None and len({tuple(x.shape for x in c) for c in s.captured.calls}) > 1,
         errors=(ExecutionError,),
         no_rewrite=_AN_OPTION,
+        says="6004",
     ),
     Entry(
         "multi-soc-binary",
@@ -75,5 +77,6 @@ ENTRIES = [
         when=lambda s: s.options.get("use_weight_sharing"),
         errors=(ExecutionError,),
         no_rewrite=_AN_OPTION,
+        says=CRASHED,
     ),
 ]

@@ -57,7 +57,7 @@ def again(site: Site, **changes: Any) -> Replacement:
     """The same op, with some arguments changed."""
 
     def call(**given: Any) -> Any:
-        first, *_ = given
+        first, *_ = site.arguments
         arguments = given | changes
         return site.node.target(arguments.pop(first), **arguments)  # type: ignore[operator]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, rewrites
 from pytest_qnn.faults.site import Site
 
-_SMALLEST_SAFE_LOG = 16
+_WIDE_ENOUGH = 5
 _ARGUMENT_OF_THE_LOG = {
     "log1p": lambda x: x + 1,
     "acosh": lambda x: x + (x * x - 1).sqrt(),
@@ -30,15 +30,14 @@ def along_the_last_dim(site: Site) -> Replacement:
 
 
 @rewrites("log-of-small-values")
-def scaled_log(site: Site) -> Replacement:
+def beside_a_small_value(site: Site) -> Replacement:
+    """One more element widens the result's range, and changes no other."""
     argument = _ARGUMENT_OF_THE_LOG.get(site.name, lambda x: x)
-    if (least := float(argument(torch.tensor(site.range().low)))) <= 0:
-        raise Unsupported("its argument is not positive")
-    factor = 2.0 ** math.ceil(math.log2(_SMALLEST_SAFE_LOG / least))
+    small = argument(torch.tensor([site.range().high])) * math.exp(-_WIDE_ENOUGH)
     base = {"log2": 2, "log10": 10}.get(site.name)
 
     def log(input: Tensor) -> Any:
-        natural = (argument(input) * factor).log() - math.log(factor)
+        natural = torch.cat([argument(input).flatten(), small]).log()[:-1].view(input.shape)
         return natural / math.log(base) if base else natural
 
     return log

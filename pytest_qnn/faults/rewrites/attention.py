@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_qnn.faults.entries.attention import scores
-from pytest_qnn.faults.rewrites import Replacement, again, constant, rewrites
+from pytest_qnn.faults.entries.attention import has_blind_rows, scores
+from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, constant, rewrites
 from pytest_qnn.faults.site import Site
 
 _NEGLIGIBLE = 20  # so far below a row's other scores, the probability is 2e-9
@@ -21,23 +21,20 @@ def fill_for(softmax: Site) -> float:
     return -float(math.ceil(_NEGLIGIBLE + 2 * softmax.measured(scores).span))
 
 
-def _sees_something(attention: Site) -> Tensor:
-    return attention.value("attn_mask").any(-1).all() if attention.dtype("attn_mask") == "bool" else torch.ones(())
-
-
-@rewrites("attention-boolean-mask")
+@rewrites("attention-boolean-mask", "attention-causal", "attention-blind-rows")
 def additive_mask(site: Site) -> Replacement:
     fill = fill_for(site)
     known = torch.ones(site.shape()[-2], site.shape("key")[-2]).tril().bool() if site["is_causal"] else None
     known = constant(site, "attn_mask") if known is None and not site.varies("attn_mask") else known
     stored = None if known is None else torch.where(known, 0.0, fill)
-    # PyTorch gives zeros for a query that may see no key, as one that is padded on the left.
-    has_blind_rows = not site.measured(_sees_something).low
+    clears = has_blind_rows(site)
 
     def attend(**given: Any) -> Any:
-        mask = torch.where(given["attn_mask"], 0.0, fill) if stored is None else stored
+        sees = given["attn_mask"].any(-1, keepdim=True) if clears else None
+        shown = given["attn_mask"] if sees is None else given["attn_mask"] | sees.logical_not()
+        mask = torch.where(shown, 0.0, fill) if stored is None or clears else stored
         result = again(site, attn_mask=mask, is_causal=False)(**given)
-        return torch.where(given["attn_mask"].any(-1, keepdim=True), result, 0.0) if has_blind_rows else result
+        return result if sees is None else torch.where(sees, result, 0.0)
 
     return attend
 
@@ -46,8 +43,12 @@ def additive_mask(site: Site) -> Replacement:
 def shifted(site: Site) -> Replacement:
     if site.name == "softmax":
         return lambda input, **rest: again(site)(input=input + _WIDE_ENOUGH, **rest)
-    shift = torch.full((1, site.shape("key")[-2]), _WIDE_ENOUGH)
-    return lambda attn_mask, **rest: again(site)(attn_mask=shift if attn_mask is None else attn_mask + shift, **rest)
+    if "float" in site.dtype("attn_mask"):
+        return lambda attn_mask, **rest: again(site)(attn_mask=attn_mask + _WIDE_ENOUGH, **rest)
+    if site["attn_mask"] is not None and site.varies("attn_mask"):
+        fill = fill_for(site)
+        return lambda attn_mask, **rest: again(site)(attn_mask=torch.where(attn_mask, _WIDE_ENOUGH, fill), **rest)
+    return again(site, attn_mask=torch.full((1, site.shape("key")[-2]), _WIDE_ENOUGH))
 
 
 @rewrites("softmax-long-rows")
@@ -62,6 +63,8 @@ def by_exponentials(site: Site) -> Replacement:
         products = (query * (scale or query.shape[-1] ** -0.5)) @ key.transpose(-1, -2)
         return softmax(products if attn_mask is None else products + attn_mask, -1) @ value
 
+    if site["is_causal"] or site.dtype("attn_mask") == "bool":
+        raise Unsupported("its mask is boolean")
     return softmax if site.name == "softmax" else attend
 
 

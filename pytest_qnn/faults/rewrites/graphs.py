@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import map_arg
 
@@ -16,10 +17,10 @@ from pytest_qnn.faults.entry import HIGHEST_RANK, MASK_FROM
 from pytest_qnn.faults.rewrites import Unsupported, rewrites_the_graph
 from pytest_qnn.faults.rewrites.attention import fill_for
 from pytest_qnn.faults.site import Scene, Site
-from pytest_qnn.graph import constants, queries
+from pytest_qnn.graph import constants, norms, queries
 from pytest_qnn.graph.capture import Captured, recapture
-from pytest_qnn.graph.copies import copy_graph
-from pytest_qnn.graph.kinds import Kind
+from pytest_qnn.graph.copies import copy_graph, stored
+from pytest_qnn.graph.kinds import Kind, short_name
 
 
 @rewrites_the_graph("computed-constant", "arange-fractional-step", "stft-computed-window", "weight-computed")
@@ -45,8 +46,25 @@ def with_a_mild_fill(scene: Scene, sites: list[Site]) -> Captured:
             if operand.is_input:
                 raise Unsupported("the mask is an input, whose values are the caller's to change")
             if operand.node in scene.constants:
-                mild = constants.stored(graph, operand.result().clamp(min=fill), before=node)
+                mild = stored(graph, operand.result().clamp(min=fill), before=node)
                 node.replace_input_with(nodes[operand.node.name], mild)
+    return recapture(scene.captured, graph)
+
+
+@rewrites_the_graph("rms-norm-many-rows")
+def with_the_rows_merged(scene: Scene, sites: list[Site]) -> Captured:
+    def normalize(x: Tensor, dims: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+        return F.rms_norm(x.reshape(-1, *dims), dims, weight, eps).view(x.shape)
+
+    graph = copy_graph(scene.captured.graph)
+    nodes = {node.name: node for node in graph.graph.nodes}
+    for site in sites:
+        node = nodes[site.node.name]
+        if parts := norms.parts_before(node):
+            (weight,) = set(node.all_input_nodes) - set(parts)
+            eps = next(part.args[1] for part in parts if short_name(part.target) == "add")
+            node.args = parts[0].args[0], [site.shape_out[-1]], weight, eps
+        queries.replace(node, normalize, "rms-norm-many-rows")
     return recapture(scene.captured, graph)
 
 

@@ -35,11 +35,12 @@ def index_select(site: Site) -> Replacement:
     if dims[-1] - dims[0] >= len(dims) or any(each.dtype() == "bool" for each in sites):
         raise Unsupported("it has a mask as an index, or a slice between two indices")
     sizes = [site.shape()[dim] for dim in dims]
+    wraps = [each.range_out.low < 0 for each in sites]
 
     def flat(indices: list[Tensor]) -> Any:
         wrapped = [
-            torch.where(index < 0, index + size, index) if each.range_out.low < 0 else index
-            for index, size, each in zip(indices, sizes, sites, strict=True)
+            torch.where(index < 0, index + size, index) if wrap else index
+            for index, size, wrap in zip(indices, sizes, wraps, strict=True)
         ]
         total = wrapped[0]
         for index, size in zip(wrapped[1:], sizes[1:], strict=True):
@@ -92,7 +93,7 @@ def negated(site: Site) -> Replacement:
 def through_int32(site: Site) -> Replacement:
     def ranked(**given: Any) -> Any:
         values, indices = again(site)(**given)
-        return values, (indices.int() + 0).long()
+        return values, (indices.int() + 0).long() + 0  # or a pass would merge the casts
 
     return ranked
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, rewrites
+from pytest_qnn.faults.entry import EXACT_IN_FP16
+from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, constant, rewrites
 from pytest_qnn.faults.site import Site
+from pytest_qnn.graph.kinds import Kind
 
 _LARGEST_TABLE = 2**16
-_EXACT_IN_FP16 = 1024
+_SPARE_BITS = 3
 
 
 @rewrites("cast-float-to-bool")
@@ -39,14 +41,11 @@ def _as_float(site: Site, name: str) -> Replacement:
     return lambda x: table.index_select(0, (x.int().clamp(first, last) - first).flatten()).view(x.shape)
 
 
-@rewrites("cast-integer-to-float", "cast-uint8-to-float")
-def looked_up(site: Site) -> Replacement:
-    cast = _as_float(site, "input")
-    return lambda input, **_: cast(input)
-
-
-@rewrites("mul-by-mask")
+@rewrites("cast-integer-to-float", "cast-uint8-to-float", "mul-by-mask")
 def in_float(site: Site) -> Replacement:
+    if site.node in Kind.CAST:
+        cast = _as_float(site, "input")
+        return lambda input, **_: cast(input)
     casts = {name: _as_float(site, name) for name in ("input", "other") if site.is_discrete(name) and site.varies(name)}
     if site.name == "mul" and "bool" in (site.dtype("input"), site.dtype("other")) and len(site.before) == 2:
         mask, values = ("input", "other") if site.dtype("input") == "bool" else ("other", "input")
@@ -61,34 +60,37 @@ def in_one_type(site: Site) -> Replacement:
 
 @rewrites("floor-divide-by-a-number", "floor-divide-large-integers", "integer-remainder")
 def by_an_exact_quotient(site: Site) -> Replacement:
-    if (site.range("other").low if site.dtype("other") else site["other"]) <= 0:
-        raise Unsupported("its divisor is not positive")
-    is_large = site.range().magnitude > _EXACT_IN_FP16
-    truncates = (site.name == "fmod" or site["rounding_mode"] == "trunc") and site.range().low < 0
-    number = None if site.dtype("other") else torch.tensor([site["other"]], dtype=site.value().dtype)
+    """Long division takes no float. It reaches at least eight times the quotients that were seen."""
+    divisor = constant(site, "other") if site.dtype("other") else torch.tensor([site["other"]])
+    divisor = divisor.to(site.value().dtype)
+    seen = site.range()
+    if divisor.min() <= 0 or (seen.low < 0 and (site.name == "fmod" or site["rounding_mode"] == "trunc")):
+        raise Unsupported("its divisor is not positive, or it rounds negative quotients towards 0")
+    gives_the_rest = site.name in ("remainder", "fmod")
+    if seen.magnitude <= EXACT_IN_FP16 and not gives_the_rest:
+        return lambda input, **_: input // divisor
+    bits = int(seen.magnitude // int(divisor.min())).bit_length() + _SPARE_BITS
+    if int(divisor.max()) << bits >= 2**30:
+        raise Unsupported("its integers come too near the end of int32")
+    multiples = [divisor << bit for bit in range(bits + 1)]
 
-    def floor(x: Tensor, divisor: Tensor) -> Any:
-        quotient = x // divisor
-        if is_large:  # what the first guess leaves over is small enough to be divided exactly
-            quotient = quotient + (x - quotient * divisor) // divisor
-            rest = x - quotient * divisor
-            quotient = torch.where(rest < 0, quotient - 1, torch.where(rest >= divisor, quotient + 1, quotient))
-        return quotient
-
-    def divide(input: Tensor, other: Any, **_: Any) -> Any:
-        divisor = other if number is None else number
-        quotient = floor(input.abs() if truncates else input, divisor)
-        quotient = torch.where(input < 0, quotient * -1, quotient) if truncates else quotient
-        return input - quotient * divisor if site.name in ("remainder", "fmod") else quotient
+    def divide(input: Tensor, **_: Any) -> Any:
+        rest = torch.where(input < 0, input + multiples[bits], input)
+        quotient = torch.where(input < 0, -(2**bits), 0).to(input.dtype)
+        for bit in reversed(range(bits)):
+            fits = rest >= multiples[bit]
+            rest = torch.where(fits, rest - multiples[bit], rest)
+            quotient = torch.where(fits, quotient + 2**bit, quotient)
+        return rest if gives_the_rest else quotient
 
     return divide
 
 
 @rewrites("integer-negation")
-def by_a_product(site: Site) -> Replacement:
+def subtracted(site: Site) -> Replacement:
     if site.dtype() == "bool":
         return lambda input: input.logical_not()
-    return lambda input: input * -1 if site.name == "neg" else -1 - input
+    return lambda input: (0 if site.name == "neg" else -1) - input
 
 
 @rewrites("integer-argmax")

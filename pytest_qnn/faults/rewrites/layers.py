@@ -159,31 +159,6 @@ def with_its_own_weight(site: Site) -> Replacement:
     return lambda input, weight, bias: input @ weight.transpose(0, 1) + bias
 
 
-@rewrites("lstm-quantized")
-def unrolled(site: Site) -> Replacement:
-    if site.overload != "input" or site["bidirectional"] or site["num_layers"] != 1 or len(site["params"]) != 4:
-        raise Unsupported("it has several layers, two directions, a projection or no biases")
-    from_input, from_state, *biases = (x.detach().clone() for x in site.value("params"))
-    bias = biases[0] + biases[1]
-    time = int(site["batch_first"])
-    from_zero = not any(node in site.scene.varying or site.scene.values[node].any() for node in site["hx"])
-
-    def run(input: Tensor, hx: list[Tensor], **_: Any) -> Any:
-        hidden, cell = (None if from_zero else state[0] for state in hx)
-        steps = []
-        projected = F.linear(input, from_input, bias)
-        for step in range(input.shape[time]):
-            gates = projected.select(time, step)
-            enter, forget, new, leave = (gates if hidden is None else gates + F.linear(hidden, from_state)).chunk(4, -1)
-            fresh = enter.sigmoid() * new.tanh()
-            cell = fresh if cell is None else forget.sigmoid() * cell + fresh
-            hidden = leave.sigmoid() * cell.tanh()
-            steps.append(hidden.unsqueeze(time))
-        return torch.cat(steps, time), *(state.unsqueeze(0) for state in (hidden, cell) if state is not None)
-
-    return run
-
-
 @rewrites("prelu-per-channel")
 def two_relus(site: Site) -> Replacement:
     slopes = _per_channel(site, constant(site, "weight"))
@@ -221,3 +196,9 @@ def on_a_matrix(site: Site) -> Replacement:
     """Without an op between, HTP would merge the linear with the reshape after it."""
     negated: Any = [None if x is None else -x for x in (constant(site, "weight"), constant(site, "bias"))]
     return lambda input, **_: (-F.linear(input.flatten(0, -2), *negated)).view(site.shape_out)
+
+
+@rewrites("tanh-of-small-values")
+def by_its_series(site: Site) -> Replacement:
+    """Beyond 0.1, which is a hundred times the values that were seen, it keeps the value that it has there."""
+    return lambda input: (x := input.clamp(-0.1, 0.1)) * (1 - x * x / 3)

@@ -181,3 +181,12 @@ def with_a_batch(site: Site) -> Replacement:
 @rewrites("grid-sampler-2d")
 def grid_sampler(site: Site) -> Replacement:
     return lambda **given: torch.grid_sampler(*given.values())
+
+
+@rewrites("adaptive-avg-pool1d-layer")
+def as_one_row(site: Site) -> Replacement:
+    def pool(input: Tensor, output_size: list[int]) -> Tensor:
+        row = input.reshape(-1, input.shape[-2], 1, input.shape[-1])
+        return F.adaptive_avg_pool2d(row, (1, *output_size)).reshape(site.shape_out)
+
+    return pool

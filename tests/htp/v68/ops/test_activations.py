@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_qnn.cases import among, cases, fault, given, randn, ranks, refusal, uniform
+from pytest_qnn.cases import among, bools, cases, fault, given, randn, ranks, refusal, uniform
 from tests.htp.shared import IMAGE, QUANTIZED, X
 
 WIDE = randn(2, 3, 4, 5, scale=3)
@@ -101,7 +101,11 @@ def test_silu(case):
     rank1=given(randn(9), 0),
     rank5=given(randn(2, 1, 3, 5, 3), -2),
     rank0=given(randn(), 0).at("fp16"),
+    small_scores=given(randn(4, 17, 17, scale=0.01), -1).at("16a8w"),
+    masked=given(randn(4, 16), bools(4, 16)).of(lambda x, m: x.masked_fill(m, -3.4e38).softmax(-1)),
 )
+@fault("small_scores", "softmax-small-scores")
+@fault("masked", "mask-fill")
 @fault("rank0", "dim-of-a-scalar")
 @fault("long_rows", "softmax-long-rows")
 @refusal("dim0 rank5", "Softmax only supports channel axis")
@@ -115,7 +119,9 @@ def test_softmax(case):
     small=randn(4, 16, scale=0.1),
     plus_one=given(randn(1, 16, 3072)).of(lambda x: torch.tanh(x * 0.8) + 1).at("8a8w", "16a8w"),
     **ranks(randn, 5),
+    tiny=given(randn(4, 64, scale=4e-5)).at("16a8w"),
 )
+@fault("tiny", "tanh-of-small-values")
 @fault("plus_one", "tanh-rescaled")
 @fault("after_linear", "tanh-after-linear")
 @refusal("rank5", "incorrect Rank 5")

@@ -2,8 +2,9 @@
 
 import torch
 
-from pytest_qnn.cases import among, bools, cases, fault, given, indices, integers, randn, tensor, uniform
-from tests.htp.shared import X
+from pytest_qnn import NotDelegated
+from pytest_qnn.cases import among, bools, cases, constant, fault, given, indices, integers, randn, tensor, uniform
+from tests.htp.shared import QUANTIZED, X
 
 DIVISOR = uniform(0.5, 2, 2, 3, 4, 5)
 # No quotient is near a whole number, where rounding an operand would change the answer.
@@ -56,7 +57,15 @@ def test_div_trunc(case):
     case.verify(torch.div)
 
 
-@cases(main=given(DIVIDENDS, DIVISORS), integers=given(*WHOLE), scalar=given(DIVIDENDS, 2.0))
+@cases(
+    main=given(DIVIDENDS, DIVISORS),
+    integers=given(*WHOLE),
+    scalar=given(DIVIDENDS, 2.0),
+    by_a_number=given(indices(900, 4, 8), 8).at("fp16"),
+    large=given(indices(60000, 4, 64), constant(torch.tensor([7]))),
+)
+@fault("by_a_number", "floor-divide-by-a-number")
+@fault("large", "floor-divide-large-integers")
 @fault("integers", "floor-divide-mixed-integers")
 def test_floor_divide(case):
     case.verify(torch.floor_divide)
@@ -105,7 +114,13 @@ def test_pow_scalar_base(case):
     case.verify(torch.pow)
 
 
-@cases(main=given(DIVIDENDS, DIVISORS), scalar=given(DIVIDENDS, 2.0))
+@cases(
+    main=given(DIVIDENDS, DIVISORS),
+    scalar=given(DIVIDENDS, 2.0),
+    integers=given(indices(900, 4, 8), 8).at("8a8w", "fp16"),
+)
+@fault("integers", "integer-remainder", precision=QUANTIZED)
+@fault("integers", "integer-remainder", raises=NotDelegated, precision="fp16")
 def test_remainder(case):
     case.verify(torch.remainder)
 
@@ -122,6 +137,8 @@ def test_rsub(case):
     broadcast=given(randn(5), X),
     int32=given(integers(-99, 99, 4, 7), integers(-99, 99, 4, 7)),
     scalar=given(X, 10.0),
+    offset=given(uniform(199.5, 200.5, 4, 64), 200.0).at("16a8w"),
 )
+@fault("offset", "sub-far-below-its-operand")
 def test_sub(case):
     case.verify(torch.sub)

@@ -77,7 +77,7 @@ def test_conv1d(case):
     **weights(CONV2D),
 )
 @fault("narrowed", "narrow-negative-dim")
-@fault("weight_norm", "weight-computed")
+@fault("weight_norm", "weight-computed", precision="fp16")
 @fault("replicate_padding", "pad-replicate")
 @fault("weight_as_input", "weight-as-input")
 @fault("per_channel", "conv-fp16a8w")

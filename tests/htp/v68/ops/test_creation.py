@@ -2,6 +2,7 @@
 
 import torch
 
+from pytest_qnn import NotDelegated
 from pytest_qnn.cases import among, bools, cases, fault, given, indices, integers, refusal
 from tests.htp.shared import NO_SUCH_TYPES, X
 
@@ -15,7 +16,9 @@ def under_autocast(x, y):
     main=X,
     fractional_step=given(X).of(lambda x: x + torch.arange(-1, 1.5, 0.5)),
     int32=given(integers(0, 9, 4, 5)).of(lambda x: x + torch.arange(5, dtype=torch.int32)),
+    negated=given(X).of(lambda x: x.index_select(3, -torch.arange(-4, 1))),
 )
+@fault("negated", "computed-constant", raises=NotDelegated)
 @fault("fractional_step", "arange-fractional-step")
 def test_arange(case):
     case.verify(lambda x: x + torch.arange(5.0))
@@ -32,11 +35,16 @@ def test_autocast(case):
     float_to_bool=given(among([0.0, -1.0, 2.0], 4, 8), torch.bool),
     int32_to_float=given(integers(-99, 99, 4, 8), torch.float32).at("8a8w", "16a8w", "fp16"),
     int64_to_int32=given(indices(99, 4, 8), torch.int32),
+    uint8_to_float=given(integers(0, 256, 4, 8, dtype=torch.uint8), torch.float32).at("16a8w", "fp16"),
+    int64_to_bool=given(integers(-3, 3, 4, 8, dtype=torch.int64), torch.bool),
 )
+@fault("int64_to_bool", "cast-float-to-bool")
+@fault("uint8_to_float", "cast-uint8-to-float")
+@fault("bool_to_float uint8_to_float", "cast-integer-to-float", raises=NotDelegated, precision="16a8w")
 @fault("main", "cast-float-to-integer")
 @fault("float_to_bool", "cast-float-to-bool")
 @fault("int32_to_float", "cast-integer-to-float")
-@refusal("main bool_to_float", NO_SUCH_TYPES, precision="16a8w")
+@refusal("main", NO_SUCH_TYPES, precision="16a8w")
 def test_cast(case):
     case.verify(torch.Tensor.to)
 

@@ -20,7 +20,9 @@ TARGET, SOURCE, NARROW = distinct(3, 4), distinct(3, 2), uniform(0, 0.1, 3, 4)
     main=given(indices(20, 2, 7), num_embeddings=20, embedding_dim=8),
     int32=given(integers(0, 20, 9), num_embeddings=20, embedding_dim=5).at("8a8w", "16a8w", "fp16"),
     max_norm=given(indices(20, 2, 7), num_embeddings=20, embedding_dim=8, max_norm=1.0).at("8a8w", "fp16"),
+    one_hot=given(indices(8, 4), 8).of(nn.functional.one_hot),
 )
+@fault("one_hot", "one-hot")
 @fault("max_norm", "embedding-max-norm")
 def test_embedding(case):
     case.verify(nn.Embedding)
@@ -46,7 +48,7 @@ def test_gather(case):
 @fault("dim1", "index-inner-dim", precision=QUANTIZED)
 @fault("dim1", "index-inner-dim", raises=ExecutionError, precision="fp16")
 @fault("negative_indices", "index-negative")
-@refusal("two_indices", "incorrect Rank 1")
+@fault("two_indices", "index-with-several")
 def test_index(case):
     case.verify(lambda x, i: x[i])
 

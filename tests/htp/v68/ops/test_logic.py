@@ -33,7 +33,7 @@ def test_bitwise_and(case):
 
 
 @cases(main=MASK)
-@refusal("main", "bitwise_not.default: Skipped")
+@fault("main", "integer-negation")
 def test_bitwise_not(case):
     case.verify(torch.bitwise_not)
 

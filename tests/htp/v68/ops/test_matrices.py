@@ -130,12 +130,17 @@ def test_multi_head_attention(case):
     scale=given(HEADS, HEADS, HEADS, scale=0.1),
     large_scores=given(SHIFTED_HEADS, SHIFTED_HEADS, randn(2, 4, 8, 16)).at("16a8w", "fp16"),
     without_heads=given(randn(4, 3, 8), randn(4, 6, 8), randn(4, 6, 8)).at("8a8w", "fp16"),
+    blind_rows=given(HEADS, HEADS, HEADS, Draw(lambda: torch.ones(6, 6).tril(-2).bool(), False)).at("fp16"),
+    small_scores=given(randn(2, 4, 6, 8, scale=0.1), randn(2, 4, 6, 8, scale=0.1), randn(2, 4, 6, 8)).at("16a8w"),
 )
+@fault("blind_rows", "attention-blind-rows")
+@fault("small_scores", "softmax-small-scores", htp=">=v73")
+@fault("causal", "attention-causal", precision=("8a8w", "fp16"))
+@fault("causal", "attention-causal", precision="16a8w", htp=">=v73")
 @fault("without_heads", "attention-without-heads", raises=QuantizeError, precision=QUANTIZED)
 @fault("without_heads", "attention-without-heads", raises=LoweringError, precision="fp16")
 @fault("boolean_mask", "attention-boolean-mask", htp=">=v73")
 @fault("large_scores", "attention-large-scores")
-@needs_v73("main additive_mask boolean_mask large_scores scale")
-@refusal("causal", "aten.le.Scalar: Skipped")
+@needs_v73("main additive_mask boolean_mask causal large_scores scale small_scores")
 def test_scaled_dot_product_attention(case):
     case.verify(F.scaled_dot_product_attention)

@@ -3,8 +3,14 @@
 import torch
 from torch import nn
 
-from pytest_qnn.cases import cases, fault, given, randn, refusal
+from pytest_qnn.cases import cases, constant, fault, given, randn, refusal
 from tests.htp.shared import IMAGE, X, needs_v73
+
+
+class LargeShift(nn.BatchNorm1d):
+    def __init__(self, num_features):
+        super().__init__(num_features)
+        self.bias.data = torch.linspace(0, 3, num_features)
 
 
 class SharedBias(nn.Sequential):
@@ -19,7 +25,7 @@ class SharedBias(nn.Sequential):
     no_affine=given(IMAGE, num_features=4, affine=False),
     no_running_stats=given(IMAGE, num_features=4, track_running_stats=False),
     rank2=given(randn(5, 7), num_features=7).of(nn.BatchNorm1d),
-    rank3=given(randn(2, 4, 9), num_features=4).of(nn.BatchNorm1d),
+    rank3=given(randn(2, 4, 9), num_features=4).of(LargeShift),
     shared_bias=given(IMAGE, num_features=4).of(SharedBias).at("fp16"),
 )
 @fault("shared_bias", "batch-norm-shared-bias")
@@ -66,7 +72,9 @@ def test_instance_norm(case):
     no_affine=given(randn(5, 16), normalized_shape=16, elementwise_affine=False),
     two_dims=given(X, normalized_shape=(4, 5)),
     statistics=given(randn(2, 16), [16], None, None, 1e-5).of(torch.native_layer_norm).at("fp16"),
+    computed_weight=given(randn(4, 16), constant(randn(16))).of(lambda x, w: nn.functional.layer_norm(x, [16], w + 1)),
 )
+@fault("computed_weight", "weight-computed", htp=">=v73")
 @fault("statistics", "norm-returns-its-statistics")
 @fault("no_affine", "layer-norm-no-weight")
 @needs_v73("main large_eps no_affine")
@@ -80,7 +88,9 @@ def test_layer_norm(case):
     default_eps=given(randn(5, 16), normalized_shape=16),
     no_affine=given(randn(5, 16), normalized_shape=16, eps=1e-5, elementwise_affine=False),
     one_value=given(randn(4, 1), normalized_shape=1, eps=1e-5).at("8a8w", "16a8w"),
+    many_rows=given(randn(1, 12, 4, 8), normalized_shape=8, eps=1e-5).at("fp16"),
 )
+@fault("many_rows", "rms-norm-many-rows")
 @fault("one_value", "rms-norm-of-one-value")
 def test_rms_norm(case):
     case.verify(nn.RMSNorm)

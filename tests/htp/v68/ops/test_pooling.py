@@ -1,6 +1,7 @@
 """Pooling."""
 
 import torch.nn.functional as F
+from torch import nn
 
 from pytest_qnn.cases import cases, fault, given, randn, refusal, uniform
 from tests.htp.shared import IMAGE, QUANTIZED, VOLUME
@@ -8,7 +9,8 @@ from tests.htp.shared import IMAGE, QUANTIZED, VOLUME
 SEQUENCE = randn(1, 4, 12)
 
 
-@cases(main=given(SEQUENCE, 4))
+@cases(main=given(SEQUENCE, 4), layer=given(SEQUENCE, output_size=1).of(nn.AdaptiveAvgPool1d))
+@fault("layer", "adaptive-avg-pool1d-layer")
 def test_adaptive_avg_pool1d(case):
     case.verify(F.adaptive_avg_pool1d)
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from pytest_qnn import OutputMismatch, QuantizeError
-from pytest_qnn.cases import cases, distinct, fault, given, integers, randn, refusal
+from pytest_qnn.cases import cases, distinct, fault, given, indices, integers, randn, refusal
 from tests.htp.shared import QUANTIZED, X, aten
 
 RANKED = distinct(2, 4, 6)
@@ -29,7 +29,9 @@ def test_amin(case):
     flattened=RANKED,
     keepdim=given(RANKED, -1, keepdim=True),
     flattened_keepdim=given(RANKED, keepdim=True),
+    integers=given(indices(90000, 4, 8), -1),
 )
+@fault("integers", "integer-argmax")
 @fault("flattened_keepdim", "keepdim-without-dim", raises=QuantizeError, precision=QUANTIZED)
 @fault("flattened_keepdim", "keepdim-without-dim", raises=OutputMismatch, precision="fp16")
 def test_argmax(case):
@@ -113,7 +115,9 @@ def test_sort(case):
     all_dims=randn(2, 3, 4, shift=1),
     int32=given(integers(-9, 9, 4, 7), 1, dtype=torch.int32),
     two_dims=given(X, (0, -1), keepdim=True),
+    int64=given(indices(99, 4, 7), 1),
 )
+@fault("int64", "integer-sum")
 @fault("all_dims", "sum-of-everything")
 @refusal("all_dims", "incorrect Rank 1", precision="fp16")
 def test_sum(case):

@@ -106,7 +106,9 @@ def test_narrow(case):
     negative_dims=given(X, (-1, 0, -2, 1)),
     rank5=given(randn(2, 1, 3, 5, 3), (4, 2, 0, 3, 1)),
     movedim=given(X, 0, -2).of(torch.movedim),
+    rank6=given(randn(2, 8, 8, 3)).of(lambda x: x.view(2, 2, 4, 2, 4, 3).transpose(2, 3).reshape(8, 16, 3)),
 )
+@fault("rank6", "rank-above-5")
 @fault("movedim", "movedim-function")
 def test_permute(case):
     case.verify(torch.permute)
@@ -124,7 +126,7 @@ def test_pixel_shuffle(case):
     rank5=given(randn(2, 4, 4, 4, 4), 2),
 )
 @fault("rank5", "pixel-unshuffle-rank-5")
-@fault("spelled_out_oblong", "pixel-unshuffle-by-hand")
+@fault("spelled_out_oblong", "rank-above-5")
 def test_pixel_unshuffle(case):
     case.verify(F.pixel_unshuffle)
 

@@ -155,7 +155,7 @@ def test_log2(case):
 
 
 @cases(main=X, int32=integers(-99, 99, 4, 7), **ranks(randn, 1))
-@refusal("int32", NO_SUCH_TYPES)
+@fault("int32", "integer-negation")
 def test_neg(case):
     case.verify(torch.neg)
 

@@ -1,0 +1,63 @@
+"""Unrolling an LSTM or a GRU, so that the quantizer sees its ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pytest_qnn.faults.rewrites import Replacement, Unsupported, rewrites
+from pytest_qnn.faults.site import Site
+
+# The hidden state, and for an LSTM the cell's. It is empty at the start if it starts from zeros.
+_State = Sequence[Tensor]
+
+
+def _lstm_step(projected: Tensor, state: _State, weight: Tensor, bias: Tensor) -> _State:
+    enter, forget, new, leave = (projected + (F.linear(state[0], weight, bias) if state else bias)).chunk(4, -1)
+    cell = enter.sigmoid() * new.tanh()
+    cell = forget.sigmoid() * state[1] + cell if state else cell
+    return leave.sigmoid() * cell.tanh(), cell
+
+
+def _gru_step(projected: Tensor, state: _State, weight: Tensor, bias: Tensor) -> _State:
+    reset, keep, new = projected.chunk(3, -1)
+    old_reset, old_keep, old_new = (F.linear(state[0], weight, bias) if state else bias).chunk(3, -1)
+    fresh = (new + (reset + old_reset).sigmoid() * old_new).tanh()
+    return [fresh + (keep + old_keep).sigmoid() * (state[0] - fresh if state else -fresh)]
+
+
+@rewrites("lstm-quantized")
+def unrolled(site: Site) -> Replacement:
+    directions = 2 if site["bidirectional"] else 1
+    if site.overload != "input" or len(site["params"]) != 4 * directions * site["num_layers"]:
+        raise Unsupported("it has a packed sequence, a projection or no biases")
+    weights = [x.detach().clone() for x in site.value("params")]
+    step = _lstm_step if site.name == "lstm" else _gru_step
+    time = int(site["batch_first"])
+    starts = site["hx"] if site.name == "lstm" else [site["hx"]]
+    from_zero = not any(node in site.scene.varying or site.scene.values[node].any() for node in starts)
+
+    def one_way(x: Tensor, number: int, state: _State) -> tuple[Tensor, _State]:
+        from_input, from_state, input_bias, state_bias = weights[4 * number : 4 * number + 4]
+        projected = F.linear(x, from_input, input_bias)
+        order = -1 if number % directions else 1
+        results = []
+        for position in range(x.shape[time])[::order]:
+            state = step(projected.select(time, position), state, from_state, state_bias)
+            results.append(state[0].unsqueeze(time))
+        return torch.cat(results[::order], time), state
+
+    def run(input: Tensor, hx: Any, **_: Any) -> Any:
+        given = [] if from_zero else hx if site.name == "lstm" else [hx]
+        ends = []
+        for first in range(0, len(weights) // 4, directions):
+            ways = [one_way(input, n, [each[n] for each in given]) for n in range(first, first + directions)]
+            input = torch.cat([result for result, _ in ways], -1) if ways[1:] else ways[0][0]
+            ends += [state for _, state in ways]
+        return input, *(torch.cat([each.unsqueeze(0) for each in states]) for states in zip(*ends, strict=True))
+
+    return run
