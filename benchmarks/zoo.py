@@ -14,11 +14,23 @@ from typing import Any
 from benchmarks import harness
 from benchmarks.architectures import ZOO, make
 from pytest_qnn import Pipeline, QnnError
+from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.util.files import write_atomically
 
 SOC = "SM8750"
 PRECISIONS = ("16a8w", "fp16")
 FOLDER = harness.ROOT / "qnn-artifacts" / "zoo"
+_INTRODUCTION = """# Architectures that pass
+
+Of {total} common architectures, {counts} pass on the emulator for {soc}, each as one partition on HTP.
+They come unchanged from transformers, timm and torchvision, shrunk to a block or two, with seeded weights. Trained weights
+have other ranges, so they can need other work-arounds or more bits.
+
+Each is tested with `workarounds=True`, the default checks and no `allow_*`, and is calibrated on eight other inputs. The
+figure is the SQNR of its worst output against float. The work-arounds are named by their [known faults](known-faults.md).
+Those marked † were first run when the work-arounds were finished. `python -m benchmarks.zoo` writes this page.
+
+"""
 
 
 @functools.cache
@@ -45,6 +57,25 @@ def try_one(name: str, precision: str) -> None:
     print(f"{name} at {precision}, {time.monotonic() - started:.0f} s: {found.get('message') or found}", flush=True)
 
 
+def table(found: dict[tuple[str, str], dict[str, Any]]) -> str:
+    def cell(result: dict[str, Any]) -> str:
+        if "error" not in result:
+            return f"passes, {result['db']:.0f} dB"
+        return (
+            f"**fails:** {': '.join(filter(None, [result['error'], result.get('culprit'), *result.get('faults', ())]))}"
+        )
+
+    rows = [["Architecture", "Kind", *PRECISIONS, "Work-arounds"], ["---"] * (len(PRECISIONS) + 3)]
+    for name, architecture in ZOO.items():
+        results = [found[name, precision] for precision in PRECISIONS]
+        used = {fault: [p for p in PRECISIONS if fault in found[name, p].get("workarounds", ())] for fault in CATALOGUE}
+        listed = [fault + ("" if at[1:] else f" ({at[0]})") for fault, at in used.items() if at]
+        rows.append([name + " †" * architecture.held_back, architecture.kind, *map(cell, results), ", ".join(listed)])
+    counts = [f"{sum('error' not in found[name, each] for name in ZOO)} at {each}" for each in PRECISIONS]
+    lines = ("| " + " | ".join(row) + " |\n" for row in rows)
+    return _INTRODUCTION.format(total=len(ZOO), counts=" and ".join(counts), soc=SOC) + "".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME")
@@ -55,6 +86,10 @@ def main() -> None:
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         for future in [pool.submit(try_one, *case) for case in cases]:
             future.result()
+    paths = {(name, each): FOLDER / f"{name}-{each}.json" for name in ZOO for each in PRECISIONS}
+    if all(path.exists() for path in paths.values()):
+        found = {case: json.loads(path.read_text()) for case, path in paths.items()}
+        write_atomically(harness.ROOT / "docs" / "zoo.md", table(found))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,8 @@ def main(options: argparse.Namespace) -> int:
     searched = (
         f" match {printable(' '.join(options.words))!r}" if options.words else "; name one to see its work-around"
     )
-    print(f"{len(found)} of {plural(len(CATALOGUE), 'fault')}{searched}")
+    limits = sum(entry.limit for entry in CATALOGUE.values())
+    print(f"{len(found)} of {plural(len(CATALOGUE) - limits, 'fault')} and {plural(limits, 'limit')}{searched}")
     return 0
 
 

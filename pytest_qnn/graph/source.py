@@ -38,8 +38,9 @@ def culprit_at(op: Node, model: object, reason: str, quantization: str = "") -> 
     shapes = f"{inputs} -> {', '.join(map(describe, queries.values(op)))}"
     users_op, faults = queries.replaced(op)
     if faults:
-        reason = f"the work-around for {faults[0]} did not cure it: its {queries.op_name(op.target)} fails. {reason}"
-    return Culprit(users_op, queries.module_path(op), location(op, model), shapes, quantization, reason.strip())
+        added = f"the work-around for {faults[0]} did not cure it, and fails at its {queries.op_name(op.target)}"
+        reason = f"{added}: {reason}" if reason else added
+    return Culprit(users_op, queries.module_path(op), location(op, model), shapes, quantization, reason)
 
 
 def place(op: Node, model: object) -> str:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from pytest_qnn import Inspection
-from pytest_qnn.cases import given, randn
+from pytest_qnn.cases import given, indices, randn
 from pytest_qnn.cases.suite import marked_cases
 from pytest_qnn.cases.values import build
 from pytest_qnn.cli import main
@@ -34,6 +34,10 @@ TESTS = Path(__file__).parents[1]
 
 CASES = marked_cases()
 CASES["lstm-quantized"].append((given(randn(3, 1, 8), input_size=8, hidden_size=4), nn.LSTM, ["8a8w"]))
+CASES["lstm-quantized"].append(
+    (given(randn(3, 1, 8), input_size=8, hidden_size=4, num_layers=2, bidirectional=True), nn.GRU, ["8a8w"])
+)
+CASES["integer-product"].append((given(indices(9, 4), 6), torch.mul, ["8a8w"]))
 
 
 def in_a_network(module, *, starts_with_it):

@@ -39,7 +39,8 @@ FAULTS = """# Known toolchain faults
 
 `make tables` writes this page from the catalogue in `pytest_qnn/faults/`, which `pytest-qnn faults` searches. Each
 fault was seen with {toolchain}, and a wrong output or a failed run only on the emulator.
-Each has a test that fails as soon as the fault is gone. "May" means that the model's own data decides.
+Each has a test. "May" means that an op that matches can still be right. "Limit" marks a limit of the precision or of HTP,
+which is no fault of the toolchain.
 The last column says whether [`workarounds=True`](debugging.md#known-faults-and-work-arounds) rewrites the op.
 
 """
@@ -88,7 +89,10 @@ class Tables:
                 entry.ops.replace(" ", ", "),
                 "any" if entry.precisions == tuple(PRECISIONS) else ", ".join(entry.precisions),
                 format_versions(htp_versions(entry.htp)),
-                "May: " * entry.may + entry.symptom + (f" (cause: {entry.cause})" if entry.cause else ""),
+                "Limit: " * entry.limit
+                + "May: " * entry.may
+                + entry.symptom
+                + (f" (cause: {entry.cause})" if entry.cause else ""),
                 entry.workaround,
                 f"no: {entry.no_rewrite}" if entry.no_rewrite else "yes",
             ]

@@ -159,7 +159,7 @@ ENTRIES = [
     ),
     Entry(
         "mask-fill",
-        "add sub mul where masked_fill scaled_dot_product_attention",
+        "add sub mul where masked_fill softmax scaled_dot_product_attention",
         "a mask's fill value, such as -3.4e38, takes the scores' whole range, so that every score rounds to 0",
         "fill with a value just below the scores: `scores.masked_fill(mask, -50.0)`",
         when=_brings_in_a_fill,

@@ -118,6 +118,7 @@ ENTRIES = [
         when=lambda s: _on_integers(s) and s.range().magnitude > EXACT_IN_FP16,
         cause="_passes/decompose_floor_divide.py divides in float",
         may=True,
+        htp=">=v69",
     ),
     Entry(
         "integer-remainder",
@@ -127,6 +128,17 @@ ENTRIES = [
         when=_on_integers,
         errors=(QuantizeError, NotDelegated, OutputMismatch),
         says=f"{WRONG_TYPES}|{CHANGED_FORM}",
+    ),
+    Entry(
+        "integer-product",
+        "mul",
+        "a product of integers is refused in some processes, and accepted in others",
+        "for a mask, write `torch.where(mask != 0, i, 0)`; for a small factor, add: `i + i`",
+        when=_on_integers,
+        errors=(NotDelegated,),
+        says=r"aten.mul.Tensor: .* has incorrect Value \d, expected <",
+        cause="the validator seems to read an axis that was never set",
+        may=True,
     ),
     Entry(
         "integer-negation",

@@ -93,6 +93,26 @@ def subtracted(site: Site) -> Replacement:
     return lambda input: (0 if site.name == "neg" else -1) - input
 
 
+@rewrites("integer-product")
+def without_multiplying(site: Site) -> Replacement:
+    """An operand that has only ever held 0 and 1 is taken for a mask."""
+    if isinstance(factor := site["other"], int) and factor > 0:
+        return lambda input, **_: _by_doubling(input, factor)
+    tensors = [name for name in ("other", "input") if site.dtype(name)]
+    if not (masks := [name for name in tensors if site.range(name).low >= 0 and site.range(name).high <= 1]):
+        raise Unsupported("neither operand is a mask or a positive number")
+    values = "input" if masks[0] == "other" else "other"
+    dtype = site.result().dtype
+    return lambda **given: torch.where(given[masks[0]] != 0, given[values], 0).to(dtype)
+
+
+def _by_doubling(x: Tensor, factor: int) -> Tensor:
+    if factor == 1:
+        return x
+    rest = _by_doubling(x + x, factor // 2)
+    return rest + x if factor % 2 else rest
+
+
 @rewrites("integer-argmax")
 def by_comparing(site: Site) -> Replacement:
     def position(input: Tensor, dim: int | None, keepdim: bool) -> Tensor:

@@ -1,8 +1,9 @@
 """Elementwise arithmetic on two operands."""
 
+import pytest
 import torch
 
-from pytest_qnn import NotDelegated
+from pytest_qnn import NotDelegated, OutputMismatch
 from pytest_qnn.cases import among, bools, cases, constant, fault, given, indices, integers, randn, tensor, uniform
 from tests.htp.shared import QUANTIZED, X
 
@@ -87,12 +88,23 @@ def test_minimum(case):
     main=given(X, X),
     broadcast=given(randn(3, 1, 5), randn(4, 1)),
     by_mask=given(X, bools(4, 5)),
-    int32=given(integers(-9, 9, 4, 7), integers(-9, 9, 4, 7)),
     scalar=given(X, -0.3),
 )
 @fault("by_mask", "mul-by-mask")
 def test_mul(case):
     case.verify(torch.mul)
+
+
+@pytest.mark.qnn_extended
+@pytest.mark.parametrize("qnn_precision", ["8a8w"])
+def test_mul_of_integers(export_and_verify, qnn_precision):
+    """What the process holds in memory decides whether the fault shows, so no strict mark can expect it."""
+    i, mask = torch.randint(-9, 9, (4, 7)), torch.randint(2, (4, 7))
+    try:
+        export_and_verify(torch.mul, (i, mask), no_diagnosis=True)
+    except NotDelegated as error:
+        assert [each.id for each in error.faults] == ["integer-product"]
+    assert export_and_verify(lambda i, mask: i * mask * 5, (i, mask), workarounds=True).workarounds
 
 
 @cases(
@@ -119,7 +131,7 @@ def test_pow_scalar_base(case):
     scalar=given(DIVIDENDS, 2.0),
     integers=given(indices(900, 4, 8), 8).at("8a8w", "fp16"),
 )
-@fault("integers", "integer-remainder", precision=QUANTIZED)
+@fault("integers", "integer-remainder", raises=OutputMismatch, precision=QUANTIZED)
 @fault("integers", "integer-remainder", raises=NotDelegated, precision="fp16")
 def test_remainder(case):
     case.verify(torch.remainder)

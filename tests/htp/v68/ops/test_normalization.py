@@ -72,9 +72,11 @@ def test_instance_norm(case):
     no_affine=given(randn(5, 16), normalized_shape=16, elementwise_affine=False),
     two_dims=given(X, normalized_shape=(4, 5)),
     statistics=given(randn(2, 16), [16], None, None, 1e-5).of(torch.native_layer_norm).at("fp16"),
-    computed_weight=given(randn(4, 16), constant(randn(16))).of(lambda x, w: nn.functional.layer_norm(x, [16], w + 1)),
+    computed_weight=given(randn(4, 16), constant(randn(16)))
+    .of(lambda x, w: nn.functional.layer_norm(x, [16], w + 1))
+    .at("8a8w", "fp16"),
 )
-@fault("computed_weight", "weight-computed", htp=">=v73")
+@fault("computed_weight", "weight-computed")
 @fault("statistics", "norm-returns-its-statistics")
 @fault("no_affine", "layer-norm-no-weight")
 @needs_v73("main large_eps no_affine")
