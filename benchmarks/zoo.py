@@ -22,13 +22,14 @@ PRECISIONS = ("16a8w", "fp16")
 FOLDER = harness.ROOT / "qnn-artifacts" / "zoo"
 _INTRODUCTION = """# Architectures that pass
 
-Of {total} common architectures, {counts} pass on the emulator for {soc}, each as one partition on HTP.
-They come unchanged from transformers, timm and torchvision, shrunk to a block or two, with seeded weights. Trained weights
-have other ranges, so they can need other work-arounds or more bits.
+Of {total} common architectures, {counts} pass on the emulator for {soc}, each as one partition.
+They come unchanged from transformers, timm and torchvision, shrunk to a block or two, with seeded weights. Trained
+weights have other ranges, so they can need other work-arounds or more bits.
 
-Each is tested with `workarounds=True`, the default checks and no `allow_*`, and is calibrated on eight other inputs. The
-figure is the SQNR of its worst output against float. The work-arounds are named by their [known faults](known-faults.md).
-Those marked † were first run when the work-arounds were finished. `python -m benchmarks.zoo` writes this page.
+Each is tested with `workarounds=True`, the default checks and no `allow_*`, and is calibrated on eight other inputs.
+The figure is the SQNR of its worst output against float. The work-arounds are named by their
+[known faults](known-faults.md). Those marked † were first run when the work-arounds were finished.
+`python -m benchmarks.zoo` writes this page.
 
 """
 

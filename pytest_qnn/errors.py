@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, Self
 
-from pytest_qnn.records import CpuNode, Culprit, Fault, Result, Stage
+from pytest_qnn.records import Accuracy, CpuNode, Culprit, Fault, Result, Stage
 
 Blame = Literal["backend", "quantization"]
 
@@ -107,7 +107,7 @@ class ExecutionError(QnnError):
 
 
 class OutputMismatch(QnnError):
-    """The program ran, and its output is wrong."""
+    """An output or an op is wrong. `result` is None if that was clear before anything was compiled."""
 
     stage = "compare"
 
@@ -115,6 +115,7 @@ class OutputMismatch(QnnError):
         super().__init__(message)
         self.blame = blame
         self.result = result
+        self.accuracy: Accuracy | None = None  # private
 
 
 class LatencyError(QnnError):

@@ -1,5 +1,7 @@
 """Small modules and marks that the plugin's own tests share."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -17,3 +19,11 @@ def conv_relu(channels=4):
 
 def image():
     return (torch.randn(1, 3, 8, 8),)
+
+
+def pasted(error):
+    """The arguments on a failure's `try:` line."""
+    from torchao.quantization import pt2e
+
+    line = re.search(r"^try: (.*)", error.message, re.MULTILINE)[1]
+    return eval(f"dict({line})", {"MinMaxObserver": pt2e.MinMaxObserver})

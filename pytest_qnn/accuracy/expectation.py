@@ -39,6 +39,7 @@ class Expectation:
     # The last calls may have been added to exercise the ops: calibration batches, and then made-up inputs.
     added: int = 0
     made_up: int = 0
+    calibrating: int = 0  # how many of the given calls also calibrated the quantizer
     exercising: Sequence[int] = ()  # the calls in which some op is exercised as in none before
     trace: Trace | None = None  # None: the graphs are not at hand
     allow_inexact: Allowed = field(default_factory=Allowed)

@@ -41,6 +41,7 @@ class Waiver(enum.Enum):
     OUTPUTS_ONLY = "outputs_only is set"
     SAVER = "the saver is on"
     LOWERED_ELSEWHERE = "the program is not what this pipeline's lower() made of this module"
+    NOT_RUN = "the fake-quantized module stands in for the target"
 
 
 @dataclass(frozen=True)

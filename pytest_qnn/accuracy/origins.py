@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.fx import Node
 
 from pytest_qnn.accuracy.difference import FP16_LARGEST, Difference
 from pytest_qnn.accuracy.floors import FP16_SMALLEST
-from pytest_qnn.accuracy.trace import Cause, Trace, parameters
+from pytest_qnn.accuracy.trace import Cause, Tap, Trace, parameters
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.kinds import Kind
 
@@ -62,15 +63,20 @@ def unrounded(trace: Trace, dequantize: Node) -> Any:
     return trace.values[dequantize.all_input_nodes[0].all_input_nodes[0]]
 
 
-def _full_bias(trace: Trace, node: Node) -> tuple[Node, str] | None:
+def full_biases(trace: Trace) -> Iterator[tuple[Tap, int]]:
     """A bias is stored in steps of the input's scale times the weight's, which is tiny for a faint channel."""
-    makers = [node, *node.all_input_nodes] if node in Kind.CLAMP else [node]
-    for tap in (tap for tap in trace.taps if tap.origin in makers):
+    for tap in trace.taps:
         for bias in (queries.arguments(part).get("bias") for part in tap.parts if part in Kind.WEIGHTED):
             if isinstance(bias, Node) and queries.is_dequantize(bias):
                 full = (trace.values[bias.all_input_nodes[0]].double().abs() >= _INT32_END).flatten().nonzero()
-                if len(full):
-                    return tap.op, f"the bias of channel {int(full[0])} overflows int32, as its step is so small"
+                yield from ((tap, int(channel)) for channel in full[:1])
+
+
+def _full_bias(trace: Trace, node: Node) -> tuple[Node, str] | None:
+    makers = [node, *node.all_input_nodes] if node in Kind.CLAMP else [node]
+    for tap, channel in full_biases(trace):
+        if tap.origin in makers:
+            return tap.op, f"the bias of channel {channel} overflows int32, as its step is so small"
     return None
 
 

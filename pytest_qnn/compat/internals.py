@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from pytest_qnn.compat import internal
+from pytest_qnn.compat.conversions import NAMESPACE
 
 __all__ = ["pytree"]
 
@@ -87,7 +88,8 @@ def is_bypassed(node: Node) -> bool:
 
 def op_builders() -> Mapping[str, Any]:
     """The backend's builder class for each op."""
-    return dict(internal(f"{_QNN}.builders.node_visitor_manager", "_node_visitor_dict", "list the backend's ops"))
+    found = internal(f"{_QNN}.builders.node_visitor_manager", "_node_visitor_dict", "list the backend's ops")
+    return {op: kind for op, kind in found.items() if not op.startswith(f"{NAMESPACE}.")}
 
 
 def decomposition_sources() -> list[Path]:

@@ -182,7 +182,7 @@ def _trace_quickly() -> None:
         base._fx = adding_directly(base._fx, module.ProxyValue)  # type: ignore[method-assign]
     # For each weight, the tracer formats its own call stack, and then deletes it.
     no_stack = SimpleNamespace(summary=lambda: None)
-    torch.fx.proxy.CapturedTraceback = SimpleNamespace(extract=lambda: no_stack)  # type: ignore[attr-defined, assignment, misc]
+    torch.fx.proxy.CapturedTraceback = SimpleNamespace(extract=lambda: no_stack)  # type: ignore[attr-defined, assignment]
 
 
 def _remember_signatures() -> None:

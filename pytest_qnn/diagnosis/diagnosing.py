@@ -15,6 +15,7 @@ from pytest_qnn.accuracy.outputs import accuracy_of, wrong_outputs
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.diagnosis import quantization, reproducer
 from pytest_qnn.diagnosis.bisection import by_bisection
+from pytest_qnn.diagnosis.costs import Meter
 from pytest_qnn.diagnosis.findings import CpuTrial, Diagnosis, Failure, Figures, Suspect
 from pytest_qnn.diagnosis.remedies import find_remedy
 from pytest_qnn.diagnosis.suspects import cpu_culprits, users_op
@@ -79,22 +80,31 @@ def _steps(failure: Failure, lab: Lab | None) -> Iterator[Diagnosis]:
         return
     yield (found := _name(failure, _suspect(failure)))
     yield dataclasses.replace(found, others=list(_other_faults(failure, found)))
-    if not (lab and scene and trace):
+    if not (lab and scene):
+        return
+    if not trace:  # it failed as it was quantized
+        with lab.searching("trying what might help"):
+            yield dataclasses.replace(found, remedy=find_remedy(failure, found, None, lab))
         return
     if verdict and verdict.blame == "backend" and verdict.run.waiver is Waiver.OUTPUTS_ONLY and failure.job:
         verdict = observe(lab, failure.job, verdict.expectation, verdict.run.outputs, None)
         failure = dataclasses.replace(failure, verdict=verdict)
         yield (found := _name(failure, _suspect(failure)))
+    meter = None
+    if verdict and verdict.blame == "quantization" and verdict.expectation.quantized and failure.quantized:
+        meter = Meter(failure.quantized, verdict.expectation, lab)
     with lab.searching("looking for the culprit"):
-        if searched := _search(failure, found.suspect, trace, lab):
+        if searched := _search(failure, found.suspect, trace, meter, lab):
             yield (found := _name(failure, searched))
         if verdict and verdict.blame == "backend":
             unrepeatable = _is_unrepeatable(failure, verdict.run.outputs, lab)
             yield (found := dataclasses.replace(found, unrepeatable=unrepeatable))
+        if meter and verdict and (verdict.wrong_outputs or not all(score.met for score in verdict.scores)):
+            yield (found := dataclasses.replace(found, costs=meter.costs()))
     with lab.searching("trying what might help"):
-        if verdict and verdict.blame == "quantization" and verdict.expectation.quantized:
-            yield (found := dataclasses.replace(found, remedy=find_remedy(scene, verdict, trace, lab)))
-        if isinstance(error, NotDelegated) and found.on_cpu and not error.advice:
+        yield (found := dataclasses.replace(found, remedy=find_remedy(failure, found, meter, lab)))
+        cured = found.remedy and found.remedy.result
+        if isinstance(error, NotDelegated) and found.on_cpu and not (error.advice or cured):
             yield (found := dataclasses.replace(found, cpu_trial=_try_the_cpu(error, scene, trace, lab)))
     if op := found.suspect.op:
         with lab.searching("making a reproducer"):
@@ -133,16 +143,21 @@ def _suspect(failure: Failure) -> Suspect:
     return Suspect(None, sure=False)
 
 
-def _search(failure: Failure, known: Suspect, trace: Trace, lab: Lab) -> Suspect | None:
+def _search(failure: Failure, known: Suspect, trace: Trace, meter: Meter | None, lab: Lab) -> Suspect | None:
     """A better suspect than the one that is known, if there may be one."""
     verdict = failure.verdict
     if verdict is None:
         crashed = isinstance(failure.error, LoweringError | ExecutionError)
         return by_bisection(failure, trace, lab) if crashed and not known.sure else None
+    if meter and verdict.wrong_outputs and any(cause.op for cause in verdict.causes):
+        # Coarse weights can make their op's result clip, or vanish.
+        tensor, _ = meter.costliest_tensor()
+        measured = quantization.locate(meter, trace) if tensor.is_weight and tensor.bits < 32 else None
+        return measured if measured and measured.op else None
     if any(cause.op for cause in verdict.causes) or verdict.wrong_form:
         return None
     if verdict.blame == "quantization":
-        return quantization.locate(verdict, trace)
+        return quantization.locate(meter, trace) if meter else quantization.locate_at_fp16(verdict, trace)
     if known.op or verdict.run.waiver is Waiver.LOWERED_ELSEWHERE:
         return None
     if _fails_alike(verdict):
@@ -210,7 +225,8 @@ def _would_pass(verdict: Verdict) -> Check | None:
     """A looser check, if the outputs are near enough to be worth accepting, and one has been seen to pass."""
     expectation = verdict.expectation
     worth_it = min(_WORTH_ACCEPTING_DB, expectation.tolerances.quantization_rule().db)
-    if verdict.unchecked or verdict.accuracy is None or (verdict.accuracy.sqnr_db or 0) < worth_it:
+    unknown = verdict.unchecked or verdict.run.waiver is Waiver.NOT_RUN
+    if unknown or verdict.accuracy is None or (verdict.accuracy.sqnr_db or 0) < worth_it:
         return None
     for output, _, check, *_ in verdict.wrong_outputs[:3]:
         for fitted in filter(None, (check.fitted(output.against(check)), Sqnr(0).fitted(output.overall))):
@@ -238,7 +254,7 @@ def _try_the_cpu(error: NotDelegated, scene: Scene, trace: Trace, lab: Lab) -> C
     whole = len(trace.ops) <= _OPS_TRIED_WHOLE
     try:
         if whole:
-            lab.verify_with_the_cpu(names)
+            lab.verify_with({"allow_cpu": names})
         for op in [] if whole else {str(op.target): op for op in cpu_culprits(error, scene, trace)}.values():
             reproducer.run_alone(trace, op, scene.config, lambda *a, **k: lab.verify(*a, **k, allow_cpu=names))
     except (QnnError, TimeoutError) as problem:

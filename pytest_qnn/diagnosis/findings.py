@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +18,9 @@ from pytest_qnn.errors import QnnError
 from pytest_qnn.faults.entry import ANY_OP, Symptom
 from pytest_qnn.faults.matching import Match, find_matches
 from pytest_qnn.faults.site import Scene
-from pytest_qnn.records import Culprit, Fault
+from pytest_qnn.records import Culprit, Fault, Program, Result
 from pytest_qnn.targets.base import Job
+from pytest_qnn.toolchain.quantize import Quantized
 
 Figures = Mapping[Tap, tuple[float | None, float | None]]  # the SQNR so far, and of the op alone
 
@@ -29,10 +31,11 @@ class Failure:
 
     error: QnnError
     scene: Scene | None = None
+    quantized: Quantized | None = None
     trace: Trace | None = None
+    program: Program | None = None
     verdict: Verdict | None = None
     job: Job | None = None
-    cached: bool = False  # whether the program came from the cache
     notes: Sequence[str] = ()
     against_emulator: Sequence[str] = ()
 
@@ -51,7 +54,8 @@ class Failure:
             return Symptom(type(self.error), self.error.statement)
         blame = next((cause.blame for cause in verdict.causes if cause.op is op), verdict.blame)
         own = [each.sqnr_db for each in (verdict.report.wrong if verdict.report else ()) if op in each.group.ops]
-        return Symptom(type(self.error), "", blame, next(iter(own), verdict.accuracy and verdict.accuracy.sqnr_db))
+        overall = verdict.accuracy.sqnr_db if verdict.accuracy else None
+        return Symptom(type(self.error), "", blame, next(iter(own), overall))
 
 
 class Suspect(NamedTuple):
@@ -62,16 +66,35 @@ class Suspect(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Remedy:
-    """What was tried on the fake-quantized module."""
+class Costs:
+    """The outputs' SQNR in simulation, with only a part of the quantization applied."""
 
-    passes_with: Mapping[str, object] | None = None  # an argument with its value; None if none did
-    tried: bool = True
-    last_resort: str = ""
-    ranking: Sequence[tuple[str, float]] = ()  # each layer, with the outputs' SQNR if it alone is coarse
-    layer_precision: Mapping[str, str] | None = None
-    layers_raised: int = 0
+    activations: float | None  # None: the weights are not known in float
+    weights: float | None
+    clipping: float | None
+    unrounded: float  # with none of it
+    layers: Sequence[tuple[str, float]] = ()  # the costliest first
+
+
+class Unsought(enum.Enum):
+    """Why no other setting was tried."""
+
+    CUSTOM = "the test has a quantizer of its own"
+    TRAINED = "the module was trained with its quantization"
+    NO_DATA = "quantize() was given no calibration data"
+    FOREIGN = "the fake-quantized module is not from this pipeline's prepare() and lower()"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remedy:
+    """Other arguments for the test: those that passed, or that were next to be tried, or else that came nearest."""
+
+    changes: Mapping[str, object] = field(default_factory=dict)
+    result: Result | None = None
+    error: QnnError | None = None
+    layers: tuple[int, int] = (0, 0)  # how many get another precision, and of how many
     out_of_time: bool = False
+    unsought: Unsought | None = None
 
 
 class CpuTrial(NamedTuple):
@@ -93,6 +116,7 @@ class Diagnosis:
     would_pass: Check | None = None
     others: Sequence[tuple[Failure, Diagnosis]] = ()  # each further kind of wrong op, as if it were the only one
     # The rest takes a Lab.
+    costs: Costs | None = None
     remedy: Remedy | None = None
     cpu_trial: CpuTrial | None = None
     files: Mapping[str, bytes] | None = None  # of a reproducer; empty if none failed alike, and None if none was sought

@@ -1,184 +1,213 @@
-"""Finding a finer setting, for a few layers if it can be, with which the fake-quantized module passes.
-
-It needs only the CPU. Quantizing takes long, so a mixture is first simulated: the finer graph runs with some layers
-rounded as in the coarser.
-"""
+"""Finding the cheapest change of the test's arguments with which it passes on its own target."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
 
-from torch.fx import GraphModule, Node
-
-from pytest_qnn.accuracy.difference import pool, sqnr_db
-from pytest_qnn.accuracy.expectation import Expectation, expect
-from pytest_qnn.accuracy.judging import Run, Verdict, Waiver, judge
-from pytest_qnn.accuracy.trace import Trace, evaluate
-from pytest_qnn.diagnosis.findings import Remedy
-from pytest_qnn.errors import QnnError
-from pytest_qnn.faults.matching import find_matches
-from pytest_qnn.faults.site import Scene
+from pytest_qnn.accuracy.forecast import forecast, with_error_times
+from pytest_qnn.accuracy.judging import Waiver
+from pytest_qnn.accuracy.origins import full_biases
+from pytest_qnn.diagnosis.costs import Meter
+from pytest_qnn.diagnosis.findings import Diagnosis, Failure, Remedy, Unsought
+from pytest_qnn.errors import OutputMismatch, QnnError
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import dequantized_weights
-from pytest_qnn.graph.layers import LayerPrecisions, is_within
-from pytest_qnn.graph.tensors import Tensors
-from pytest_qnn.lab.lab import Lab
+from pytest_qnn.graph.layers import is_within
+from pytest_qnn.lab.lab import Changes, Lab
 from pytest_qnn.precision import PRECISIONS, Precision
 from pytest_qnn.toolchain import widths
-from pytest_qnn.toolchain.quantize import QuantConfig, quantize
+from pytest_qnn.toolchain.quantize import QuantConfig, Quantized
 
-_LADDER = ("8a8w", "16a8w", "16a16w")
-_CALLS_RANKED = 3
-_REAL_TRIALS = 4
+# By cost. Some layers at a rung come before the whole model at it.
+_LADDER = (("8a8w",), ("16a8w",), ("16a16w", "fp16"))
+# The target adds errors of its own, so a mixture must pass in simulation with its error multiplied by one of these.
+_MARGINS = (1.1, 1.6)
+_FOLLOW_UPS = 2
 
 
-def find_remedy(scene: Scene, verdict: Verdict, trace: Trace, lab: Lab) -> Remedy:
-    used = scene.config
-    remedy = Remedy(last_resort="precision='fp16'" if used.soc.fp16 else "other calibration data")
-    if used.custom:
-        return dataclasses.replace(remedy, tried=False)
+def find_remedy(failure: Failure, found: Diagnosis, meter: Meter | None, lab: Lab) -> Remedy | None:
+    """`meter` is given if quantization is to blame. None: there is nothing to try, or to say."""
+    if unsought := _why_not(failure):
+        return Remedy(unsought=unsought) if meter else None
+    search = _Search(failure, lab)
     try:
-        for argument, config in _finer(used):
-            lab.check_the_time()
-            if fine := _if_it_passes(scene, config, verdict.expectation):
-                remedy = dataclasses.replace(remedy, passes_with=argument)
-                if config.precision != used.precision and used.precision.activation_bits and not used.layers:
-                    mixer = _Mixer(trace, fine)
-                    for found in _mix(remedy, scene, verdict.expectation, mixer, config.precision, lab):
-                        remedy = found
-                break
+        for changes in search.finer(meter, found) if meter else search.around(found):
+            if remedy := search.attempt(changes):
+                return remedy
     except TimeoutError:
-        return dataclasses.replace(remedy, out_of_time=True, tried=remedy.passes_with is not None)
-    return remedy
+        return dataclasses.replace(search.untried, out_of_time=True)
+    return max(search.missed, key=_nearness, default=Remedy() if meter else None)
 
 
-def _finer(config: QuantConfig) -> Iterator[tuple[dict[str, object], QuantConfig]]:
-    if config.observer is None:
-        yield {"observer": config.for_several_batches().observer}, config.for_several_batches()
-    if config.per_channel and not config.precision.blockwise:  # a faint channel's bias needs it
-        yield {"per_channel": False}, dataclasses.replace(config, per_channel=False)
-    current = config.precision
-    for other in map(PRECISIONS.__getitem__, _LADDER):
-        wide_enough = (other.activation_bits or 0) >= (current.activation_bits or 16)
-        no_coarser = wide_enough and (other.weight_bits or 0) >= (current.weight_bits or 0)
-        if other != current and no_coarser and not other.missing_on(config.soc):
-            yield {"precision": other.name}, dataclasses.replace(config, precision=other)
+def _why_not(failure: Failure) -> Unsought | None:
+    assert failure.scene
+    config = failure.scene.config
+    calibration = failure.quantized and failure.quantized.calibration
+    if config.custom or config.qat:
+        return Unsought.CUSTOM if config.custom else Unsought.TRAINED
+    if calibration and not calibration.batches:
+        return Unsought.NO_DATA
+    elsewhere = failure.verdict and failure.verdict.run.waiver is Waiver.LOWERED_ELSEWHERE
+    unknown = failure.quantized and config.precision.weight_bits and not calibration
+    return Unsought.FOREIGN if elsewhere or unknown else None
 
 
-def _if_it_passes(scene: Scene, config: QuantConfig, wanted: Expectation) -> GraphModule | None:
-    """The module that is quantized in this way, if it passes the test's own checks in the target's place."""
-    assert wanted.trace
-    captured = wanted.trace.captured
-    with contextlib.suppress(QnnError):
-        graph = quantize(scene.captured, config).graph
-        widths.check_layers(graph, config.layers)
-        if config.layers and any(not match.entry.may for match in find_matches(Scene(scene.captured, config))):
+def _nearness(remedy: Remedy) -> float:
+    accuracy = remedy.error.accuracy if isinstance(remedy.error, OutputMismatch) else None
+    return accuracy.sqnr_db if accuracy and accuracy.sqnr_db is not None else -math.inf
+
+
+class _Search:
+    def __init__(self, failure: Failure, lab: Lab) -> None:
+        assert failure.scene
+        self._failure = failure
+        self._lab = lab
+        self._config = failure.scene.config
+        captured = failure.scene.captured
+        self._layers = {queries.module_path(op) for op in queries.computing_ops(captured.graph)} - {""}
+        self._rewritten = captured.original is not None
+        self._base: Changes = {}
+        self.missed: list[Remedy] = []
+        self.untried = Remedy()
+
+    def around(self, found: Diagnosis) -> Iterator[Changes]:
+        """For a fault of the backend. One with a work-around of its own needs no trial."""
+        if any(fault.rewritable for fault in found.faults):
+            return
+        if self._needs_workarounds():
+            self._base = {"workarounds": True}
+            yield {}
+        elif (finer := _next_for(self._config)) and found.culprit and found.culprit.module and len(self._layers) > 1:
+            yield from filter(None, [self._with_wrong_layers_raised({}, self._failure.error)])
+            yield self._whole(finer[0])
+
+    def finer(self, meter: Meter, found: Diagnosis) -> Iterator[Changes]:
+        config = self._config
+        quantized = self._failure.quantized
+        assert quantized
+        if self._needs_workarounds() or (not self._rewritten and any(fault.rewritable for fault in found.faults)):
+            self._base = {"workarounds": True}
+            yield {}
+            with contextlib.suppress(QnnError):
+                quantized, expectation = self._lab.rehearse(self._base)
+                meter = Meter(quantized, expectation, self._lab)
+        if config.observer is None:  # the backend's own gives some ops' operands too narrow a range
+            yield {"observer": config.for_several_batches().observer}
+        if config.per_channel and meter.expectation.trace and list(full_biases(meter.expectation.trace)):
+            yield {"per_channel": False}
+        first = found.culprit.module if found.culprit else ""
+        for rung in _rungs(config):
+            self.untried = self._remedy(self._whole(rung[0]))
+            for precision in rung if config.precision.activation_bits else ():
+                for layers in _mixtures(meter, quantized, precision, first, self._lab):
+                    yield {"layer_precision": config.layers.names | dict.fromkeys(layers, precision.name)}
+            yield from map(self._whole, rung)
+
+    def attempt(self, changes: Changes) -> Remedy | None:
+        """What the trial shows to be missing is added, and tried in turn."""
+        changes = {**changes, **self._base}
+        for _ in range(1 + _FOLLOW_UPS):
+            if any(changes == each.changes for each in self.missed):
+                break
+            waiting, self.untried = self.untried, self._remedy(changes)
+            try:
+                return dataclasses.replace(self.untried, result=self._lab.verify_with(changes))
+            except QnnError as error:
+                self.missed.append(dataclasses.replace(self.untried, error=error))
+                self.untried = Remedy() if waiting.changes == changes else waiting
+                if not self._rewritten and "workarounds" not in changes and any(f.rewritable for f in error.faults):
+                    changes = {**changes, "workarounds": True}
+                else:
+                    changes = self._with_wrong_layers_raised(changes, error) or changes
+        return None
+
+    def _needs_workarounds(self) -> bool:
+        entries = [match.entry for match in self._failure.matches]
+        return not self._rewritten and any(not (entry.may or entry.no_rewrite) for entry in entries)
+
+    def _with_wrong_layers_raised(self, changes: Changes, error: QnnError) -> Changes | None:
+        """An op that the backend gets wrong at one precision is often right at the next."""
+        if not (isinstance(error, OutputMismatch) and error.blame == "backend" and error.result):
             return None
-        trial = expect(
-            captured.eager,
-            graph,
-            captured.calls,
-            config.precision,
-            (*wanted.checks, *wanted.tasks),
-            trace=Trace.of(captured, graph),
-            **{name: getattr(wanted, name) for name in ("added", "made_up", "allow_inexact")},
-        )
-        if trial.quantized and judge(trial, Run(trial.quantized, waiver=Waiver.OUTPUTS_ONLY)).passed:
-            return graph
-    return None
+        config = dataclasses.replace(self._config, precision=PRECISIONS[error.result.precision])
+        layers = dict(changes.get("layer_precision", config.layers.names) or {})
+        wrong = {layer.module for layer in error.result.layers if layer.error}
+        if not wrong or "" in wrong or wrong >= self._layers or not config.precision.activation_bits:
+            return None
+        for path in sorted(wrong):
+            own = max((each for each in layers if is_within(path, each)), key=len, default=None)
+            now = PRECISIONS[layers[own]] if own else config.precision
+            if not (finer := _next_for(dataclasses.replace(config, precision=now))):
+                return None
+            layers[path] = finer[-1].name
+        return {**changes, "layer_precision": layers}
+
+    def _whole(self, precision: Precision) -> Changes:
+        layers = self._config.layers
+        kept = {path: each.name for path, each in sorted(layers.by_path) if _is_finer(each, precision)}
+        return {"precision": precision.name} | ({} if kept == layers.names else {"layer_precision": kept or None})
+
+    def _remedy(self, changes: Changes) -> Remedy:
+        paths = (changes.get("layer_precision") or {}).items() - self._config.layers.names.items()
+        raised = [layer for layer in self._layers if any(is_within(layer, path) for path, _ in paths)]
+        count = len(self._layers if "precision" in changes else raised)
+        return Remedy(changes={**changes, **self._base}, layers=(count, len(self._layers)))
 
 
-def _mix(
-    remedy: Remedy, scene: Scene, wanted: Expectation, mixer: _Mixer, finer: Precision, lab: Lab
-) -> Iterator[Remedy]:
-    """First the ranking; then a `layer_precision`, if one with at most half of the layers passes."""
-    assert wanted.trace
-    calls = wanted.trace.captured.calls
-    named = [layer for layer in mixer.layers if layer]
-    if len(named) < 2:
-        return
-    best = mixer.run(calls[:_CALLS_RANKED], ())
-    costs = {}
-    for layer in named:
+def _rungs(config: QuantConfig) -> list[list[Precision]]:
+    usable = (
+        [each for each in map(PRECISIONS.__getitem__, rung) if not each.missing_on(config.soc)] for rung in _LADDER
+    )
+    return list(filter(None, ([each for each in rung if _is_finer(each, config.precision)] for rung in usable)))
+
+
+def _next_for(config: QuantConfig) -> list[Precision]:
+    return next(iter(_rungs(config)), [])
+
+
+def _is_finer(one: Precision, other: Precision) -> bool:
+    """Float counts as finer than any integer width."""
+    pairs = [(one.activation_bits, other.activation_bits), (one.weight_bits, other.weight_bits)]
+    gains = [(new or 32) - (old or 32) for new, old in pairs]
+    return min(gains) >= 0 and max(gains) > 0
+
+
+def _mixtures(meter: Meter, quantized: Quantized, finer: Precision, first: str, lab: Lab) -> Iterator[list[str]]:
+    """For each margin, the fewest of the costliest layers with which the simulation passes: at most half of all."""
+    paths = {path for each in meter.simulation.tensors for path in each.layers} - {""}
+    costs: Mapping[str, float] = {layer: db for layer, db in meter.ranking if layer}
+
+    def covered(layers: Collection[str]) -> set[str]:
+        return {path for path in paths if any(is_within(path, layer) for layer in layers)}
+
+    def rank(layer: str) -> tuple[bool, float]:
+        """A layer's own ops can be raised only with all below it, so those count against it."""
+        below = sum(is_within(other, layer) for other in costs)
+        return layer != meter.layer_of(first), costs[layer] + 10 * math.log10(below)
+
+    def passes(layers: Collection[str], margin: float) -> bool:
         lab.check_the_time()
-        costs[layer] = _worst_db(mixer.run(calls[:_CALLS_RANKED], {layer}), best)
-    yield (remedy := dataclasses.replace(remedy, ranking=sorted(costs.items(), key=lambda item: item[1])))
-
-    def covered(paths: Collection[str]) -> set[str]:
-        return {layer for layer in named if any(is_within(layer, path) for path in paths)}
-
-    def is_good_enough(outputs: Sequence[Tensors]) -> bool:
-        return judge(dataclasses.replace(wanted, quantized=outputs, trace=None), Run(outputs)).blame is None
-
-    # A layer's own ops can be raised only with all below it, so those count against it.
-    order = sorted(named, key=lambda layer: costs[layer] + 10 * math.log10(len(covered([layer]))))
-    choices = dict.fromkeys(frozenset(covered(order[: round(1.25**power)])) for power in range(60))
-    trials = 0
-    for raised in (each for each in choices if len(each) <= len(named) / 2):
-        lab.check_the_time()
-        if trials < _REAL_TRIALS and is_good_enough(mixer.run(calls, set(mixer.layers) - raised)):
-            trials += 1
-            outermost = [path for path in sorted(raised) if path not in covered(raised - {path})]
-            paths = {path: finer.name for path in outermost if not mixer.computing.isdisjoint(covered([path]))}
-            layers = LayerPrecisions.of(paths, scene.config.precision, scene.config.soc)
-            if _if_it_passes(scene, dataclasses.replace(scene.config, layers=layers), wanted):
-                yield dataclasses.replace(remedy, layer_precision=paths, layers_raised=len(raised))
-                return
-
-
-class _Mixer:
-    def __init__(self, coarse: Trace, fine: GraphModule) -> None:
-        self._fine = fine
-        self._constants = coarse.values
-        self.computing = {queries.module_path(op) for op in queries.varying_ops(fine) if widths.has_its_own_width(op)}
-        varying = queries.input_dependent(coarse.graph, state=True)
-        twins = {key: node for node in coarse.graph.graph.nodes for key in _keys(node)}
-        # For each dequantize of the finer graph: the coarser one's, and the layers on both sides of it.
-        self._sites = {
-            node: (
-                twin,
-                twin in varying,
-                {queries.module_path(x) for x in (queries.producer(node), *node.users) if queries.is_op(x)},
-            )
-            for node in fine.graph.nodes
-            for twin in [twins.get(key) for key in _keys(node)][:1]
-            if twin
+        raised = covered(layers)
+        bits = {
+            each: wanted
+            for each in meter.simulation.tensors
+            for wanted in [finer.weight_bits if each.is_weight else finer.activation_bits]
+            if each.layers and each.layers <= raised and (wanted is None or wanted > each.bits)
         }
-        self._sources = {queries.producer(node) for node, (_, varies, _) in self._sites.items() if varies}
-        self._weights = dequantized_weights(fine)
-        self.layers = sorted({layer for _, _, layers in self._sites.values() for layer in layers})
+        outputs = meter.simulation.run(meter.expectation.calls, bits)
+        return forecast(with_error_times(margin, outputs, meter.expectation)).blame is None
 
-    def run(self, calls: Sequence[Tensors], coarse: Collection[str]) -> list[Tensors]:
-        unrounded: dict[Node, Any] = {}
-
-        def replace(_: int, node: Node, value: Any) -> Any:
-            if node in self._sources:
-                unrounded[node] = value
-            twin, varies, layers = self._sites.get(node, (node, False, set()))
-            if layers.isdisjoint(coarse):
-                return value
-            if not varies:
-                return self._constants[twin]
-            given = queries.arguments(twin)
-            scale = given["scale"]
-            zero = given["zero_point"]
-            codes = (unrounded[queries.producer(node)] / scale).round() + zero
-            return (codes.clamp(given["quant_min"], given["quant_max"]) - zero) * scale
-
-        final = self._fine.graph.output_node()
-        return [tuple(values[final]) for values in evaluate(self._fine, calls, replace, {final}, known=self._weights)]
-
-
-def _keys(node: Node) -> list[tuple[str, int]]:
-    """A dequantize is known by the op that takes it, since the ops keep their names at any precision."""
-    users = node.users if queries.is_dequantize(node) else ()
-    return [(user.name, user.all_input_nodes.index(node)) for user in users]
-
-
-def _worst_db(outputs: Sequence[Tensors], best: Sequence[Tensors]) -> float:
-    columns = zip(zip(*outputs, strict=True), zip(*best, strict=True), strict=True)
-    return min(sqnr_db(pool(got), pool(want)) for got, want in columns)
+    order = sorted(costs, key=rank)
+    sizes = sorted({min(round(1.25**power), len(order)) for power in range(30)})
+    choices = [order[:size] for size in sizes if 0 < len(covered(order[:size])) <= len(paths) / 2]
+    # A layer that only moves values cannot be given a width.
+    computing = {queries.module_path(op) for op in queries.varying_ops(quantized.graph) if widths.has_its_own_width(op)}
+    for margin in _MARGINS:
+        if not (choices and passes(choices[-1], margin)):
+            return
+        layers = next(each for each in choices if passes(each, margin))
+        choices = choices[choices.index(layers) + 1 :]
+        outermost = [layer for layer in layers if not any(is_within(layer, x) for x in layers if x != layer)]
+        yield sorted(layer for layer in outermost if not computing.isdisjoint(covered([layer])))

@@ -7,21 +7,28 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pytest_qnn.accuracy.difference import Difference, Mask, as_array
-from pytest_qnn.accuracy.judging import Verdict
+from pytest_qnn.accuracy.judging import Score, Verdict, Waiver
 from pytest_qnn.accuracy.outputs import EXACT, Output, WrongOutput
-from pytest_qnn.diagnosis.findings import CpuTrial, Diagnosis, Failure, Remedy, Suspect
-from pytest_qnn.errors import NotDelegated, summarize
+from pytest_qnn.diagnosis.findings import Costs, CpuTrial, Diagnosis, Failure, Remedy, Suspect
+from pytest_qnn.errors import NotDelegated, OutputMismatch, summarize
+from pytest_qnn.graph.layers import is_within
 from pytest_qnn.graph.source import place
 from pytest_qnn.graph.tensors import describe
 from pytest_qnn.records import Culprit, Fault
-from pytest_qnn.util.names import plural
+from pytest_qnn.util.names import byte_size, plural
 from pytest_qnn.util.tables import table
 
+CONVERSIONS = (
+    "the plugin converts to and from the fp16 layers with an op of its own, which your own export lacks. Ship the "
+    "program from --qnn-save-programs"
+)
 _SHOWN = 3
 _WORST_SHOWN = 4
 _LAYERS_SHOWN = 5
 _OPS_LISTED = 6
 _ROWS_AROUND = 2
+_ALIKE_DB = 3
+_FLAWLESS_DB = 100
 
 
 def render(failure: Failure, diagnosis: Diagnosis) -> str:
@@ -45,7 +52,16 @@ def notes_of(verdict: Verdict) -> list[str]:
         notes += [f"{text} (allow_inexact accepts it)" for text in accepted]
         unused = expectation.allow_inexact.unused(trace.ops)
         notes += [f"allow_inexact: {name!r} is no op or layer of this module" for name in unused]
-    return notes + [f"check={s.task!r} is met, with {s.task.show(s.reached)}" for s in verdict.scores if s.met]
+    return notes + [_met(score, verdict) for score in verdict.scores if score.met]
+
+
+def _met(score: Score, verdict: Verdict) -> str:
+    calls = len(verdict.expectation.given)
+    text = f"check={score.task!r} is met, with {score.task.show(score.reached)} over {plural(calls, 'call')}"
+    if not (seen := verdict.expectation.calibrating):
+        return text
+    which = "The same inputs" if seen == calls else f"{seen} of them"
+    return f"{text}. {which} calibrated the quantizer, so new inputs can score lower: pass other ones as calibration"
 
 
 def describe_path(step: int | None, steps: int) -> str:
@@ -65,12 +81,16 @@ def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
         yield from _not_delegated(failure.error, diagnosis.on_cpu)
     else:
         yield from _verdict(failure.verdict, diagnosis) if failure.verdict else [failure.error.statement]
+        if failure.verdict and failure.verdict.run.waiver is Waiver.NOT_RUN:
+            yield "Nothing was compiled or run on the target, since the fake-quantized module already fails."
         yield from _culprit(diagnosis)
     if diagnosis.cpu_trial:
         yield _cpu_trial(diagnosis.cpu_trial)
-    if diagnosis.remedy and failure.scene:
-        yield from _remedy(diagnosis.remedy, failure.scene.config.precision.name)
+    if diagnosis.costs:
+        yield from _costs(diagnosis.costs, diagnosis.culprit)
     yield from _faults(diagnosis.faults, diagnosis.faults_elsewhere)
+    if diagnosis.remedy:
+        yield from _remedy(diagnosis.remedy, failure)
     if diagnosis.files == {}:
         yield "no reproducer: cut out of the model, the op does not fail in this way"
     if diagnosis.stopped_by:
@@ -97,8 +117,10 @@ def _verdict(verdict: Verdict, diagnosis: Diagnosis) -> Iterator[str]:
     elif unmet := [score for score in verdict.scores if not score.met]:
         task, reached, rounded = unmet[0]
         calls = plural(len(verdict.expectation.given), "call")
-        beside = "" if rounded is None else f" The fake-quantized module reaches {task.show(rounded)}."
-        figures = f"the target reaches {task.show(reached)}, and needs {task.show(task.needed)}"
+        ran = verdict.run.waiver is not Waiver.NOT_RUN
+        beside = f" The fake-quantized module reaches {task.show(rounded)}." if ran and rounded is not None else ""
+        judged = "the target" if ran else "the fake-quantized module"
+        figures = f"{judged} reaches {task.show(reached)}, and needs {task.show(task.needed)}"
         yield f"check={task!r} fails: over {calls}, {figures}.{beside} {blame}"
     elif culprit := diagnosis.culprit:
         what = f"{culprit.place} is wrong on the target"
@@ -125,7 +147,8 @@ def _wrong_output(verdict: Verdict, wrong: WrongOutput) -> Iterator[str]:
     offenders = check.offenders(difference)
     if not offenders.any():
         offenders = difference.error > 0
-    if verdict.blame == "quantization" and difference is output.quantization:
+    ran = verdict.run.waiver is not Waiver.NOT_RUN
+    if verdict.blame == "quantization" and (difference is output.quantization or not ran):
         meaning = "the fake-quantized module is already this far from float"
     elif verdict.blame == "quantization":
         meaning = "the values need a finer precision"
@@ -135,12 +158,12 @@ def _wrong_output(verdict: Verdict, wrong: WrongOutput) -> Iterator[str]:
         meaning = f"the target differs from the {'float' if output.quantized is None else 'fake-quantized'} module"
     yield f"{_name(verdict, output)} ({describe(output.float)}) is wrong. blame: {verdict.blame} ({meaning})"
     yield f"{offenders.sum()} of {plural(offenders.size, 'element')} off, within {_bounding_box(offenders)}; the worst:"
-    yield from _worst_elements(output, difference, offenders)
+    yield from _worst_elements(output, difference, offenders, ran)
     if check is EXACT:
         yield "needed: equality, as for all integers and booleans"
     else:
         over = f" over all {len(whole.calls)} calls" if whole else ""
-        yield f"measured{over}: {_measured(whole or output)}"
+        yield f"measured{over}: {_measured(whole or output, ran)}"
         yield f"needed: {check!r}"
 
 
@@ -149,8 +172,8 @@ def _bounding_box(mask: Mask) -> str:
     return "[" + ", ".join(str(low) if low == high else f"{low}:{high + 1}" for low, high in spans) + "]"
 
 
-def _worst_elements(output: Output, difference: Difference, offenders: Mask) -> list[str]:
-    named = {"target": output.target, "quantized": output.quantized, "float": output.float}
+def _worst_elements(output: Output, difference: Difference, offenders: Mask, ran: bool) -> list[str]:
+    named = {"target": output.target if ran else None, "quantized": output.quantized, "float": output.float}
     columns = {name: as_array(values).ravel() for name, values in named.items() if values is not None}
     order = np.argsort(-np.where(offenders, difference.error, -1).ravel(), kind="stable")
     digits = 5 if output.float.is_floating_point() else 12
@@ -161,7 +184,9 @@ def _worst_elements(output: Output, difference: Difference, offenders: Mask) -> 
     return table(["index", *columns], rows, indent="  ")
 
 
-def _measured(output: Output) -> str:
+def _measured(output: Output, ran: bool) -> str:
+    if not ran:
+        return f"the fake-quantized module against float: {output.overall.sqnr_db:.1f} dB"
     parts = [f"the target against float: {output.overall.sqnr_db:.1f} dB"]
     if output.quantization:
         steps = "" if output.backend.steps is None else f" ({output.backend.steps:.0f} steps)"
@@ -218,24 +243,56 @@ def _cpu_trial(trial: CpuTrial) -> str:
     return f"Rewrite the op, or accept the fallback with allow_cpu={{{', '.join(map(repr, trial.ops))}}}, {tried}."
 
 
-def _remedy(remedy: Remedy, precision: str) -> Iterator[str]:
-    passes = "with which the fake-quantized module passes"
-    if remedy.ranking:
-        yield f"the layers that cost most, each with the outputs' SQNR if it alone is at {precision}:"
-        yield from table(
-            ["layer", "dB"], [[name, f"{db:.1f}"] for name, db in remedy.ranking[:_LAYERS_SHOWN]], indent="  "
-        )
-    if remedy.layer_precision:
-        share = f"which raises {remedy.layers_raised} of {len(remedy.ranking)} layers"
-        yield f"try: layer_precision={remedy.layer_precision!r}, {share}, and {passes}"
-    if not remedy.tried:
-        yield f"try: a finer precision, or {remedy.last_resort}; neither was tried"
-    elif not remedy.passes_with:
-        yield f"no finer quantization passes; {remedy.last_resort} was not tried"
+def _costs(costs: Costs, culprit: Culprit | None) -> Iterator[str]:
+    kinds = {
+        "rounding the activations": costs.activations,
+        "rounding the weights": costs.weights,
+        "clipping to the calibration's range": costs.clipping,
+    }
+    measured = sorted((db, kind) for kind, db in kinds.items() if db is not None)
+    if costs.activations is None and costs.clipping is None:
+        yield from (f"{kind} alone leaves the outputs at {db:.1f} dB" for db, kind in measured)
+    elif costs.unrounded <= measured[0][0] + _ALIKE_DB:
+        yield f"cause: not rounding. With nothing rounded, the quantizer's graph reaches only {costs.unrounded:.1f} dB."
+    else:
+        yield f"cause: {' and '.join(kind for db, kind in measured if db <= measured[0][0] + _ALIKE_DB)}"
+        rows = [[kind, f"{db:.1f}" if db < _FLAWLESS_DB else "no loss"] for db, kind in measured]
+        yield from table(["each alone, in simulation", "the outputs' SQNR in dB"], rows, indent="  ")
+    if costs.layers[1:]:
+        yield "the layers that cost most:"
+        rows = [[name, f"{db:.1f}"] for name, db in costs.layers[:_LAYERS_SHOWN] if db < _FLAWLESS_DB]
+        yield from table(["only this one quantized", "the outputs' SQNR in dB"], rows, indent="  ")
+    if costs.layers[1:] and culprit:
+        own = [(len(name), db) for name, db in costs.layers if is_within(culprit.module, name)]
+        if not own:
+            yield "The culprit is in no layer, so this ranking leaves it out."
+        elif (db := max(own)[1]) > costs.layers[0][1] + _ALIKE_DB:
+            yield f"The culprit's layer alone leaves {db:.1f} dB. It is named for the loss above, and not for its SQNR."
+
+
+def _remedy(remedy: Remedy, failure: Failure) -> Iterator[str]:
+    line = ", ".join(f"{name}={getattr(value, '__name__', repr(value))}" for name, value in remedy.changes.items())
+    if remedy.unsought:
+        yield f"No other setting was tried, since {remedy.unsought.value}."
+    elif result := remedy.result:
+        yield f"try: {line}"
+        checked = "with every op checked" if all(each.checked for each in result.layers) else "on its outputs"
+        yield f"  With that, the test has passed on the {result.target} for {result.soc}, {checked}."
+        before = f", against {byte_size(len(failure.program.pte))} now" if failure.program else ""
+        changed = "It changes {} of {} layers, and its".format(*remedy.layers) if remedy.layers[0] else "Its"
+        yield f"  {changed} file has {byte_size(len(result.program.pte))}{before}."
+        if "observer" in remedy.changes:
+            yield "  Import it from torchao.quantization.pt2e."
     elif remedy.out_of_time:
-        yield "the search for a few layers to raise ran out of time, so some may do instead of the whole model"
-    for name, value in (remedy.passes_with or {}).items():
-        yield f"try: {name}={getattr(value, '__name__', repr(value))}, {passes}"
+        yield f"untried: {line}" if line else "No other setting has passed yet."
+        yield "  The time for diagnosis ran out. A larger --qnn-timeout gives it more."
+    elif error := remedy.error:
+        accuracy = error.accuracy if isinstance(error, OutputMismatch) else None
+        reached = f", at {accuracy.sqnr_db:.1f} dB" if accuracy and accuracy.sqnr_db is not None else ""
+        yield f"No setting that was tried passes. The nearest is {line}{reached}, which fails with:"
+        yield "  " + error.message.partition("\n")[0]
+    else:
+        yield "This SoC has no finer precision to try."
 
 
 def _faults(faults: Sequence[Fault], elsewhere: Sequence[Fault]) -> Iterator[str]:

@@ -32,6 +32,7 @@ from pytest_qnn.faults.site import Scene, Site
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, recapture, run_graph
 from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Fault
 
 _REGISTERED = (arithmetic, attention, graphs, indexing, integers, layers, recurrent, resampling)
@@ -44,6 +45,7 @@ _DIFFERS = "on these inputs the rewrite differs from the original"
 
 def rewrite(scene: Scene, only: Collection[type[QnnError]] | None = None) -> Captured:
     """With `only`, just the faults that end in one of those errors are avoided."""
+    original = scene.captured.graph
     made: list[Fault] = []
     declined: dict[Fault, str] = {}
     for _ in range(_ROUNDS):
@@ -56,7 +58,18 @@ def rewrite(scene: Scene, only: Collection[type[QnnError]] | None = None) -> Cap
         made += [match.fault for match in wanted if match not in problems]
         scene = scene if captured is scene.captured else dataclasses.replace(scene, captured=captured)
     notes = tuple(f"{fault} was not rewritten: {why}" for fault, why in declined.items())
-    return dataclasses.replace(scene.captured, workarounds=tuple(dict.fromkeys(made)), declined=notes)
+    workarounds = tuple(dict.fromkeys(made))
+    return dataclasses.replace(scene.captured, workarounds=workarounds, declined=notes, original=original)
+
+
+def holds_for(captured: Captured, calls: Sequence[Tensors]) -> bool:
+    """Whether the rewritten graph keeps the float result on these calls too. A rewrite can rest on the values seen."""
+    return not captured.workarounds or _same(captured.graph, captured.original or captured.graph, calls)
+
+
+def _same(one: GraphModule, other: GraphModule, calls: Sequence[Tensors]) -> bool:
+    runs = [calls] if queries.mutated_roots(other) else ([call] for call in calls)
+    return all(_equal(run_graph(one, run), run_graph(other, run)) for run in runs)
 
 
 def as_faults(matches: Sequence[Match]) -> list[Fault]:
@@ -90,9 +103,8 @@ def _rewritten(scene: Scene, matches: list[Match]) -> tuple[Captured, dict[Match
     try:
         if whole := GRAPH_REWRITES.get(matches[0].entry.id):
             captured = whole(scene, [match.site for match in matches])
-            for call in [before.calls] if queries.mutated_roots(before.graph) else ([call] for call in before.calls):
-                if not _equal(run_graph(captured.graph, call), run_graph(before.graph, call)):
-                    raise Unsupported(_DIFFERS)
+            if not _same(captured.graph, before.graph, before.calls):
+                raise Unsupported(_DIFFERS)
             return captured, {}
         replacements, problems = _replacements(matches)
         return recapture(before, _with(before.graph, replacements)) if replacements else before, problems

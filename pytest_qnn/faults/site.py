@@ -74,15 +74,15 @@ class Scene:
 
     @functools.cached_property
     def ranges(self) -> dict[Node, Range]:
-        """Of each result, over every call and the first calibration batches."""
+        """Of each result, over every call and calibration batch."""
         nodes = [node for node in self.captured.graph.graph.nodes if node.op != "get_attr"]
-        return self._over_the_calls(nodes, Site.result)
+        return self._over_the_calls(nodes, Site.result, None)
 
     def measured(self, measure: Measure, node: Node) -> Range:
-        """Likewise. One pass over the calls serves all the ops of the node's kind."""
+        """Over every call and the first batches. One pass serves all the ops of the node's kind."""
         if (key := (measure, node.target)) not in self._measured:
             alike = self.captured.graph.graph.find_nodes(op=node.op, target=node.target)
-            self._measured[key] = self._over_the_calls(alike, measure)
+            self._measured[key] = self._over_the_calls(alike, measure, _BATCHES_MEASURED)
         return self._measured[key][node]
 
     @functools.cached_property
@@ -93,7 +93,7 @@ class Scene:
     def _calls(self) -> Sequence[Tensors]:
         return self.captured.calls or [self.captured.signature.example]
 
-    def _over_the_calls(self, nodes: list[Node], measure: Measure) -> dict[Node, Range]:
+    def _over_the_calls(self, nodes: list[Node], measure: Measure, most: int | None) -> dict[Node, Range]:
         found = dict.fromkeys(nodes, Range())
 
         def note(values: dict[Node, Any]) -> None:
@@ -103,7 +103,7 @@ class Scene:
         evaluate(self.captured.graph, self._calls, after=note)
         if self.config.calibration is not None and self.config.precision.activation_bits:
             batches = calibration_batches(self.captured, self.config.calibration)
-            evaluate(self.captured.graph, itertools.islice(batches, _BATCHES_MEASURED), after=note)
+            evaluate(self.captured.graph, itertools.islice(batches, most), after=note)
         return found
 
 

@@ -43,6 +43,7 @@ class Captured:
     shared: Sequence[torch.Tensor] = ()  # the model's own tensors that a call may change
     workarounds: tuple[Fault, ...] = ()  # the faults that a rewrite of the graph avoids
     declined: tuple[str, ...] = ()  # why each other rewrite was not made
+    original: GraphModule | None = None  # the graph before its work-arounds, if any were asked for
 
     @classmethod
     def unrun(

@@ -16,7 +16,7 @@ from pytest_qnn.graph import queries
 from pytest_qnn.graph.tensors import dense_copy, describe
 
 # What an op from any other namespace decomposes into is user code, which no hash here would see.
-_KNOWN_NAMESPACES = ("aten", "prims", "quantized_decomposed", "torchao", "qnn_custom")
+_KNOWN_NAMESPACES = ("aten", "prims", "quantized_decomposed", "torchao", "qnn_custom", "pytest_qnn")
 # Passes match on these.
 _META = ("torch_fn", "source_fn_stack", "custom")
 

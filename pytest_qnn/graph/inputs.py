@@ -23,6 +23,14 @@ from pytest_qnn.graph.tensors import Tensors, dense_copy, describe
 _INT32 = torch.iinfo(torch.int32)
 _SCALARS = (type(None), bool, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
 
+_FOR_SEVERAL_SIZES = """
+To ship several sizes, lower one method for each size into one program, with the qnn_pipeline fixture:
+  sizes = {"small": small_inputs, "large": large_inputs}
+  quantized = {name: qnn_pipeline.quantize(qnn_pipeline.prepare(model, x), [x]) for name, x in sizes.items()}
+  program = qnn_pipeline.lower(quantized, sizes)
+  for name, x in sizes.items():
+      qnn_pipeline.verify(program, model, x, method=name)"""
+
 
 class Signature:
     """The structure of a call. Tensors become the program's inputs; everything else is compiled in."""
@@ -106,8 +114,8 @@ class Signature:
             if tensor.dtype != example.dtype or (same_shapes and tensor.shape != example.shape):
                 raise InputError(
                     f"{name} of {what} is {describe(tensor)}, but the program is compiled for {describe(example)}. "
-                    "Give every batch that form (for a DataLoader, a batch_size of at least that, and drop_last=True), "
-                    "or pass dynamic_shapes."
+                    "Give every batch that form (for a DataLoader, a batch_size of at least that, and drop_last=True)."
+                    + (_FOR_SEVERAL_SIZES if tensor.dtype == example.dtype else "")
                 )
         return tensors
 

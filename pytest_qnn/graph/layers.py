@@ -30,10 +30,10 @@ class LayerPrecisions:
         for path, precision in found.items():
             if reason := precision.missing_on(soc):
                 raise UnsupportedPrecision(f"layer_precision for {path}: {reason}")
-            if precision != base and None in (base.activation_bits, precision.activation_bits):
+            if precision != base and (base.activation_bits is None or precision.name == "fp16a8w"):
                 raise InputError(
-                    f"layer_precision cannot give {precision.name} to {path} in a module at {base.name}: only "
-                    "precisions with integer activations can be mixed, such as 8a8w and 16a8w."
+                    f"layer_precision cannot give {precision.name} to {path} in a module at {base.name}. Give the "
+                    "module a precision with integer activations, such as 16a8w, and its layers another such or fp16."
                 )
         return cls(tuple(sorted(found.items(), key=lambda item: -len(item[0]))))
 

@@ -5,25 +5,28 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import GraphModule
 
+from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.errors import NotDelegated, QnnError
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import run_graph
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.lab.session import Session
-from pytest_qnn.records import Program
+from pytest_qnn.records import Program, Result
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.base import Job, Target
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 from pytest_qnn.toolchain.pte import read_method
+from pytest_qnn.toolchain.quantize import Quantized
 
 Progress = Callable[[str], AbstractContextManager[None]]
+Changes = Mapping[str, Any]  # arguments of `export_and_verify`, in place of the test's own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +40,8 @@ class Lab:
     options: Mapping[str, Any]  # of the lowering
     allow_cpu: Allowed
     trial: Callable[..., None]  # `export_and_verify` for another module, with these settings
-    retry: Callable[[Settings, Collection[str]], None]  # the test's own call, with these ops allowed on the CPU too
+    retry: Callable[[Settings, Changes], Result]  # the test's own call, changed
+    rehearse: Callable[[Changes], tuple[Quantized, Expectation]]  # likewise, as far as it needs only the CPU
     deadline: float | None = None
     # The programs that return ops' results, or the errors of lowering them, by the names of those ops.
     readers: dict[tuple[str, ...], Program | QnnError] = field(default_factory=dict)
@@ -77,9 +81,10 @@ class Lab:
         with self._in_time() as settings:
             self.trial(settings, module, inputs, **options)
 
-    def verify_with_the_cpu(self, ops: Collection[str]) -> None:
+    def verify_with(self, changes: Changes) -> Result:
+        """It compiles only if the fake-quantized module passes."""
         with self._in_time() as settings:
-            self.retry(settings, ops)
+            return self.retry(settings, changes)
 
     def check_the_time(self) -> None:
         if self.deadline is not None and time.monotonic() >= self.deadline:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
 
@@ -13,6 +14,7 @@ from pytest_qnn.targets.emulator import Emulator
 from pytest_qnn.targets.select import open_target
 from pytest_qnn.toolchain import size
 from pytest_qnn.toolchain.cache import ProgramCache
+from pytest_qnn.toolchain.float_layers import with_conversions
 from pytest_qnn.toolchain.keys import builders_are_stock, program_key, source_key, toolchain_fingerprint
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
@@ -62,7 +64,8 @@ class Session:
         compiler.check()
         graph_key = module = None
         if isinstance(source, LoweringInput):
-            module = source.module
+            module = with_conversions(source.module)
+            source = dataclasses.replace(source, module=module)
             source.check()
             # The saver writes to the working directory, which a child that was kept may no longer share.
             graph_key = source_key(source) if builders_are_stock() and not compiler.options.get("saver") else None

@@ -16,19 +16,22 @@ from pytest_qnn.errors import QnnError
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.lab.lab import Lab
 from pytest_qnn.pipeline.stages import Stages
+from pytest_qnn.toolchain.quantize import Quantized
 
 _TIMES_THE_TEST = 4
 _AT_LEAST_SECONDS = 60
 
 
 @contextlib.contextmanager
-def explaining(stages: Stages, lab: Lab | None, scene: Scene, trace: Trace | None = None) -> Iterator[None]:
+def explaining(
+    stages: Stages, lab: Lab | None, scene: Scene, trace: Trace | None = None, quantized: Quantized | None = None
+) -> Iterator[None]:
     """For whatever a stage raises."""
     __tracebackhide__ = True
     try:
         yield
     except QnnError as error:
-        explained(Failure(error=error, scene=scene, trace=trace), stages, lab)
+        explained(Failure(error=error, scene=scene, trace=trace, quantized=quantized), stages, lab)
         raise
 
 
@@ -55,7 +58,9 @@ def _told(error: QnnError, failure: Failure, diagnosis: Diagnosis) -> QnnError:
 
 
 def _deadline(stages: Stages, failure: Failure) -> float:
-    """After a cache hit, the test's time says nothing of what a lowering costs."""
+    """The test's time says nothing of a lowering's after a cache hit, nor of a search for a finer setting."""
     now = time.monotonic()
-    at_least = stages.settings.seconds_allowed if failure.cached else _AT_LEAST_SECONDS
+    cached = failure.program and failure.program.cached
+    too_coarse = failure.verdict and failure.verdict.blame == "quantization"
+    at_least = stages.settings.seconds_allowed if cached or too_coarse else _AT_LEAST_SECONDS
     return now + max(at_least, _TIMES_THE_TEST * (now - stages.started))

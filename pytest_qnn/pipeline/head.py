@@ -61,6 +61,7 @@ def can_be_traced(quantized: Quantized) -> bool:
 def expectation_of(task: Task, quantized: Quantized, *, will_run: bool = True) -> Expectation:
     """If the given calls leave ops unexercised, it has further ones."""
     captured = quantized.captured
+    calibrating = quantized.calibrated_on(captured.calls)
     trace = Trace.of(captured, quantized.graph) if can_be_traced(quantized) else None
     more = exercise(trace, quantized.batches) if trace and will_run else Exercise()
     if trace and (added := [*more.batches, *more.made_up]):
@@ -79,6 +80,7 @@ def expectation_of(task: Task, quantized: Quantized, *, will_run: bool = True) -
         task.checks,
         added=len(more.batches) + len(more.made_up),
         made_up=len(more.made_up),
+        calibrating=calibrating,
         exercising=more.calls,
         trace=trace,
         allow_inexact=task.allow_inexact,

@@ -20,7 +20,7 @@ from pytest_qnn.pipeline.artifacts import Artifacts
 from pytest_qnn.pipeline.disk import blaming_a_full_disk
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Comparison
-from pytest_qnn.records import Fault, Layer, Profile, Program, Record, Result, Soc, TargetName
+from pytest_qnn.records import Accuracy, Fault, Layer, Profile, Program, Record, Result, Soc, TargetName
 from pytest_qnn.targets.base import Execution
 
 _LAYERS_KEPT = 24
@@ -68,6 +68,11 @@ class Attempt:
         self._artifacts.expectation = verdict.expectation
         self._record.accuracy = verdict.accuracy
         self._record.ops_checked = verdict.ops_checked
+
+    def foresaw(self, verdict: Verdict) -> None:
+        """Nothing has run, so there is no figure of the target's."""
+        if verdict.accuracy:
+            self._record.accuracy = Accuracy(quantization_sqnr_db=verdict.accuracy.quantization_sqnr_db)
 
     def concluded(self, result: Result) -> Result:
         self._record.notes = result.notes

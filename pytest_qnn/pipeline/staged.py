@@ -14,12 +14,14 @@ from pytest_qnn.accuracy.judging import Waiver
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.diagnosis.findings import Failure
 from pytest_qnn.errors import ExportError, InputError, LoweringError, NotDelegated, QnnError
+from pytest_qnn.faults.rewriting import holds_for, rewrite
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured, check_state_is_captured
 from pytest_qnn.graph.copies import copy_graph, empty_graph
 from pytest_qnn.graph.inputs import Signature, inputs_to_lower
+from pytest_qnn.graph.spool import Spool
 from pytest_qnn.pipeline.failing import explained, explaining
 from pytest_qnn.pipeline.head import can_be_traced, capture_task, run_in_float
 from pytest_qnn.pipeline.stages import Stages
@@ -59,10 +61,13 @@ def convert(stages: Stages, prepared: GraphModule, calibration: Iterable[Any]) -
     captured = provenance.captured
     keywords = captured.signature.keywords(captured.model)
     batches = Signature(captured.signature.example).calibration(calibration, keywords, same_shapes=not captured.dims)
-    # The later stages cannot calibrate again.
-    config = dataclasses.replace(provenance.config, calibration=iter(()))
+    calls = Spool(batches)  # advice calibrates again
+    config = dataclasses.replace(provenance.config, calibration=calls)
     with explaining(stages, None, Scene(captured, config)):
-        quantized = quantize.calibrate(dataclasses.replace(provenance, config=config), batches)
+        if captured.original and not (config.qat or holds_for(captured, calls)):  # `prepare` saw only its example
+            captured = rewrite(Scene(dataclasses.replace(captured, graph=captured.original), config))
+            prepared = quantize.prepare(copy_graph(captured.graph), config)
+        quantized = quantize.calibrate(Quantized(captured, config, prepared), calls)
         widths.check_layers(quantized.graph, config.layers)
     return quantize.handed_out(quantized)
 
@@ -129,7 +134,12 @@ def _task(stages: Stages, graph: object, arguments: Mapping[str, Any]) -> Task:
     provenance = provenance_of(graph)
     shapes = None if graph else (arguments.get("lowering_options") or {}).get("dynamic_shapes")
     task = stages.task(**arguments, dynamic_shapes=shapes, any_shapes=True)
-    return dataclasses.replace(task, config=provenance.config) if provenance else task
+    if not provenance:
+        return task
+    captured = provenance.captured
+    return dataclasses.replace(
+        task, config=provenance.config, dims=captured.dims, workarounds=captured.original is not None
+    )
 
 
 def _quantized(task: Task, graph: GraphModule | None) -> Quantized:
@@ -137,9 +147,7 @@ def _quantized(task: Task, graph: GraphModule | None) -> Quantized:
         dims = provenance.captured.dims or task.lowering_options.get("dynamic_shapes")
         captured = provenance.captured
         if provenance.config.qat:  # training has changed the weights since then
-            captured = capture_task(
-                dataclasses.replace(task, dims=captured.dims, workarounds=bool(captured.workarounds))
-            )
+            captured = capture_task(task)
         captured = run_in_float(task, dataclasses.replace(captured, model=task.module, dims=dims))
         quantized = dataclasses.replace(provenance, captured=captured)
     else:
@@ -169,7 +177,8 @@ def _explain_a_lowering(error: QnnError, stages: Stages, methods: list[Method]) 
         graph = method.module if isinstance(method.module, GraphModule) else None
         captured = provenance.captured if provenance else Captured.unrun(method.module, task.signature, graph=graph)
         trace = Trace.of(captured, graph or captured.graph)
-        failure = Failure(error=error, scene=task.scene(captured), trace=trace)
+        failure = Failure(error=error, scene=task.scene(captured), quantized=provenance, trace=trace)
+        task = dataclasses.replace(task, module=captured.model, signature=captured.signature)
         explained(failure, stages, lab_for(task, stages) if provenance or not stages.precision.weight_bits else None)
         return
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from pytest_qnn.graph.layers import LayerPrecisions
 from pytest_qnn.graph.spool import Spool
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.decoding import Decoding
-from pytest_qnn.precision import Precision
+from pytest_qnn.precision import Precision, find_precision
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
 from pytest_qnn.toolchain.lower import CompilerConfig
@@ -117,6 +118,27 @@ class Task:
             allow_inexact=Allowed.of(allow_inexact),
             waiver=saver or (Waiver.OUTPUTS_ONLY if settings.outputs_only else None),
             max_latency_ms=max_latency_ms,
+        )
+
+    def varied(self, changes: Mapping[str, Any]) -> Task:
+        """With those arguments changed that advice can name. `allow_cpu` adds to the test's own."""
+        config = self.config
+        precision = find_precision(changes.get("precision", config.precision.name))
+        config = dataclasses.replace(
+            config,
+            precision=precision,
+            layers=LayerPrecisions.of(changes.get("layer_precision", config.layers.names), precision, config.soc),
+            observer=changes.get("observer", config.observer),
+            per_channel=changes.get("per_channel", config.per_channel),
+        )
+        return dataclasses.replace(
+            self,
+            config=config,
+            compiler=dataclasses.replace(self.compiler, precision=precision),
+            method="forward",
+            workarounds=changes.get("workarounds", self.workarounds),
+            allow_cpu=Allowed.of(self.allow_cpu.names, changes.get("allow_cpu", ())),
+            allow_float=Allowed.of(self.allow_float.names, changes.get("allow_cpu", ())),
         )
 
     def scene(self, captured: Captured) -> Scene:

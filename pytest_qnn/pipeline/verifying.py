@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from pytest_qnn.accuracy.expectation import Expectation
+from pytest_qnn.accuracy.forecast import forecast, misses_by_far
 from pytest_qnn.accuracy.judging import Verdict
+from pytest_qnn.compat import conversions
 from pytest_qnn.diagnosis.findings import Failure
-from pytest_qnn.diagnosis.render import describe_patch, describe_path, notes_of
+from pytest_qnn.diagnosis.render import CONVERSIONS, describe_patch, describe_path, notes_of
 from pytest_qnn.errors import ExecutionError, OutputMismatch, QnnError
 from pytest_qnn.faults.matching import patched_faults
-from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.tensors import Tensors
-from pytest_qnn.lab.lab import Lab
+from pytest_qnn.lab.lab import Changes, Lab
 from pytest_qnn.lab.observing import observe
 from pytest_qnn.lab.reading import lowering_ahead
 from pytest_qnn.pipeline.against_emulator import compare
@@ -34,18 +35,32 @@ from pytest_qnn.toolchain.lower import LoweringInput
 from pytest_qnn.toolchain.quantize import Quantized
 
 
-def verify_module(task: Task, stages: Stages) -> Result:
+def verify_module(task: Task, stages: Stages, *, is_advice: bool = False) -> Result:
+    """Advice is not worth a compile unless the fake-quantized module passes."""
     __tracebackhide__ = True
     lab = lab_for(task, stages)
-    captured = stages.capture(task)
-    with explaining(stages, lab, task.scene(captured)):
-        quantized = stages.quantize(task, captured)
-        expectation = stages.expect(task, quantized)
+    quantized, expectation = _on_the_cpu(task, stages, lab)
+    captured = quantized.captured
+    doubtful = expectation.quantized and (is_advice or misses_by_far(expectation, quantized))
+    if doubtful and not stages.settings.compile_only and (verdict := forecast(expectation)).blame == "quantization":
+        stages.attempt.foresaw(verdict)
+        scene = task.scene(captured)
+        error = _error_for(verdict, None)
+        failure = Failure(error=error, scene=scene, quantized=quantized, trace=expectation.trace, verdict=verdict)
+        raise explained(failure, stages, lab)
     source = LoweringInput(quantized.graph, task.signature.example, task.lowering_options)
-    with explaining(stages, lab, task.scene(captured), expectation.trace):  # noqa: SIM117
+    with explaining(stages, lab, task.scene(captured), expectation.trace, quantized):  # noqa: SIM117
         with lowering_ahead(lab, None if task.waiver else expectation.trace):
             program = stages.lower(source, task.compiler, task.allow_cpu)
     return verify_program(task, stages, lab, program, quantized, expectation)
+
+
+def _on_the_cpu(task: Task, stages: Stages, lab: Lab | None) -> tuple[Quantized, Expectation]:
+    __tracebackhide__ = True
+    captured = stages.capture(task)
+    with explaining(stages, lab, task.scene(captured)):
+        quantized = stages.quantize(task, captured)
+        return quantized, stages.expect(task, quantized)
 
 
 def verify_program(
@@ -55,7 +70,7 @@ def verify_program(
     result = stages.attempt.concluded(_unrun(stages, program, quantized.captured))
     if stages.settings.compile_only:
         return result
-    failure = functools.partial(Failure, scene=task.scene(quantized.captured), cached=program.cached)
+    failure = functools.partial(Failure, scene=task.scene(quantized.captured), quantized=quantized, program=program)
     with stages.shelf.unless_it_fails(program):
         job = lab.job(program, task.method, expectation.calls, expectation.floats)
         try:
@@ -88,11 +103,15 @@ def lab_for(task: Task, stages: Stages) -> Lab:
         with stages.for_trials(settings).call(precision) as other:
             verify_module(other.task(module=module, inputs=inputs, **options), other)
 
-    def retry(settings: Settings, on_cpu: Collection[str]) -> None:
-        allow_cpu = Allowed.of(task.allow_cpu.names, on_cpu)
-        allow_float = Allowed.of(task.allow_float.names, on_cpu)
-        with stages.for_trials(settings).call(None) as other:
-            verify_module(dataclasses.replace(task, allow_cpu=allow_cpu, allow_float=allow_float), other)
+    def retry(settings: Settings, changes: Changes) -> Result:
+        varied = task.varied(changes)
+        with stages.for_trials(settings).call(varied.config.precision.name) as other:
+            return verify_module(varied, other, is_advice=True)
+
+    def rehearse(changes: Changes) -> tuple[Quantized, Expectation]:
+        varied = task.varied(changes)
+        with stages.for_trials().call(varied.config.precision.name) as other:
+            return _on_the_cpu(varied, other, None)
 
     return Lab(
         session=stages.session,
@@ -103,11 +122,13 @@ def lab_for(task: Task, stages: Stages) -> Lab:
         allow_cpu=task.allow_cpu,
         trial=trial,
         retry=retry,
+        rehearse=rehearse,
     )
 
 
 def _unrun(stages: Stages, program: Program, captured: Captured) -> Result:
     patched = patched_faults(program)
+    converted = [CONVERSIONS] if conversions.OP in program.delegated_ops else []
     return Result(
         outputs=(),
         soc=stages.soc,
@@ -119,7 +140,7 @@ def _unrun(stages: Stages, program: Program, captured: Captured) -> Result:
         profile=None,
         program=program,
         ops=captured.ops,
-        notes=(*captured.notes, *map(describe_patch, patched[:1])),
+        notes=(*captured.notes, *map(describe_patch, patched[:1]), *converted),
         workarounds=(*captured.workarounds, *patched),
     )
 
@@ -173,8 +194,10 @@ def _among(outputs: Tensors, leaves: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
 
 
-def _error_for(verdict: Verdict, result: Result) -> QnnError:
+def _error_for(verdict: Verdict, result: Result | None) -> QnnError:
     """Ops that could not be checked are no mismatch, and no fault of a stage that a test might expect."""
     if verdict.blame is None:
         return QnnError("", timed_out=bool(verdict.run.trouble and verdict.run.trouble.timed_out))
-    return OutputMismatch("", blame=verdict.blame, result=result)
+    error = OutputMismatch("", blame=verdict.blame, result=result)
+    error.accuracy = verdict.accuracy
+    return error

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Iterable
 from pathlib import Path
 
-from pytest_qnn.compat import block_scales, retracing, speedups
+from pytest_qnn.compat import block_scales, conversions, retracing, speedups
 from pytest_qnn.compat.internals import op_builders
 from pytest_qnn.errors import SetupError
 from pytest_qnn.graph.fingerprint import fingerprint, layout
@@ -34,7 +34,9 @@ def toolchain_fingerprint() -> str:
     """Covers the files of ExecuTorch's lowering, so an edit in a source checkout is a new toolchain."""
     folders = [Path(path) for name in SOURCE_PACKAGES for path in importlib.import_module(name).__path__]
     native = Path(importlib.import_module("executorch.runtime").__path__[0]).parent / "lib"
-    ours = [Path(inspect.getfile(module)) for module in (block_scales, lower, lowered, retracing, speedups)]
+    ours = [
+        Path(inspect.getfile(module)) for module in (block_scales, conversions, lower, lowered, retracing, speedups)
+    ]
     parts = [hash_tree(folder) for folder in folders]
     parts += [hash_files([*sorted(native.glob("*qnn*.so")), *ours])]
     sdk = find_sdk()  # its build id tells it from any other, and hashing it would take a tenth of a second

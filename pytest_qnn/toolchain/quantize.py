@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,9 +21,10 @@ from pytest_qnn.graph.capture import Captured, restored, state_of
 from pytest_qnn.graph.copies import copy_graph
 from pytest_qnn.graph.layers import LayerPrecisions
 from pytest_qnn.graph.spool import Spool
-from pytest_qnn.graph.tensors import Tensors, dense_copy
+from pytest_qnn.graph.tensors import RawTensor, Tensors, dense_copy
 from pytest_qnn.precision import Precision
 from pytest_qnn.records import Soc
+from pytest_qnn.toolchain import float_layers
 from pytest_qnn.toolchain.causes import root_cause
 
 _PROVENANCE = "qnn_quantized"
@@ -91,6 +92,15 @@ class Quantized:
     graph: GraphModule
     calibration: Calibration | None = None
     batches: Iterable[Tensors] = ()  # a few of the calibration data, should the test's inputs not exercise the ops
+    seen: Collection[int] = ()  # a hash of each batch of the calibration data
+    # The weights before they were rounded, by their op's name and their place among its operands.
+    float_weights: Mapping[tuple[str, int], torch.Tensor] = dataclasses.field(default_factory=dict)
+
+    def calibrated_on(self, calls: Sequence[Tensors]) -> int:
+        """How many of the calls are among the calibration data."""
+        if self.calibration and self.calibration.source == "the verified calls":
+            return len(calls)
+        return sum(_hash(call) in self.seen for call in calls) if self.seen else 0
 
     def __deepcopy__(self, memo: object) -> Quantized:
         """It travels in its graph's meta, which passes copy again and again."""
@@ -130,24 +140,40 @@ def calibration_batches(captured: Captured, batches: Iterable[Any]) -> Iterator[
 def calibrate(prepared: Quantized, batches: Iterable[Tensors]) -> Quantized:
     config = prepared.config
     liveliest: list[Tensors] = []
-    count = 0
+    seen: list[int] = []
 
     def sampled() -> Iterator[Tensors]:
-        nonlocal count
-        for count, batch in enumerate(batches, 1):  # noqa: B007
+        for batch in batches:
+            seen.append(_hash(batch))
             if config.calibration is not None:
                 liveliest[:] = sorted([*liveliest, batch], key=_variety, reverse=True)[:_BATCHES_KEPT]
             yield batch
 
+    weights = {} if config.qat else _observed_weights(prepared.graph)  # training folds its norms in later
     graph = convert(prepared.graph, sampled())
     if config.layers:
         _chain_widths(graph)
+        for op in (op for op in queries.varying_ops(graph) if not config.precision_at(op).weight_bits):
+            float_layers.mark(op)
         graph.recompile()
     observer = getattr(config.observer, "__name__", "the backend's" if config.observer is None else "your own")
-    calibration = Calibration("the verified calls" if config.calibration is None else "calibration", count, observer)
-    if not count:
-        calibration = dataclasses.replace(calibration, source="the module's own runs")
-    return dataclasses.replace(prepared, graph=graph, calibration=calibration, batches=liveliest)
+    source: Any = "the verified calls" if config.calibration is None else "calibration"
+    calibration = Calibration(source if seen else "the module's own runs", len(seen), observer)
+    return Quantized(prepared.captured, config, graph, calibration, liveliest, set(seen), weights)
+
+
+def _hash(batch: Tensors) -> int:
+    return hash(tuple(map(RawTensor.of, batch)))
+
+
+def _observed_weights(prepared: GraphModule) -> dict[tuple[str, int], torch.Tensor]:
+    return {
+        (op.name, op.all_input_nodes.index(observer)): queries.attribute(prepared, stored).detach()
+        for stored in prepared.graph.find_nodes(op="get_attr")
+        for observer in stored.users
+        if observer.op == "call_module"
+        for op in observer.users
+    }
 
 
 def _variety(batch: Tensors) -> float:
@@ -189,7 +215,7 @@ def _make_quantizer(config: QuantConfig) -> Any:
         options = {"is_qat": config.qat, "act_observer": config.observer}
         options |= {"is_conv_per_channel": config.per_channel, "is_linear_per_channel": config.per_channel}
         quantizer.set_default_quant_config(QuantDtype[f"use_{config.precision.name}"], **options)
-        others = dict.fromkeys(precision for _, precision in config.layers.by_path)
+        others = dict.fromkeys(precision for _, precision in config.layers.by_path if precision.weight_bits)
         quantizer.set_submodule_qconfig_list(
             [
                 (
@@ -199,6 +225,16 @@ def _make_quantizer(config: QuantConfig) -> Any:
                 for each in others
             ]
         )
+    annotate = quantizer.annotate
+
+    def annotate_all_but_fp16(module: GraphModule) -> Any:
+        """The nodes are known only now, since the backend's passes have replaced some."""
+        in_fp16 = [node.name for node in module.graph.nodes if not config.precision_at(node).weight_bits]
+        quantizer.add_discard_nodes([*quantizer.discard_nodes, *in_fp16])
+        return annotate(module)
+
+    if config.layers:
+        quantizer.annotate = annotate_all_but_fp16
     return quantizer
 
 

@@ -50,7 +50,7 @@ def check_quantized(module: GraphModule, config: QuantConfig, allow_float: Allow
             problems.append("it has no convolution or linear weight to quantize; use fp16")
     elif activations and precision.activation_bits not in activations and not layers:
         problems.append(f"its activations have {min(activations)} bits; pass the precision that the quantizer gives")
-    elif (left := _float_ops(module, allow_float)) and not (custom and activations):
+    elif (left := _float_ops(module, allow_float, config)) and not (custom and activations):
         suspects += left
         names = ", ".join(sorted({queries.op_name(node.target) for node in left}))
         problems.append(f"{names} stayed in float; test it at fp16, or name it in allow_float")
@@ -83,6 +83,9 @@ def check_layers(module: GraphModule, layers: LayerPrecisions) -> None:
     applied = set()
     for op in ops:
         if not (asked := layers.at(op)):
+            continue
+        if asked.weight_bits is None:  # the next layer may quantize its result
+            applied.add(queries.module_path(op))
             continue
         found = {queries.quantized_bits(node) for node in _result_quantizers(op)}
         problem = None
@@ -119,7 +122,7 @@ def _is_activation(quantize: Node) -> bool:
     )
 
 
-def _float_ops(module: GraphModule, allowed: Allowed) -> list[Node]:
+def _float_ops(module: GraphModule, allowed: Allowed, config: QuantConfig) -> list[Node]:
     """The ops that compute floats from the input and touch no quantized tensor."""
 
     def quantized_after(node: Node) -> bool:
@@ -135,6 +138,7 @@ def _float_ops(module: GraphModule, allowed: Allowed) -> list[Node]:
         and not any(map(queries.is_dequantize, node.all_input_nodes))
         and not quantized_after(node)
         and not allowed.covers_node(node)
+        and config.precision_at(node).activation_bits
     ]
 
 

@@ -22,3 +22,9 @@ def choose(kind: str, typed: object, choices: Iterable[str], hint: str = "") -> 
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def byte_size(count: float) -> str:
+    """Such as "6.3 MB", in powers of 1,000."""
+    size, unit = next(((size, unit) for size, unit in ((1e9, "GB"), (1e6, "MB")) if count >= size), (1e3, "kB"))
+    return f"{count / size:.1f} {unit}"

@@ -39,8 +39,8 @@ FAULTS = """# Known toolchain faults
 
 `make tables` writes this page from the catalogue in `pytest_qnn/faults/`, which `pytest-qnn faults` searches. Each
 fault was seen with {toolchain}, and a wrong output or a failed run only on the emulator.
-Each has a test. "May" means that an op that matches can still be right. "Limit" marks a limit of the precision or of HTP,
-which is no fault of the toolchain.
+Each has a test. "May" means that an op that matches can still be right. "Limit" marks a limit of the precision or
+of HTP, which is no fault of the toolchain.
 The last column says whether [`workarounds=True`](debugging.md#known-faults-and-work-arounds) rewrites the op.
 
 """

@@ -1,8 +1,6 @@
 """What a whole model needs: task checks, precision by layer, decoding, cycles by layer and saved programs."""
 
-import ast
 import json
-import re
 from collections import OrderedDict
 
 import pytest
@@ -91,32 +89,8 @@ def test_layers_of_two_precisions_share_an_input(export_and_verify, raised):
 def test_a_path_that_matches_nothing_lists_near_ones(export_and_verify):
     with pytest.raises(InputError, match=r"'haed', which is no layer.*Near ones: head"):
         export_and_verify(classifier(), torch.randn(8, 16), layer_precision={"haed": "16a8w"})
-    with pytest.raises(InputError, match="only precisions with integer activations can be mixed"):
-        export_and_verify(classifier(), torch.randn(8, 16), layer_precision={"head": "fp16"})
-
-
-def with_one_large_channel():
-    model = named(**{name: nn.Linear(16, 16) for name in "abcdef"})
-    model.c.bias.data[0], model.d.weight.data[:, 0] = 150, 0  # the next layer ignores it
-    return model, torch.randn(32, 16)
-
-
-def test_a_search_for_layers_that_runs_out_of_time_says_so(export_and_verify, monkeypatch):
-    def out_of_time(*_):
-        raise TimeoutError
-
-    monkeypatch.setattr("pytest_qnn.diagnosis.remedies._Mixer.run", out_of_time)
-    with pytest.raises(OutputMismatch, match=r"layers to raise ran out of time.*\ntry: precision='16a8w'"):
-        export_and_verify(*with_one_large_channel())
-
-
-def test_a_suggested_layer_precision_turns_the_test_green(export_and_verify):
-    model, x = with_one_large_channel()
-    with pytest.raises(OutputMismatch, match="the layers that cost most") as caught:
-        export_and_verify(model, x)
-    suggested = ast.literal_eval(re.search(r"layer_precision=(\{.*?\})", caught.value.message)[1])
-    assert suggested == {"c": "16a8w", "d": "16a8w"}
-    export_and_verify(model, x, layer_precision=suggested)
+    with pytest.raises(InputError, match="Give the module a precision with integer activations"):
+        export_and_verify(classifier(), torch.randn(8, 16), precision="fp16", layer_precision={"head": "8a8w"})
 
 
 class Step(nn.Module):

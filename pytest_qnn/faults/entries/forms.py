@@ -15,9 +15,13 @@ _NORMS = "batch_norm group_norm instance_norm layer_norm rms_norm"
 
 
 def _has_a_computed_weight(site: Site) -> bool:
-    """Quantizing stores that of a convolution."""
-    is_stored = site.name.startswith("conv") and site.config.precision_at(site.node).weight_bits
-    return not is_stored and any(site.is_computed(name) and not site.varies(name) for name in ("weight", "bias"))
+    is_computed = any(site.is_computed(name) and not site.varies(name) for name in ("weight", "bias"))
+    return is_computed and not _stores_its_weight(site)
+
+
+def _stores_its_weight(site: Site) -> bool:
+    """Quantizing stores that of a convolution, even if it is computed."""
+    return site.name.startswith("conv") and site.config.precision_at(site.node).weight_bits is not None
 
 
 def _is_unshuffled(site: Site) -> bool:
@@ -31,7 +35,7 @@ def _is_computed_from_constants(site: Site) -> bool:
     constants = site.scene.constants
     if site.node not in constants or constants.issuperset(site.node.users):
         return False
-    return any(each.computes for each in site.constant_ancestors)
+    return any(each.computes for each in site.constant_ancestors) and not all(map(_stores_its_weight, site.after))
 
 
 ENTRIES = [

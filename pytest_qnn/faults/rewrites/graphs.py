@@ -133,9 +133,10 @@ def _broadcasting(site: Site) -> Callable[..., Tensor]:
 
     def compute(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip([*site.node.args, *site.node.kwargs.values()], [*args, *kwargs.values()], strict=True))
-        args, kwargs = map_arg((site.node.args, site.node.kwargs), lambda n: given[n].reshape(merged(shapes[n])))
+        lower = {node: given[node].reshape(merged(shapes[node])) for node in site.node.all_input_nodes}
         if site.name == "expand":
-            return args[0].expand(merged(out))
+            return lower[site["input"]].expand(merged(out))
+        args, kwargs = map_arg((site.node.args, site.node.kwargs), lower.__getitem__)
         return site.node.target(*args, **kwargs)  # type: ignore[operator]
 
     return compute

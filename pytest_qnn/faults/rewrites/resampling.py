@@ -187,6 +187,6 @@ def grid_sampler(site: Site) -> Replacement:
 def as_one_row(site: Site) -> Replacement:
     def pool(input: Tensor, output_size: list[int]) -> Tensor:
         row = input.reshape(-1, input.shape[-2], 1, input.shape[-1])
-        return F.adaptive_avg_pool2d(row, (1, *output_size)).reshape(site.shape_out)
+        return F.adaptive_avg_pool2d(row, (1, output_size[0])).reshape(site.shape_out)
 
     return pool

@@ -1,0 +1,105 @@
+"""What each layer and each tensor costs the outputs if it alone is quantized."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+
+from pytest_qnn.accuracy.difference import pool, sqnr_db, with_masks_restored
+from pytest_qnn.accuracy.expectation import Expectation
+from pytest_qnn.accuracy.simulation import UNROUNDED, Rounded, Simulation
+from pytest_qnn.diagnosis.findings import Costs
+from pytest_qnn.graph.layers import is_within
+from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.lab.lab import Lab
+from pytest_qnn.toolchain.quantize import Quantized
+
+_MOST_LAYERS = 64  # each takes a pass over the graph; a model with more is ranked by its blocks
+_CALLS_RANKED = 2
+_ALIKE_DB = 3
+
+
+class Meter:
+    def __init__(self, quantized: Quantized, expectation: Expectation, lab: Lab) -> None:
+        assert expectation.trace
+        self.simulation = Simulation(quantized)
+        self.expectation = expectation
+        self._lab = lab
+        self._in_float = dict.fromkeys(self.simulation.tensors)
+        first = [call for call in expectation.given[:_CALLS_RANKED] if call != expectation.trace.call]
+        others = [] if expectation.trace.has_state else first[: _CALLS_RANKED - 1]
+        self._calls = [*expectation.trace.calls, *(expectation.calls[call] for call in others)]
+
+    def costs(self) -> Costs:
+        """Of each kind of error, over all the given calls."""
+        expectation = self.expectation
+        calls = expectation.calls[: len(expectation.given)]
+
+        def reached(bits: dict[Rounded, int | None], *, clip: bool = True) -> float:
+            self._lab.check_the_time()
+            return _worst_db(self.simulation.run(calls, bits, clip=clip), expectation.floats[: len(calls)])
+
+        weights = dict.fromkeys(each for each in self.simulation.tensors if each.is_weight)
+        activations = [each for each in self.simulation.tensors if not each.is_weight]
+        known = self.simulation.knows_the_weights
+        return Costs(
+            activations=reached(weights, clip=False) if known and activations else None,
+            weights=reached(dict.fromkeys(activations)) if weights or not known else None,
+            clipping=reached(weights | dict.fromkeys(activations, UNROUNDED)) if known and activations else None,
+            unrounded=reached(self._in_float),
+            layers=[(layer, db) for layer, db in self.ranking if layer],
+        )
+
+    @functools.cached_property
+    def ranking(self) -> list[tuple[str, float]]:
+        """The costliest first. The module's own ops go by an empty name."""
+        return sorted(((layer, self.alone(its)) for layer, its in self._by_layer.items()), key=lambda item: item[1])
+
+    def costliest_tensor(self) -> tuple[Rounded, float]:
+        """In the costliest layer. Of two that cost alike, the later is likely to repeat the earlier one's rounding."""
+        layer, db = self.ranking[0]
+        tensors = self._by_layer[layer]
+        while tensors[1:]:
+            earlier, later = ((half, self.alone(half)) for half in _halves(tensors))
+            tensors, db = earlier if earlier[1] <= later[1] + _ALIKE_DB else later
+        return tensors[0], db
+
+    def alone(self, tensors: Collection[Rounded]) -> float:
+        self._lab.check_the_time()
+        others = dict.fromkeys(self._in_float.keys() - tensors)
+        return _worst_db(self.simulation.run(self._calls, others), self._best)
+
+    def layer_of(self, path: str) -> str:
+        """The name under which it is ranked."""
+        return max((layer for layer in self._by_layer if is_within(path, layer)), key=len, default="")
+
+    @functools.cached_property
+    def _best(self) -> list[Tensors]:
+        return self.simulation.run(self._calls, self._in_float)
+
+    @functools.cached_property
+    def _by_layer(self) -> dict[str, list[Rounded]]:
+        paths = {path for each in self.simulation.tensors for path in each.layers}
+        depth = max((path.count(".") + 1 for path in paths), default=1)
+        while depth > 1 and len({_cut(path, depth) for path in paths}) > _MOST_LAYERS:
+            depth -= 1
+        found: dict[str, list[Rounded]] = {}
+        for each in self.simulation.tensors:
+            for layer in sorted({_cut(path, depth) for path in each.layers} or {""}):
+                found.setdefault(layer, []).append(each)
+        return found
+
+
+def _cut(path: str, depth: int) -> str:
+    return ".".join(path.split(".")[:depth])
+
+
+def _halves(tensors: list[Rounded]) -> list[list[Rounded]]:
+    return [tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]]
+
+
+def _worst_db(outputs: Sequence[Tensors], best: Sequence[Tensors]) -> float:
+    columns = zip(zip(*outputs, strict=True), zip(*best, strict=True), strict=True)
+    pairs = [(pool(got), pool(want)) for got, want in columns]
+    floats = [(with_masks_restored(got, want), want) for got, want in pairs if want.is_floating_point()]
+    return min(sqnr_db(*pair) for pair in floats or pairs)
