@@ -146,7 +146,7 @@ def _tolerances_of(graph: GraphModule) -> Tolerances:
     activations = [bits for part in parts for bits in widths.activation_bits(part)]
     weights = [bits for part in parts for bits in widths.weight_bits(part).values() if bits]
     depth = sum(queries.is_op(node) for part in parts for node in queries.input_dependent(part))
-    blockwise = any(queries.is_blockwise(node) for part in parts for node in part.graph.nodes)
+    blockwise = any(queries.has_exact_block_scales(node) for part in parts for node in part.graph.nodes)
     return Tolerances(min(activations, default=None), min(weights, default=None), depth, blockwise)
 
 

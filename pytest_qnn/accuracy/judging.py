@@ -293,4 +293,6 @@ def _layers(trace: Trace, report: OpReport | None, so_far: Mapping[Tap, float]) 
 def _only_moves(op: Node) -> bool:
     """A write, or a view that is written to, shows in whatever reads the tensor next."""
     written = queries.writes_to(op)
-    return queries.is_view(op) or (written is not None and (queries.is_view(written) or written.op == "get_attr"))
+    if written is None:
+        return queries.is_view(op)
+    return queries.is_view(written) or written.op == "get_attr" or not op.users

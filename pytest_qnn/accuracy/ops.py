@@ -229,7 +229,7 @@ def _rule(group: Group) -> Rounding:
         _activation_bits(group.nodes),
         min(map(queries.quantized_bits, weights), default=None),
         roundings=sum(map(_roundings, ops)),
-        blockwise=any(map(queries.is_blockwise, weights)),
+        blockwise=any(map(queries.has_exact_block_scales, weights)),
         fused_curve=_has_a_coarse_curve(group),
         softmax_length=_length(group.op) if short_name(group.op.target) == "softmax" else None,
     )

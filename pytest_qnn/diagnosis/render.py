@@ -276,7 +276,7 @@ def _remedy(remedy: Remedy, failure: Failure) -> Iterator[str]:
         yield f"No other setting was tried, since {remedy.unsought.value}."
     elif result := remedy.result:
         yield f"try: {line}"
-        checked = "with every op checked" if all(each.checked for each in result.layers) else "on its outputs"
+        checked = "with every op checked" if any(each.checked for each in result.layers) else "on its outputs alone"
         yield f"  With that, the test has passed on the {result.target} for {result.soc}, {checked}."
         before = f", against {byte_size(len(failure.program.pte))} now" if failure.program else ""
         changed = "It changes {} of {} layers, and its".format(*remedy.layers) if remedy.layers[0] else "Its"

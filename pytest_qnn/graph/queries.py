@@ -14,6 +14,7 @@ from pytest_qnn.compat.internals import TorchOp, pytree, schema_of
 from pytest_qnn.graph.kinds import Kind
 
 REPLACED = "qnn_replaced"
+SCALES_ROUNDED = "qnn_scales_rounded"
 
 
 def op_name(target: Any) -> str:
@@ -208,8 +209,9 @@ def step_of(node: Any) -> float | None:
     return scale if isinstance(scale, float) else None
 
 
-def is_blockwise(node: Node) -> bool:
-    return "dequantize_affine" in op_name(node.target)
+def has_exact_block_scales(node: Node) -> bool:
+    """Lowering will round them, as the plugin has done already in a graph that it quantized."""
+    return "dequantize_affine" in op_name(node.target) and SCALES_ROUNDED not in node.meta
 
 
 def module_path(node: Node) -> str:

@@ -29,6 +29,8 @@ from pytest_qnn.toolchain.causes import root_cause
 
 _PROVENANCE = "qnn_quantized"
 _BATCHES_KEPT = 4
+_BLOCKWISE = ("aten.linear.default", "aten.conv2d.default")
+_SCALE_STEPS = 16
 
 
 @contextlib.contextmanager
@@ -243,7 +245,7 @@ def _block_sizes(module: GraphModule, config: QuantConfig) -> dict[str, tuple[in
     sizes = {}
     size = config.block_size
     for node in (node for node in module.graph.nodes if config.precision_at(node).blockwise):
-        if queries.op_name(node.target) in ("aten.linear.default", "aten.conv2d.default"):
+        if queries.op_name(node.target) in _BLOCKWISE:
             shape = queries.values(node.args[1])[0].shape
             if size < 1 or shape[1] % size:
                 raise InputError(
@@ -284,7 +286,21 @@ def convert(prepared: GraphModule, batches: Iterable[Tensors]) -> GraphModule:
     with _stage("converting the graph"):
         converted: GraphModule = convert_pt2e(prepared)
     _refuse_quantized_integers(converted)
+    _round_block_scales(converted)
     return converted
+
+
+def _round_block_scales(module: GraphModule) -> None:
+    """Lowering keeps each in sixteenths of its channel's largest, so the reference must have them so too."""
+    for node in filter(queries.has_exact_block_scales, module.graph.nodes):
+        weight, scale, *_ = node.all_input_nodes
+        if weight.op == scale.op == "get_attr" and all(
+            queries.op_name(user.target) in _BLOCKWISE for user in node.users
+        ):
+            scales = queries.attribute(module, scale)
+            unit = scales.amax(tuple(range(1, scales.dim())), keepdim=True) / _SCALE_STEPS
+            scales.data = (scales / unit).round().clamp(1, _SCALE_STEPS) * unit
+            node.meta[queries.SCALES_ROUNDED] = True
 
 
 def _refuse_quantized_integers(module: GraphModule) -> None:

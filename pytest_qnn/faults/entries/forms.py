@@ -38,6 +38,11 @@ def _is_computed_from_constants(site: Site) -> bool:
     return any(each.computes for each in site.constant_ancestors) and not all(map(_stores_its_weight, site.after))
 
 
+def _yields_a_scalar(site: Site) -> bool:
+    is_refused = site.kinds[1] == "int" if site.name == "copy" else site.shape() != (1,)
+    return is_refused and not site.shape_out and site.node in site.scene.varying
+
+
 ENTRIES = [
     Entry(
         "computed-constant",
@@ -69,6 +74,15 @@ ENTRIES = [
         may=True,
         no_rewrite="no model has been seen to need it",
         says="KeyError|IndexError|ZeroDivisionError|ValueError|0-d tensor",
+    ),
+    Entry(
+        "result-without-dims",
+        "select copy",
+        "picking one value out of a row, or copying one integer, as a static cache does with its position, is refused",
+        "keep a dim: `position[:1]`",
+        when=_yields_a_scalar,
+        errors=(NotDelegated,),
+        says="incorrect Rank [01]",
     ),
     Entry(
         "input-only-for-its-shape",

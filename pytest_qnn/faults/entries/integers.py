@@ -141,15 +141,6 @@ ENTRIES = [
         may=True,
     ),
     Entry(
-        "integer-scalar",
-        "select copy",
-        "picking or copying one integer without dims, as a static cache does with its position, is not delegated",
-        "keep a dim: `position[:1]`",
-        when=lambda s: s.kinds[1] == "int" and not s.shape_out and s.node in s.scene.varying and s.shape() != (1,),
-        errors=(NotDelegated,),
-        says="incorrect Rank [01]",
-    ),
-    Entry(
         "integer-negation",
         "neg bitwise_not",
         "`-i` on integers, and `~` on integers or booleans, are not delegated",

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pytest_qnn.faults.site import Site
 
 _SCALE_AND_SHIFT = "write `x * k + c`, with `k = weight / (running_var + eps).sqrt()` and `c = bias - running_mean * k`"
+_AS_A_CONVOLUTION = "write it as a 1x1 convolution: `F.conv2d(x[..., None, None], weight[..., None, None]).flatten(1)`"
 
 
 def _unfolded(norm: Site) -> bool:
@@ -173,13 +174,24 @@ ENTRIES = [
         "block-weights-wide-linear",
         "linear",
         f"more output features than input features give noise, 0 to 3 dB; with over 256 of them, {CANNOT_BUILD}",
-        "split it into layers with no more outputs than inputs: `torch.cat([layer(x) for layer in layers], -1)`",
+        _AS_A_CONVOLUTION,
         when=lambda s: s.shape("weight")[0] > s.shape("weight")[1],
         precisions=("16a4w_block",),
         errors=(OutputMismatch, LoweringError),
         cause="the compiler looks for the largest scale among the first `in_features` channels only",
         may=True,
         says=NOT_BUILT,
+    ),
+    Entry(
+        "block-weights-large-linear",
+        "linear",
+        "in a large one with more inputs than outputs, the outputs from about the 256th on are wrong: -4 to 17 dB",
+        _AS_A_CONVOLUTION,
+        when=lambda s: s.shape("weight")[1] > s.shape("weight")[0] > 256 and math.prod(s.shape("weight")) > 400_000,
+        precisions=("16a4w_block",),
+        cause="those outputs seem to get the scales of other blocks, since weights with equal scales are right",
+        may=True,
+        htp=">=v73",
     ),
     Entry(
         "group-norm-3d-input",

@@ -161,3 +161,10 @@ def permute(site: Site) -> Replacement:
 @rewrites("linalg-diagonal")
 def diagonal(site: Site) -> Replacement:
     return lambda A, offset, dim1, dim2: A.diagonal(offset, dim1, dim2)
+
+
+@rewrites("result-without-dims")
+def through_one_dim(site: Site) -> Replacement:
+    if site.name == "copy":
+        return lambda input, src, **_: src.to(input.dtype)
+    return lambda input, dim, index: input.narrow(0, index % len(input), 1).view(())

@@ -86,13 +86,6 @@ def by_an_exact_quotient(site: Site) -> Replacement:
     return divide
 
 
-@rewrites("integer-scalar")
-def through_one_dim(site: Site) -> Replacement:
-    if site.name == "copy":
-        return lambda input, src, **_: src.to(input.dtype)
-    return lambda input, dim, index: input.narrow(0, index % len(input), 1).view(())
-
-
 @rewrites("integer-negation")
 def subtracted(site: Site) -> Replacement:
     if site.dtype() == "bool":

@@ -84,13 +84,16 @@ def sum_of_pointwise_convolutions(site: Site) -> Replacement:
     return convolve
 
 
-@rewrites("block-weights-wide-linear")
-def narrow_linears(site: Site) -> Replacement:
-    width = site.shape("weight")[1]
-    weights = [part.clone() for part in constant(site, "weight").split(width)]
+@rewrites("block-weights-wide-linear", "block-weights-large-linear")
+def as_a_convolution(site: Site) -> Replacement:
+    weight = constant(site, "weight")[..., None, None].clone()
     bias = constant(site, "bias")
-    biases = [None] * len(weights) if bias is None else [part.clone() for part in bias.split(width)]
-    return lambda input, **_: torch.cat([F.linear(input, *each) for each in zip(weights, biases, strict=True)], -1)
+
+    def convolve(input: Tensor, **_: Any) -> Tensor:
+        image = input.reshape(1, 1, -1, input.shape[-1]).permute(0, 3, 1, 2)
+        return F.conv2d(image, weight, bias).permute(0, 2, 3, 1).reshape(site.shape_out)
+
+    return convolve
 
 
 @rewrites("conv-same-padding-even-kernel", "conv1d-padding-word", "conv3d-padding-word")

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from pytest_qnn import LoweringError, OutputMismatch, QuantizeError
-from pytest_qnn.cases import bools, cases, distinct, fault, given, indices, integers, randn, refusal, uniform
+from pytest_qnn.cases import bools, cases, distinct, fault, given, indices, integers, randn, uniform
 from tests.htp.common import CatConstant
 from tests.htp.shared import IMAGE, QUANTIZED, X
 
@@ -167,7 +167,7 @@ def test_roll(case):
 
 
 @cases(main=given(X, 1, 2), negative_index=given(X, -1, -2), to_scalar=given(randn(7), 0, 3))
-@refusal("to_scalar", "incorrect Rank 1")
+@fault("to_scalar", "result-without-dims")
 def test_select(case):
     case.verify(torch.select)
 

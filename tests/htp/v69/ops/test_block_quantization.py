@@ -19,12 +19,22 @@ def test_conv2d(case):
     case.verify(nn.Conv2d)
 
 
+class NormalWeights(nn.Linear):
+    """With the default, uniform weights, all blocks have nearly the same scale."""
+
+    def reset_parameters(self):
+        super().reset_parameters()
+        nn.init.normal_(self.weight, std=0.05)
+
+
 @cases(
     main=blockwise(randn(4, 64), in_features=64, out_features=32),
     block64=blockwise(randn(4, 128), in_features=128, out_features=32, bias=False).using(block_size=64),
     wide=blockwise(randn(4, 64), in_features=64, out_features=256),
     wider=blockwise(randn(4, 128), in_features=128, out_features=384),
+    large=blockwise(randn(4, 1536), in_features=1536, out_features=576).of(NormalWeights),
 )
+@fault("large", "block-weights-large-linear", htp=">=v73")
 @fault("wide", "block-weights-wide-linear")
 @fault("wider", "block-weights-wide-linear", raises=LoweringError)
 def test_linear(case):
