@@ -22,7 +22,7 @@ from pytest_qnn.errors import (
     SetupError,
     UnsupportedPrecision,
 )
-from pytest_qnn.records import Accuracy, Culprit, Fault, Layer, Profile, Program, Result
+from pytest_qnn.records import Accuracy, Cost, Culprit, Fault, Layer, Profile, Program, Result
 
 if TYPE_CHECKING:
     from pytest_qnn.accuracy.checks import Close, Cosine, Sqnr, Steps
@@ -38,6 +38,7 @@ __all__ = [
     "Agreement",
     "Close",
     "Cosine",
+    "Cost",
     "Culprit",
     "DeviceError",
     "Execution",

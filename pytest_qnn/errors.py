@@ -119,7 +119,7 @@ class OutputMismatch(QnnError):
 
 
 class LatencyError(QnnError):
-    """The output is right, but the program is over its budget or slower than its baseline."""
+    """The output is right, but the program is over its budget, or slower or costlier than its baseline."""
 
     stage = "profile"
 

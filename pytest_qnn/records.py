@@ -75,6 +75,21 @@ class HtpNode(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Cost:
+    """The file's size, and the compiler's count of DDR traffic in one call. A count that it did not give is None."""
+
+    size_bytes: int
+    read_bytes: int | None = None
+    write_bytes: int | None = None
+    spill_bytes: int | None = None  # the part of `write_bytes` that did not fit in VTCM
+    fill_bytes: int | None = None  # the part of `read_bytes` that fetches it back
+
+    @property
+    def traffic_bytes(self) -> int | None:
+        return None if self.read_bytes is None or self.write_bytes is None else self.read_bytes + self.write_bytes
+
+
+@dataclass(frozen=True)
 class Program:
     """A lowered program: the `.pte`, and what went where."""
 
@@ -93,6 +108,15 @@ class Program:
     cpu_nodes: tuple[CpuNode, ...] = field(default=(), repr=False)
     htp_nodes: tuple[HtpNode, ...] = field(default=(), repr=False)
     padded_layers: tuple[str, ...] = field(default=(), repr=False)  # whose block scales the plugin has padded
+    traffic: dict[str, dict[str, int]] = field(default_factory=dict, repr=False, hash=False)  # by method
+
+    @property
+    def cost(self) -> Cost:
+        """Of several methods, it has the counts of the one with the most traffic."""
+        return max(map(self.cost_of, self.traffic or [""]), key=lambda cost: cost.traffic_bytes or 0)
+
+    def cost_of(self, method: str) -> Cost:
+        return Cost(len(self.pte), **self.traffic.get(method, {}))
 
 
 @dataclass(frozen=True)
@@ -247,8 +271,9 @@ class Record:
     notes: tuple[str, ...] = ()
     workarounds: tuple[str, ...] = ()
     workaround_ids: tuple[str, ...] = ()  # the fault behind each of them
+    cost: Cost | None = None
     profile: Profile | None = None
-    baseline: str | None = None  # how the profile compared
+    baseline: str | None = None  # how the profile, or the cost, compared
     compared: bool | None = None  # False if the baseline has no like entry
     saved: str | None = None  # the .pte that --qnn-save-programs wrote
     baseline_p50_ms: float | None = None

@@ -33,15 +33,21 @@ PERFORMANCE_MODES = (
     "low_balanced",
     "balanced",
 )
-STATISTICS = ("min", "p50", "p90", "mean")
+COUNTS = ("traffic", "size")
+STATISTICS = ("min", "p50", "p90", "mean", *COUNTS)
 
 
-def _words(value: Any) -> tuple[str, ...]:
+def _words(value: Any, separators: str = r"[,\s]+") -> tuple[str, ...]:
     parts = value if isinstance(value, list | tuple) else [value]
-    words = tuple(dict.fromkeys(word for part in parts for word in re.split(r"[,\s]+", str(part)) if word))
+    words = tuple(dict.fromkeys(word for part in parts for word in re.split(separators, str(part).strip()) if word))
     if parts and not words:
         raise InputError("it is empty. Give a value, or leave it out.")
     return words
+
+
+def _serials(value: Any) -> tuple[str, ...]:
+    """A serial may hold a space, so only adb's list tells whether a space separates two."""
+    return _words(value, r"\s*[,\n]\s*")
 
 
 def _socs(value: Any) -> tuple[Soc, ...]:
@@ -140,7 +146,7 @@ class Settings:
     outputs_only: bool = _flag("judge only the outputs, and do not check each op in place")
     no_diagnosis: bool = _flag("do not search for the op behind a mismatch")
 
-    device: tuple[str, ...] = _setting((), _words, "SERIAL", "adb serial to run on, or all (default: the emulator)")
+    device: tuple[str, ...] = _setting((), _serials, "SERIAL", "adb serial to run on, or all (default: the emulator)")
     build_dir: Path | None = _setting(None, _path, "DIR", "ExecuTorch build that holds qnn_executor_runner")
     device_soc: tuple[Soc, ...] = _setting((), _socs, "SOC", "take the devices to be this SoC, whatever they report")
     device_target: str = _setting(
@@ -171,9 +177,9 @@ class Settings:
     profile_json: Path | None = _setting(
         None, _path, "FILE", "where profiles are written (default: profile.json in the artifacts folder)"
     )
-    save_baseline: Path | None = _setting(None, _path, "FILE", "add this run's latencies to a baseline")
-    baseline: Path | None = _setting(None, _path, "FILE", "fail tests that got slower than in this baseline")
-    max_slowdown: str = _setting("p50:10%", _threshold, "STAT:N%", "how much slower than the baseline is a failure")
+    save_baseline: Path | None = _setting(None, _path, "FILE", "add this run's latencies and costs to a baseline")
+    baseline: Path | None = _setting(None, _path, "FILE", "fail tests that got worse than in this baseline")
+    max_slowdown: str = _setting("p50:10%", _threshold, "STAT:N%", "what may grow, and by how much: p50, traffic, size")
 
     save_programs: Path | None = _setting(None, _path, "DIR", "keep each verified .pte here, with a record of its test")
 
@@ -196,7 +202,12 @@ class Settings:
 
     @property
     def profiling(self) -> bool:
-        return self.profile or self.baseline is not None or self.save_baseline is not None
+        gates_time = self.baseline is not None and not self.gates_a_count
+        return self.profile or gates_time or self.save_baseline is not None
+
+    @property
+    def gates_a_count(self) -> bool:
+        return self.baseline is not None and parse_threshold(self.max_slowdown)[0] in COUNTS
 
     @property
     def warnings(self) -> list[str]:

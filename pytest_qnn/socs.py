@@ -44,7 +44,8 @@ SOCS = {
     )
 }
 FLAGSHIPS = {f"v{SOCS[name].htp}": SOCS[name] for name in ("SM8350", "SM8450", "SM8550", "SM8650", "SM8750", "SM8850")}
-OTHER_NAMES = {"QCS6490": SOCS["QCM6490"]}  # the same chip, sold without a modem
+# The same chips, as they are sold for boards.
+OTHER_NAMES = {"QCS6490": SOCS["QCM6490"], "QCS8550": SOCS["SM8550"], "CQ8750S": SOCS["SM8750"]}
 HTP_VERSIONS = tuple(soc.htp for soc in FLAGSHIPS.values())
 DEFAULT_SOC = SOCS["SM8750"]
 

@@ -28,6 +28,8 @@ def misses_by_far(expectation: Expectation, quantized: Quantized) -> bool:
     trace = expectation.trace
     if not (trace and expectation.quantized) or trace.is_one_op or _could_pass(expectation, expectation.quantized):
         return False
+    if not _could_pass(expectation, expectation.floats):  # then the check asks for more than float gives
+        return False
     inputs = map(trace.lowered_as, trace.captured.graph.graph.find_nodes(op="placeholder"))
     kept = {twin for node in (*inputs, *(group.tap.node for group in plan(trace))) for twin in twins(node)}
     simulation = Simulation(quantized)

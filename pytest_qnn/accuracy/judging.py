@@ -89,6 +89,10 @@ class Verdict:
         return not (self.blame or self.unchecked)
 
     @property
+    def outputs_pass(self) -> bool:
+        return not self.wrong_outputs and all(score.met for score in self.scores)
+
+    @property
     def ops_checked(self) -> bool:
         return self.report is not None and not (self.unchecked or self.run.waiver)
 

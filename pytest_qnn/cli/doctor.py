@@ -14,6 +14,7 @@ from pytest_qnn.compat.probes import describe_speedups
 from pytest_qnn.errors import QnnError, SetupError
 from pytest_qnn.settings import resolve_arguments
 from pytest_qnn.socs import DEFAULT_SOC
+from pytest_qnn.targets.bundle import warnings_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +35,7 @@ def main(options: argparse.Namespace) -> int:
 
     from pytest_qnn.targets.preflight import check_devices
 
-    for warning in settings.warnings:
+    for warning in warnings_for(settings):
         print(f"warn  {warning}")
     devices: dict[str, str] = {}
 
@@ -71,6 +72,7 @@ def _host() -> str:
 def _toolchain(speed_up: bool) -> str:
     from pytest_qnn.toolchain import loading, sdk
 
+    loading.refuse_a_shadow([".", *sys.path])  # pytest often puts the project's root first
     source = sdk.find_sdk().root or "the onnxruntime-qnn wheel"
     loading.load_toolchain(speed_up)
     return "; ".join(

@@ -11,9 +11,9 @@ from pathlib import Path
 from pytest_qnn.cli.flags import add_settings, given_settings
 from pytest_qnn.errors import InputError
 from pytest_qnn.reports import page, summary
-from pytest_qnn.reports.changes import KINDS, LESS_CHECKED, REGRESSIONS, UNTIMED, find_changes
+from pytest_qnn.reports.changes import ALWAYS_COUNTED, KINDS, REGRESSIONS, compares_a_cost, find_changes
 from pytest_qnn.reports.results import FILE, check_folder, keep_previous, read_results, write_results
-from pytest_qnn.settings import resolve_arguments
+from pytest_qnn.settings import COUNTS, parse_threshold, resolve_arguments
 from pytest_qnn.util.files import refuse_foreign, write_atomically
 from pytest_qnn.util.locks import sole_writer
 from pytest_qnn.util.tables import printable
@@ -55,6 +55,7 @@ def _report(options: argparse.Namespace) -> int:
     output = options.output
     results = read_results(options.folders)
     changes = None
+    idle = False
     earlier = []
     for source in results.incomplete:
         print(f"warning: {source} is from a run that did not reach its end")
@@ -67,9 +68,12 @@ def _report(options: argparse.Namespace) -> int:
         for change in changes:
             print(printable(f"{change.kind}: {change.name} ({change.soc}, {change.target}): {change.detail}"))
         counts = Counter(change.kind for change in changes)
-        print(
-            ", ".join(f"{counts[kind]} {kind}" for kind in KINDS if counts[kind] or kind not in (LESS_CHECKED, UNTIMED))
-        )
+        print(", ".join(f"{counts[kind]} {kind}" for kind in KINDS if counts[kind] or kind in ALWAYS_COUNTED))
+        statistic, _ = parse_threshold(threshold)
+        if idle := statistic in COUNTS and not compares_a_cost(earlier, results.rows, threshold):
+            print(
+                f"error: no test has its {statistic} in both runs, so nothing was compared. Make the earlier run again."
+            )
     if output:
         with sole_writer(output):
             keep_previous(output)
@@ -79,4 +83,4 @@ def _report(options: argparse.Namespace) -> int:
             write_atomically(output / "results.csv", summary.csv(results.rows))
         print(f"{len(results.rows)} results in {output / 'index.html'}, with summary.md, results.csv and {FILE}")
     regressed = any(change.kind in REGRESSIONS for change in changes or ())
-    return 1 if regressed or (options.compare and results.incomplete) else 0
+    return 1 if regressed or idle or (options.compare and results.incomplete) else 0

@@ -22,6 +22,7 @@ _ALIKE_DB = 3
 class Meter:
     def __init__(self, quantized: Quantized, expectation: Expectation, lab: Lab) -> None:
         assert expectation.trace
+        self.quantized = quantized
         self.simulation = Simulation(quantized)
         self.expectation = expectation
         self._lab = lab

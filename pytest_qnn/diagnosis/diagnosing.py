@@ -6,11 +6,12 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch.fx import Node
 
 from pytest_qnn.accuracy.checks import Check, Sqnr
 from pytest_qnn.accuracy.expectation import refuse_vacuous_checks
-from pytest_qnn.accuracy.judging import Verdict, Waiver
+from pytest_qnn.accuracy.judging import Run, Verdict, Waiver
 from pytest_qnn.accuracy.outputs import accuracy_of, wrong_outputs
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.diagnosis import quantization, reproducer
@@ -99,10 +100,12 @@ def _steps(failure: Failure, lab: Lab | None) -> Iterator[Diagnosis]:
         if verdict and verdict.blame == "backend":
             unrepeatable = _is_unrepeatable(failure, verdict.run.outputs, lab)
             yield (found := dataclasses.replace(found, unrepeatable=unrepeatable))
-        if meter and verdict and (verdict.wrong_outputs or not all(score.met for score in verdict.scores)):
+        if meter and verdict and not verdict.outputs_pass:
             yield (found := dataclasses.replace(found, costs=meter.costs()))
     with lab.searching("trying what might help"):
         yield (found := dataclasses.replace(found, remedy=find_remedy(failure, found, meter, lab)))
+        if verdict and verdict.run.waiver is Waiver.NOT_RUN and (on_target := _on_the_target(verdict, lab)):
+            yield (found := dataclasses.replace(found, would_pass=_would_pass(on_target)))
         cured = found.remedy and found.remedy.result
         if isinstance(error, NotDelegated) and found.on_cpu and not (error.advice or cured):
             yield (found := dataclasses.replace(found, cpu_trial=_try_the_cpu(error, scene, trace, lab)))
@@ -149,11 +152,8 @@ def _search(failure: Failure, known: Suspect, trace: Trace, meter: Meter | None,
     if verdict is None:
         crashed = isinstance(failure.error, LoweringError | ExecutionError)
         return by_bisection(failure, trace, lab) if crashed and not known.sure else None
-    if meter and verdict.wrong_outputs and any(cause.op for cause in verdict.causes):
-        # Coarse weights can make their op's result clip, or vanish.
-        tensor, _ = meter.costliest_tensor()
-        measured = quantization.locate(meter, trace) if tensor.is_weight and tensor.bits < 32 else None
-        return measured if measured and measured.op else None
+    if meter and known.op and verdict.causes and not verdict.outputs_pass:
+        return quantization.in_place_of(known.op, meter, trace)
     if any(cause.op for cause in verdict.causes) or verdict.wrong_form:
         return None
     if verdict.blame == "quantization":
@@ -219,6 +219,18 @@ def _fails_alike(verdict: Verdict) -> bool:
         bool(wrong_outputs(some, verdict.report.outputs))
         and abs(read_db - (verdict.accuracy.sqnr_db or 0)) <= _ALIKE_DB
     )
+
+
+def _on_the_target(foreseen: Verdict, lab: Lab) -> Verdict | None:
+    """For a test that asks too much: the verdict on the target's outputs, if they pass the default check."""
+    expectation = foreseen.expectation.only(foreseen.expectation.given)
+    if expectation.checks and not (expectation.tasks or foreseen.causes):
+        with contextlib.suppress(QnnError, TimeoutError):
+            result = lab.verify_with({"check": ()})
+            outputs = [tuple(x for x in call if isinstance(x, torch.Tensor)) for call in result.all_outputs]
+            wrong = wrong_outputs(expectation, outputs)
+            return Verdict(expectation, Run(outputs), wrong_outputs=wrong, accuracy=result.accuracy)
+    return None
 
 
 def _would_pass(verdict: Verdict) -> Check | None:

@@ -81,6 +81,7 @@ class Unsought(enum.Enum):
 
     CUSTOM = "the test has a quantizer of its own"
     TRAINED = "the module was trained with its quantization"
+    BEYOND_FLOAT = "the float module itself does not meet the check"
     NO_DATA = "quantize() was given no calibration data"
     FOREIGN = "the fake-quantized module is not from this pipeline's prepare() and lower()"
 

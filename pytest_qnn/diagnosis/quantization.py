@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 from torch.fx import Node
 
@@ -41,6 +42,15 @@ def locate(meter: Meter, trace: Trace) -> Suspect:
     else:
         op, why = lossy_tensor(trace, tensor.node)
     return Suspect(op, f"{why}; quantizing only that leaves the outputs at {db:.1f} dB", figures(trace))
+
+
+def in_place_of(losing: Node, meter: Meter, trace: Trace) -> Suspect | None:
+    """An op's loss can follow from coarse weights, or count for little beside what another layer costs."""
+    tensor, _ = meter.costliest_tensor()
+    own = dict(meter.ranking).get(meter.layer_of(queries.module_path(losing)), -math.inf)
+    if not ((tensor.is_weight and tensor.bits < 32) or own > meter.ranking[0][1] + _STEP_CHANGE_DB):
+        return None
+    return found if (found := locate(meter, trace)).op else None
 
 
 def locate_at_fp16(verdict: Verdict, trace: Trace) -> Suspect:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -18,7 +17,7 @@ from pytest_qnn.graph.layers import is_within
 from pytest_qnn.lab.lab import Changes, Lab
 from pytest_qnn.precision import PRECISIONS, Precision
 from pytest_qnn.toolchain import widths
-from pytest_qnn.toolchain.quantize import QuantConfig, Quantized
+from pytest_qnn.toolchain.quantize import QuantConfig
 
 # By cost. Some layers at a rung come before the whole model at it.
 _LADDER = (("8a8w",), ("16a8w",), ("16a16w", "fp16"))
@@ -49,6 +48,10 @@ def _why_not(failure: Failure) -> Unsought | None:
         return Unsought.CUSTOM if config.custom else Unsought.TRAINED
     if calibration and not calibration.batches:
         return Unsought.NO_DATA
+    if expectation := failure.verdict and failure.verdict.expectation:
+        floats = expectation.floats[: len(expectation.given)]
+        if not all(task.measure(floats, floats) >= task.needed for task in expectation.tasks):
+            return Unsought.BEYOND_FLOAT
     elsewhere = failure.verdict and failure.verdict.run.waiver is Waiver.LOWERED_ELSEWHERE
     unknown = failure.quantized and config.precision.weight_bits and not calibration
     return Unsought.FOREIGN if elsewhere or unknown else None
@@ -85,25 +88,36 @@ class _Search:
 
     def finer(self, meter: Meter, found: Diagnosis) -> Iterator[Changes]:
         config = self._config
-        quantized = self._failure.quantized
-        assert quantized
         if self._needs_workarounds() or (not self._rewritten and any(fault.rewritable for fault in found.faults)):
             self._base = {"workarounds": True}
-            yield {}
-            with contextlib.suppress(QnnError):
-                quantized, expectation = self._lab.rehearse(self._base)
-                meter = Meter(quantized, expectation, self._lab)
+            meter = self._meter_for({}) or meter
+            if forecast(meter.expectation).blame is None:
+                yield {}
         if config.observer is None:  # the backend's own gives some ops' operands too narrow a range
             yield {"observer": config.for_several_batches().observer}
         if config.per_channel and meter.expectation.trace and list(full_biases(meter.expectation.trace)):
             yield {"per_channel": False}
         first = found.culprit.module if found.culprit else ""
+        failed: Changes = {}
         for rung in _rungs(config):
             self.untried = self._remedy(self._whole(rung[0]))
-            for precision in rung if config.precision.activation_bits else ():
-                for layers in _mixtures(meter, quantized, precision, first, self._lab):
-                    yield {"layer_precision": config.layers.names | dict.fromkeys(layers, precision.name)}
+            yield from self._mixed({}, meter, rung, first)
+            if failed and (below := self._meter_for(failed)):
+                yield from self._mixed(failed, below, rung, "")
             yield from map(self._whole, rung)
+            failed = self._whole(rung[0])
+
+    def _meter_for(self, changes: Changes) -> Meter | None:
+        try:
+            return Meter(*self._lab.rehearse({**changes, **self._base}), self._lab)
+        except QnnError:
+            return None
+
+    def _mixed(self, changes: Changes, meter: Meter, rung: list[Precision], first: str) -> Iterator[Changes]:
+        config = meter.quantized.config
+        for precision in rung if config.precision.activation_bits else ():
+            for layers in _mixtures(meter, precision, first, self._lab):
+                yield {**changes, "layer_precision": config.layers.names | dict.fromkeys(layers, precision.name)}
 
     def attempt(self, changes: Changes) -> Remedy | None:
         """What the trial shows to be missing is added, and tried in turn."""
@@ -174,7 +188,7 @@ def _is_finer(one: Precision, other: Precision) -> bool:
     return min(gains) >= 0 and max(gains) > 0
 
 
-def _mixtures(meter: Meter, quantized: Quantized, finer: Precision, first: str, lab: Lab) -> Iterator[list[str]]:
+def _mixtures(meter: Meter, finer: Precision, first: str, lab: Lab) -> Iterator[list[str]]:
     """For each margin, the fewest of the costliest layers with which the simulation passes: at most half of all."""
     paths = {path for each in meter.simulation.tensors for path in each.layers} - {""}
     costs: Mapping[str, float] = {layer: db for layer, db in meter.ranking if layer}
@@ -203,7 +217,8 @@ def _mixtures(meter: Meter, quantized: Quantized, finer: Precision, first: str, 
     sizes = sorted({min(round(1.25**power), len(order)) for power in range(30)})
     choices = [order[:size] for size in sizes if 0 < len(covered(order[:size])) <= len(paths) / 2]
     # A layer that only moves values cannot be given a width.
-    computing = {queries.module_path(op) for op in queries.varying_ops(quantized.graph) if widths.has_its_own_width(op)}
+    ops = queries.varying_ops(meter.quantized.graph)
+    computing = {queries.module_path(op) for op in ops if widths.has_its_own_width(op)}
     for margin in _MARGINS:
         if not (choices and passes(choices[-1], margin)):
             return

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pytest_qnn.accuracy.difference import Difference, Mask, as_array
-from pytest_qnn.accuracy.judging import Score, Verdict, Waiver
+from pytest_qnn.accuracy.judging import Verdict, Waiver
 from pytest_qnn.accuracy.outputs import EXACT, Output, WrongOutput
 from pytest_qnn.diagnosis.findings import Costs, CpuTrial, Diagnosis, Failure, Remedy, Suspect
 from pytest_qnn.errors import NotDelegated, OutputMismatch, summarize
@@ -24,7 +24,7 @@ CONVERSIONS = (
 )
 _SHOWN = 3
 _WORST_SHOWN = 4
-_LAYERS_SHOWN = 5
+_LAYERS_SHOWN = 4
 _OPS_LISTED = 6
 _ROWS_AROUND = 2
 _ALIKE_DB = 3
@@ -52,16 +52,14 @@ def notes_of(verdict: Verdict) -> list[str]:
         notes += [f"{text} (allow_inexact accepts it)" for text in accepted]
         unused = expectation.allow_inexact.unused(trace.ops)
         notes += [f"allow_inexact: {name!r} is no op or layer of this module" for name in unused]
-    return notes + [_met(score, verdict) for score in verdict.scores if score.met]
-
-
-def _met(score: Score, verdict: Verdict) -> str:
-    calls = len(verdict.expectation.given)
-    text = f"check={score.task!r} is met, with {score.task.show(score.reached)} over {plural(calls, 'call')}"
-    if not (seen := verdict.expectation.calibrating):
-        return text
-    which = "The same inputs" if seen == calls else f"{seen} of them"
-    return f"{text}. {which} calibrated the quantizer, so new inputs can score lower: pass other ones as calibration"
+    notes += [f"check={s.task!r} is met, with {s.task.show(s.reached)}" for s in verdict.scores if s.met]
+    if verdict.scores and (seen := expectation.calibrating):
+        which = "the same inputs" if seen == len(expectation.given) else f"inputs of which {seen} are the same ones"
+        notes.append(
+            f"the task was scored on {which} that calibrated the quantizer, so new inputs can score lower. Pass other "
+            "inputs as calibration"
+        )
+    return notes
 
 
 def describe_path(step: int | None, steps: int) -> str:
@@ -82,7 +80,7 @@ def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
     else:
         yield from _verdict(failure.verdict, diagnosis) if failure.verdict else [failure.error.statement]
         if failure.verdict and failure.verdict.run.waiver is Waiver.NOT_RUN:
-            yield "Nothing was compiled or run on the target, since the fake-quantized module already fails."
+            yield "The test stopped before compiling, since the fake-quantized module already fails."
         yield from _culprit(diagnosis)
     if diagnosis.cpu_trial:
         yield _cpu_trial(diagnosis.cpu_trial)
@@ -109,7 +107,7 @@ def _verdict(verdict: Verdict, diagnosis: Diagnosis) -> Iterator[str]:
     if verdict.wrong_form:
         yield f"{verdict.wrong_form}. {blame}"
     elif verdict.wrong_outputs:
-        yield from _wrong_output(verdict, verdict.wrong_outputs[0])
+        yield from _wrong_output(verdict, verdict.wrong_outputs[0], measured=diagnosis.costs is not None)
         if others := [_name(verdict, each.output) for each in verdict.wrong_outputs[1:]]:
             yield f"also wrong: {_listed(others, _OPS_LISTED)}"
         if diagnosis.would_pass:
@@ -142,7 +140,8 @@ def _name(verdict: Verdict, output: Output) -> str:
     return f"output {output.index}" + (f" of call {call}" if len(verdict.expectation.given) > 1 else "")
 
 
-def _wrong_output(verdict: Verdict, wrong: WrongOutput) -> Iterator[str]:
+def _wrong_output(verdict: Verdict, wrong: WrongOutput, *, measured: bool) -> Iterator[str]:
+    """Single elements say little once the cause is `measured`."""
     output, _, check, difference, whole = wrong
     offenders = check.offenders(difference)
     if not offenders.any():
@@ -157,8 +156,10 @@ def _wrong_output(verdict: Verdict, wrong: WrongOutput) -> Iterator[str]:
     else:
         meaning = f"the target differs from the {'float' if output.quantized is None else 'fake-quantized'} module"
     yield f"{_name(verdict, output)} ({describe(output.float)}) is wrong. blame: {verdict.blame} ({meaning})"
-    yield f"{offenders.sum()} of {plural(offenders.size, 'element')} off, within {_bounding_box(offenders)}; the worst:"
-    yield from _worst_elements(output, difference, offenders, ran)
+    count = f"{offenders.sum()} of {plural(offenders.size, 'element')} off, within {_bounding_box(offenders)}"
+    if ran and not measured:
+        yield f"{count}; the worst:"
+        yield from _worst_elements(output, difference, offenders)
     if check is EXACT:
         yield "needed: equality, as for all integers and booleans"
     else:
@@ -172,8 +173,8 @@ def _bounding_box(mask: Mask) -> str:
     return "[" + ", ".join(str(low) if low == high else f"{low}:{high + 1}" for low, high in spans) + "]"
 
 
-def _worst_elements(output: Output, difference: Difference, offenders: Mask, ran: bool) -> list[str]:
-    named = {"target": output.target if ran else None, "quantized": output.quantized, "float": output.float}
+def _worst_elements(output: Output, difference: Difference, offenders: Mask) -> list[str]:
+    named = {"target": output.target, "quantized": output.quantized, "float": output.float}
     columns = {name: as_array(values).ravel() for name, values in named.items() if values is not None}
     order = np.argsort(-np.where(offenders, difference.error, -1).ravel(), kind="stable")
     digits = 5 if output.float.is_floating_point() else 12
@@ -255,13 +256,15 @@ def _costs(costs: Costs, culprit: Culprit | None) -> Iterator[str]:
     elif costs.unrounded <= measured[0][0] + _ALIKE_DB:
         yield f"cause: not rounding. With nothing rounded, the quantizer's graph reaches only {costs.unrounded:.1f} dB."
     else:
-        yield f"cause: {' and '.join(kind for db, kind in measured if db <= measured[0][0] + _ALIKE_DB)}"
-        rows = [[kind, f"{db:.1f}" if db < _FLAWLESS_DB else "no loss"] for db, kind in measured]
-        yield from table(["each alone, in simulation", "the outputs' SQNR in dB"], rows, indent="  ")
+        blamed = " and ".join(kind for db, kind in measured if db <= measured[0][0] + _ALIKE_DB)
+        figures = [
+            f"{kind} leaves {db:.1f} dB" if db < _FLAWLESS_DB else f"{kind} costs nothing" for db, kind in measured
+        ]
+        yield f"cause: {blamed}"
+        yield f"  Each was simulated alone. At the outputs, {', '.join(figures[:-1])}, and {figures[-1]}."
     if costs.layers[1:]:
-        yield "the layers that cost most:"
         rows = [[name, f"{db:.1f}"] for name, db in costs.layers[:_LAYERS_SHOWN] if db < _FLAWLESS_DB]
-        yield from table(["only this one quantized", "the outputs' SQNR in dB"], rows, indent="  ")
+        yield from table(["the layers that cost most", "outputs' dB with only it quantized"], rows, indent="  ")
     if costs.layers[1:] and culprit:
         own = [(len(name), db) for name, db in costs.layers if is_within(culprit.module, name)]
         if not own:
@@ -300,7 +303,8 @@ def _faults(faults: Sequence[Fault], elsewhere: Sequence[Fault]) -> Iterator[str
     for fault in list(shown.values())[:_SHOWN]:
         yield f"{fault.standing}: {fault.id}: {fault.symptom}"
         yield f"  work-around: {fault.workaround}" + ("; or pass workarounds=True" if fault.rewritable else "")
-    if others := [str(fault) for fault in elsewhere if not (fault.may or fault.id in shown)]:
+    first_of_each = {fault.id: fault for fault in reversed(elsewhere) if not (fault.may or fault.id in shown)}
+    if others := [str(fault) for fault in reversed(first_of_each.values())]:
         yield f"other ops may meet {_listed(others, _SHOWN)}; see `pytest-qnn faults ID`"
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph.allowed import Allowed
@@ -57,6 +58,9 @@ class GivenProgram:
             stages.attempt.lowered(program, program.cached)
             return program
         program = lowered.describe_pte(program, stages.soc, stages.precision.name)
+        if self.saved:
+            traffic: Any = self.saved.traffic
+            program = dataclasses.replace(program, htp_nodes=self.saved.htp_nodes, traffic=traffic)
         stages.attempt.lowered(program, None)
         check_delegated(program, Allowed.of(allow_cpu, self.saved.cpu_ops if self.saved else ()))
-        return dataclasses.replace(program, htp_nodes=self.saved.htp_nodes) if self.saved else program
+        return program

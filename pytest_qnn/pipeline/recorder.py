@@ -58,6 +58,9 @@ class Attempt:
         self._record.partitions = program.partitions
         self._record.cpu_ops = program.cpu_ops
         self._record.cached = cached
+        if program.pte:
+            method = self._artifacts.method
+            self._record.cost = program.cost_of(method) if method in program.traffic else program.cost
 
     def executed(self, execution: Execution) -> None:
         self._artifacts.execution = execution
@@ -85,9 +88,12 @@ class Attempt:
     def profiled(self, profile: Profile, comparison: Comparison | None) -> None:
         self._record.profile = profile
         if comparison:
-            self._record.baseline = comparison.text
-            self._record.compared = comparison.slower is not None
-            self._record.baseline_p50_ms = comparison.p50_ms
+            self.compared(comparison)
+
+    def compared(self, comparison: Comparison) -> None:
+        self._record.baseline = comparison.text
+        self._record.compared = comparison.slower is not None
+        self._record.baseline_p50_ms = comparison.p50_ms
 
     def saved(self, path: Path | None) -> None:
         self._record.saved = str(path) if path else None

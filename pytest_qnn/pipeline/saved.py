@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pytest_qnn.accuracy.checks import describe_checks
 from pytest_qnn.accuracy.judging import Verdict
@@ -64,6 +64,7 @@ class Shelf:
             path = self.folder / f"{stem_of(name)}-{result.soc}-{method['precision']}-{unique}.pte"
             record = {"sha256": digest, "toolchain": versions(), "name": name, "soc": result.soc, **method}
             record |= {"also_verified": [], "cpu_ops": result.cpu_ops, "htp_nodes": result.program.htp_nodes}
+            record |= {"traffic": result.program.traffic}
             if path.exists() and not is_record(path.with_suffix(".json")):
                 raise InputError(f"{path} was not saved by pytest-qnn, and would be overwritten. Move it away.")
         try:
@@ -114,6 +115,9 @@ class Saved(SavedMethod):
     cpu_ops: tuple[str, ...]
     htp_nodes: tuple[HtpNode, ...]
     also_verified: tuple[SavedMethod, ...] = ()
+    traffic: dict[str, dict[Literal["read_bytes", "write_bytes", "spill_bytes", "fill_bytes"], int]] = field(
+        default_factory=dict
+    )
 
     def precision_of(self, method: str) -> str:
         verified = next((each for each in self.also_verified if each.method == method), self)

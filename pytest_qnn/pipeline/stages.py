@@ -21,7 +21,7 @@ from pytest_qnn.pipeline.head import capture_task, expectation_of
 from pytest_qnn.pipeline.recorder import Attempt, Recorder
 from pytest_qnn.pipeline.saved import Shelf
 from pytest_qnn.pipeline.task import Task
-from pytest_qnn.pipeline.timing import Timer, hold_to_limits
+from pytest_qnn.pipeline.timing import Timer, hold_to_its_cost, hold_to_limits
 from pytest_qnn.precision import DEFAULT_PRECISION, PRECISIONS, Precision, find_precision
 from pytest_qnn.profiling.baseline import Entries, group_of
 from pytest_qnn.profiling.layers import layer_names
@@ -125,7 +125,10 @@ class Stages:
         outputs = verified.outputs[0] if verified else None
         with self.progress("profiling"):
             timer = Timer(self.session.target, job, self.settings, outputs, layer_names(program.htp_nodes))
-            return hold_to_limits(timer, before, max_latency_ms, self.attempt)
+            measured = hold_to_limits(timer, before, max_latency_ms, self.attempt)
+        if self.settings.gates_a_count:
+            hold_to_its_cost(program.cost_of(job.method.name), before, self.settings, self.attempt)
+        return measured
 
     def compiler(self, options: Mapping[str, Any] | None = None) -> CompilerConfig:
         return CompilerConfig.of(self.soc, self.precision, options, shared_buffer=self.settings.shared_buffer)

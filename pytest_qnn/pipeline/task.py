@@ -136,6 +136,7 @@ class Task:
             config=config,
             compiler=dataclasses.replace(self.compiler, precision=precision),
             method="forward",
+            checks=changes.get("check", self.checks),
             workarounds=changes.get("workarounds", self.workarounds),
             allow_cpu=Allowed.of(self.allow_cpu.names, changes.get("allow_cpu", ())),
             allow_float=Allowed.of(self.allow_float.names, changes.get("allow_cpu", ())),

@@ -1,8 +1,9 @@
-"""Timing a program on a target, and holding it to its budget and its baseline."""
+"""Timing a program on a target, and holding its latency and its cost to their limits."""
 
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from pytest_qnn.pipeline.recorder import Attempt
 from pytest_qnn.profiling import baseline, latency
 from pytest_qnn.profiling.dump import ETDump, ETDumpError
 from pytest_qnn.profiling.layers import Names, by_layer
-from pytest_qnn.records import Profile, plain
+from pytest_qnn.records import Cost, Profile, plain
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.base import Execution, Job, Target
 from pytest_qnn.toolchain import nativelog
@@ -22,6 +23,7 @@ from pytest_qnn.toolchain.sdk import versions
 
 # A disturbance passes and a regression stays, so only a slowdown that repeats fails a test.
 _MEASUREMENTS = 3
+_COOLING_SECONDS = 2
 # Counting each op's cycles slows hardware down, so it has a short run of its own.
 _WHOLE_GRAPH = 1
 _EACH_OP = 2
@@ -97,6 +99,16 @@ class Timer:
                     )
 
 
+def hold_to_its_cost(cost: Cost, before: baseline.Entry | None, settings: Settings, attempt: Attempt) -> None:
+    saved = Cost(**before["cost"]) if before and before["cost"] else None
+    attempt.compared(comparison := baseline.compare_costs(cost, saved, settings.max_slowdown))
+    if comparison.slower:
+        raise LatencyError(
+            f"the program costs more than its baseline: {comparison.text}.\n"
+            "If that is to be expected, save a new baseline."
+        )
+
+
 def hold_to_limits(
     timer: Timer, before: baseline.Entry | None, budget_ms: float | None, attempt: Attempt
 ) -> tuple[Profile | None, tuple[str, ...]]:
@@ -105,10 +117,13 @@ def hold_to_limits(
     budget_ms = budget_ms if settings.device else None  # the emulator's time says nothing about a budget
     if not (settings.profiling or budget_ms):
         return None, ()
-    for _ in range(_MEASUREMENTS):
+    for number in range(_MEASUREMENTS):
+        if number and settings.device:
+            time.sleep(_COOLING_SECONDS)
         profile = timer.time(before).profile
         now = baseline.entry_of(plain(profile), versions())
-        comparison = baseline.compare(now, before, settings.max_slowdown) if settings.baseline else None
+        gated = settings.baseline and not settings.gates_a_count
+        comparison = baseline.compare(now, before, settings.max_slowdown) if gated else None
         complaint = f"slower than its baseline: {comparison.text}" if comparison and comparison.slower else None
         if budget_ms and profile.p50_ms > budget_ms:
             complaint = f"over its budget: p50 is {profile.p50_ms:.3f} ms, and max_latency_ms is {budget_ms:g}"

@@ -12,6 +12,8 @@ from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.reports.profiles import (
     Profiled,
     add_to_baseline,
+    baseline_lines,
+    cost_table,
     latency_table,
     profiled_in,
     write_profiles,
@@ -23,6 +25,7 @@ class Profiles:
     def __init__(self, state: PluginState, ledger: Ledger) -> None:
         self._state = state
         self._tests = ledger.tests
+        self._measured: list[Profiled] = []
         self._profiled: list[Profiled] = []
         self._notes: list[str] = []
         self._started_ns = time.time_ns()
@@ -33,22 +36,25 @@ class Profiles:
         typed = session.config.getoption
         if not self._tests:
             return
-        self._profiled = [record for test in self._tests for part in test.parts for record in profiled_in(part)]
+        self._measured = [record for test in self._tests for part in test.parts for record in profiled_in(part)]
+        self._measured.sort(key=lambda record: (record["name"], record["soc"]))
+        self._profiled = [record for record in self._measured if record["profile"]]
         if typed("qnn_max_slowdown") and not settings.baseline:
             self._notes.append("warning: --qnn-max-slowdown checks nothing without --qnn-baseline.")
-        if not self._profiled:
+        if not self._measured:
             if settings.baseline or settings.save_baseline:
                 self._fail(session, "no test was profiled, so there is nothing to compare or save as a baseline.")
             elif typed("qnn_profile_json"):
                 self._notes.append("warning: no test was profiled, so --qnn-profile-json wrote nothing. Add --profile.")
             return
-        self._profiled.sort(key=lambda record: (record["name"], record["soc"]))
-        if all(record["compared"] is False for record in self._profiled):
+        if all(record["compared"] is False for record in self._measured):
             self._fail(
                 session,
                 "nothing was compared with the baseline. Save it again for these tests; and write "
                 "--qnn-baseline=FILE with '=', or pytest may take the file for a test path and rename every test.",
             )
+        if not self._profiled:
+            return
         path = settings.profile_json or settings.artifacts_dir / "profile.json"
         try:
             self._notes.append(write_profiles(path, self._profiled, self._started_ns))
@@ -72,12 +78,21 @@ class Profiles:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         on_device = bool(self._state.settings.device)
-        lines = self._notes
+        whole = terminalreporter.verbosity > 0
+        sections = {}
         if self._profiled:
             where = "device" if on_device else "emulator: not device latency"
-            terminalreporter.section(f"qnn latency in ms, on the {where}")
-            lines = latency_table(self._profiled, on_device=on_device, whole=terminalreporter.verbosity > 0) + lines
-        for line in lines:
+            sections[f"qnn latency in ms, on the {where}"] = latency_table(
+                self._profiled, on_device=on_device, whole=whole
+            )
+        if self._measured:
+            sections["qnn cost: the compiler's count of DDR traffic in one call"] = cost_table(
+                self._measured, whole=whole
+            )
+        for title, lines in sections.items():
+            terminalreporter.section(title)
+            terminalreporter.write_line("\n".join(lines))
+        for line in (*baseline_lines(self._measured, whole=whole), *self._notes):
             terminalreporter.write_line(line)
 
     def _fail(self, session: pytest.Session, reason: str) -> None:

@@ -11,6 +11,7 @@ from pytest_qnn.plugin.options import FOREIGN_FLAGS
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.reports.outcomes import emulator_lines, model_lines, note_lines
 from pytest_qnn.settings import flag_of
+from pytest_qnn.targets.bundle import warnings_for
 from pytest_qnn.util.names import plural
 from pytest_qnn.util.tables import printable
 
@@ -28,7 +29,7 @@ class Reporter:
 
         settings = self._state.settings
         speedups = describe_speedups(not settings.no_speedups)
-        remarks = [speedups, *toolchain_remarks(), *(f"warning: {text}" for text in settings.warnings)]
+        remarks = [speedups, *toolchain_remarks(), *(f"warning: {text}" for text in warnings_for(settings))]
         return [self._headline([versions()]), *(f"qnn: {remark}" for remark in remarks)]
 
     @pytest.hookimpl(tryfirst=True)
@@ -45,7 +46,7 @@ class Reporter:
         write(self._headline([test.main["toolchain"] for test in self.tests]))
         for reason in self._state.passed_over:
             write(f"not used: {reason}", yellow=True)
-        for warning in self._state.settings.warnings:
+        for warning in warnings_for(self._state.settings):
             write(f"warning: {warning}", yellow=True)
         for soc in self._state.socs:
             counts = Counter(test.outcome for test in self.tests if test.records[0]["soc"] == soc)

@@ -1,4 +1,4 @@
-"""Latency baselines: the file, and the rule for "slower"."""
+"""Baselines: the file, and the rules for a latency and a cost that have grown."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_qnn.errors import InputError
+from pytest_qnn.records import Cost, plain
 from pytest_qnn.settings import Settings, parse_threshold
 from pytest_qnn.util.files import read_document_as, write_document
 from pytest_qnn.util.locks import updating
+from pytest_qnn.util.names import byte_size
 
 _VERSION = 1
 Entry = Mapping[str, Any]
@@ -30,6 +32,7 @@ class _Entry:
     device: str | None
     thermal: str | None
     toolchain: dict[str, str]
+    cost: Cost | None = None
 
     def __post_init__(self) -> None:
         if min(self.min_ms, self.p50_ms, self.p90_ms, self.mean_ms, self.iqr_ms) < 0:
@@ -51,8 +54,8 @@ def group_of(soc: str, target: str) -> str:
     return f"{soc}/{target}"
 
 
-def entry_of(profile: Mapping[str, Any], toolchain: Mapping[str, str]) -> Entry:
-    known = {**profile, "toolchain": toolchain}
+def entry_of(profile: Mapping[str, Any], toolchain: Mapping[str, str], cost: object = None) -> Entry:
+    known = {**profile, "toolchain": toolchain, "cost": cost}
     return {field.name: known[field.name] for field in dataclasses.fields(_Entry)}
 
 
@@ -60,7 +63,10 @@ def read_baseline(path: Path) -> Entries:
     """In builtin types, which xdist can send to its workers."""
     fix = "Restore it, or delete it and save it again with --qnn-save-baseline."
     entries = read_document_as(_Document, path, "baseline", _VERSION, fix).entries
-    return {group: {name: vars(entry) for name, entry in tests.items()} for group, tests in entries.items()}
+    return {
+        group: {name: vars(entry) | {"cost": plain(entry.cost)} for name, entry in tests.items()}
+        for group, tests in entries.items()
+    }
 
 
 def baseline_for(settings: Settings, socs: Iterable[str]) -> Entries:
@@ -112,5 +118,21 @@ def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
         text += ". To time at level 1, save the baseline again in a run without --qnn-baseline"
     if before["device"] != now["device"]:
         text += f"; the baseline is from device {before['device']}"
+    if now["device"] and before["thermal"] != now["thermal"]:
+        text += f"; the thermal state was {before['thermal']}, and is {now['thermal']}"
     slower = max(new - now["iqr_ms"], now["min_ms"]) > old * (1 + share) + before["iqr_ms"]
     return Comparison(slower, text, before["p50_ms"])
+
+
+def compare_costs(now: Cost | None, before: Cost | None, threshold: str) -> Comparison:
+    """The counts repeat exactly, so there is no noise to allow for."""
+    statistic, share = parse_threshold(threshold)
+    old, new = (getattr(cost, f"{statistic}_bytes", None) for cost in (before, now))
+    if old is None or new is None:
+        lacking = "the earlier run has" if old is None else "the compiler gave"
+        return Comparison(None, f"not compared: {lacking} no {statistic} for it")
+    change = f"{new / old - 1:+.0%}" if old else "up"
+    text = f"{statistic} {byte_size(old)} -> {byte_size(new)} ({change}; allowed +{share:.0%})"
+    if now and before and now.spill_bytes and before.spill_bytes == 0:
+        text += f"; it now spills {byte_size(now.spill_bytes)} out of VTCM"
+    return Comparison(new > old * (1 + share), text)

@@ -9,11 +9,15 @@ from typing import NamedTuple
 from pytest_qnn.profiling import baseline
 from pytest_qnn.records import plain
 from pytest_qnn.reports.results import Row, worst
+from pytest_qnn.settings import COUNTS, parse_threshold
 
 LESS_CHECKED = "less checked"
-REGRESSIONS = ("broke", "less accurate", "slower", LESS_CHECKED)
+COSTLIER = "costlier"
+REGRESSIONS = ("broke", "less accurate", "slower", COSTLIER, LESS_CHECKED)
 UNTIMED = "not compared in latency"
-KINDS = (*REGRESSIONS, "fixed", "no longer run", UNTIMED)
+UNCOUNTED = "not compared in cost"
+KINDS = (*REGRESSIONS, "fixed", "no longer run", UNTIMED, UNCOUNTED)
+ALWAYS_COUNTED = ("broke", "less accurate", "slower", "fixed", "no longer run")
 _WORKS = ("passed", "compiled")
 # Above this, a change in SQNR is the float arithmetic's own noise.
 _EXACT_ENOUGH_DB = 90
@@ -36,6 +40,13 @@ def find_changes(old: list[Row], new: list[Row], max_sqnr_drop: float, max_slowd
         for kind, detail in _differences(before.get(key), after.get(key), max_sqnr_drop, max_slowdown)
     ]
     return sorted(changes, key=lambda change: KINDS.index(change.kind))
+
+
+def compares_a_cost(old: list[Row], new: list[Row], threshold: str) -> bool:
+    """Whether a gate on a count has at least one pair of programs to look at."""
+    before = _by_key(old)
+    pairs = ((row.cost, before[key].cost) for key, row in _by_key(new).items() if key in before)
+    return any(baseline.compare_costs(*pair, threshold).slower is not None for pair in pairs)
 
 
 def _by_key(rows: list[Row]) -> dict[tuple[str, str, str], Row]:
@@ -62,7 +73,7 @@ def _differences(old: Row | None, new: Row | None, max_drop: float, max_slowdown
         yield "fixed", why
     elif was == "passed" and now == "compiled":
         yield LESS_CHECKED, "it was run and judged, and now it is only compiled"
-    elif old and new and was == now == "passed":
+    elif old and new and was in _WORKS and now in _WORKS:
         yield from _worse_figures(old, new, max_drop, max_slowdown)
 
 
@@ -71,9 +82,14 @@ def _worse_figures(old: Row, new: Row, max_drop: float, max_slowdown: str) -> It
     later = new.accuracy.sqnr_db if new.accuracy else None
     if earlier is not None and later is not None and later < min(earlier, _EXACT_ENOUGH_DB) - max_drop:
         yield "less accurate", f"{earlier:.1f} -> {later:.1f} dB against float"
-    if not old.profile:
+    if parse_threshold(max_slowdown)[0] in COUNTS:
+        if (
+            comparison := baseline.compare_costs(new.cost, old.cost, max_slowdown)
+        ).slower is not False and new.partitions:
+            yield COSTLIER if comparison.slower else UNCOUNTED, comparison.text
+    elif not old.profile:
         return
-    if not new.profile:
+    elif not new.profile:
         yield UNTIMED, "only the earlier run was profiled"
     elif old.profile.level != new.profile.level:
         yield UNTIMED, f"profile level {old.profile.level} -> {new.profile.level}"

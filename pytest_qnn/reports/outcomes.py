@@ -129,6 +129,7 @@ def junit_properties(record: Record, number: int) -> list[tuple[str, Any]]:
 
     values = {name: getattr(record, name) for name in ("soc", "target", "precision", "device")}
     values["sqnr_db"] = record.accuracy and record.accuracy.sqnr_db
+    values |= vars(record.cost) if record.cost else {}
     values |= latency.properties(record.profile) if record.profile else {}
     suffix = f".{number + 1}" if number else ""
     return [(f"qnn.{name}{suffix}", plain(value)) for name, value in values.items() if value not in (None, "")]

@@ -1,4 +1,4 @@
-"""A run's profiles: the terminal's table, the JSON file and the baseline."""
+"""A run's profiles and costs: the terminal's tables, the JSON file and the baseline."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_qnn.profiling.baseline import Entries, entry_of, group_of, save_baseline
+from pytest_qnn.records import Cost
+from pytest_qnn.socs import SOCS
 from pytest_qnn.util.files import (
     parse_as,
     read_document_as,
@@ -17,13 +19,14 @@ from pytest_qnn.util.files import (
     write_document,
 )
 from pytest_qnn.util.locks import updating
+from pytest_qnn.util.names import byte_size
 from pytest_qnn.util.tables import printable, table
 
 _VERSION = 1
 _ROWS_SHOWN = 30
 _MODELS_SHOWN = 5
 _FEW_LAYERS = 2
-# A record that has a profile, with its test's toolchain.
+# A record that has a profile or was held to a baseline, with its test's toolchain.
 Profiled = dict[str, Any]
 
 
@@ -38,7 +41,8 @@ class _Trace:
 
 
 def profiled_in(test: dict[str, Any]) -> list[Profiled]:
-    return [record | {"toolchain": test["toolchain"]} for record in test["records"] if record["profile"]]
+    measured = (record for record in test["records"] if record["profile"] or record["compared"] is not None)
+    return [record | {"toolchain": test["toolchain"]} for record in measured]
 
 
 def latency_table(profiled: list[Profiled], *, on_device: bool, whole: bool) -> list[str]:
@@ -62,15 +66,44 @@ def latency_table(profiled: list[Profiled], *, on_device: bool, whole: bool) -> 
         dearest = sorted(cycles, key=cycles.get, reverse=True)[: _FEW_LAYERS + 1]
         shares = ", ".join(f"{layer} {cycles[layer] / sum(cycles.values()):.0%}" for layer in dearest)
         lines.append(printable(f"slowest layers of {record['name'].rpartition('/')[2]} on {record['soc']}: {shares}"))
-    lines += [f"baseline: {r['name']} on {r['soc']}: {r['baseline']}" for r in shown if r["baseline"]]
+    return lines
+
+
+def cost_table(records: list[Profiled], *, whole: bool) -> list[str]:
+    """A test's SoCs stand together. Those that spill come first, and then those with the most traffic."""
+    costs = [(r["name"].rpartition("/")[2], r["soc"], Cost(**r["cost"])) for r in records if r["cost"]]
+    worst: dict[str, tuple[int, int]] = {}
+    for name, _, cost in costs:
+        worst[name] = min(worst.get(name, (0, 0)), (-(cost.spill_bytes or 0), -(cost.traffic_bytes or 0)))
+    shown = sorted(costs, key=lambda each: (worst[each[0]], *each[:2]))[: None if whole else _ROWS_SHOWN]
+    rows = [
+        [name, soc, *(None if n is None else byte_size(n) for n in vars(cost).values())] for name, soc, cost in shown
+    ]
+    lines = table(["test", "SoC", "file", "read", "written", "spilled", "filled"], rows, left=2)
+    if len(shown) < len(costs):
+        lines.append(f"... and {len(costs) - len(shown)} more; -v shows all")
+    return lines + [printable(f"{name}: {describe_spill(soc, cost)}") for name, soc, cost in shown if cost.spill_bytes]
+
+
+def describe_spill(soc: str, cost: Cost) -> str:
+    return (
+        f"on {soc}, it does not fit in the {SOCS[soc].vtcm_mb} MB of VTCM, so each call spills "
+        f"{byte_size(cost.spill_bytes or 0)} to DDR."
+    )
+
+
+def baseline_lines(records: list[Profiled], *, whole: bool) -> list[str]:
+    held = sorted((r for r in records if r["baseline"]), key=lambda record: record["stage"] is None)
+    lines = [printable(f"baseline: {r['name']} on {r['soc']}: {r['baseline']}") for r in held]
+    lines = lines[: None if whole else _ROWS_SHOWN]
     if uncompared := sum(record["compared"] is False for record in records):
-        lines.append(f"warning: {uncompared} of {len(records)} profiles were not compared with the baseline")
+        lines.append(f"warning: {uncompared} of {len(records)} programs were not compared with the baseline")
     return lines
 
 
 def write_profiles(path: Path, profiled: list[Profiled], started_ns: int) -> str:
     """The file is replaced, but what another run has put there since this one started stays."""
-    shared = ("name", "soc", "precision", "baseline", "toolchain")
+    shared = ("name", "soc", "precision", "baseline", "toolchain", "cost")
     profiles = [{name: record[name] for name in shared} | record["profile"] for record in profiled]
     with updating(path):
         if _written_since(started_ns, path, "pytest-qnn profiles"):
@@ -101,6 +134,6 @@ def add_to_baseline(path: Path, profiled: list[Profiled]) -> str:
     for record in profiled:
         if record["stage"] is None:  # a regression must not become the new normal by accident
             group = fresh.setdefault(group_of(record["soc"], record["target"]), {})
-            group[record["name"]] = entry_of(record["profile"], record["toolchain"])
+            group[record["name"]] = entry_of(record["profile"], record["toolchain"], record["cost"])
     save_baseline(path, fresh)
     return f"baseline: {sum(map(len, fresh.values()))} saved in {path}"

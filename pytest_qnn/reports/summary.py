@@ -40,7 +40,7 @@ def markdown(results: Results, changes: list[Change] | None) -> str:
 def csv(rows: Iterable[Row]) -> str:
     plain = ("name", "op", "soc", "precision", "target", "device", "outcome", "stage", "partitions")
     return csv_text(
-        [*plain, "ops", "sqnr_db", "latency_p50_ms", "toolchain", "message", "notes"],
+        [*plain, "ops", "sqnr_db", "latency_p50_ms", "toolchain", "message", "notes", "size_bytes", "traffic_bytes"],
         (
             [
                 *(getattr(row, name) for name in plain),
@@ -50,6 +50,8 @@ def csv(rows: Iterable[Row]) -> str:
                 describe_versions(row.toolchain),
                 row.message,
                 "\n".join(row.notes),
+                row.cost and row.cost.size_bytes,
+                row.cost and row.cost.traffic_bytes,
             ]
             for row in rows
         ),

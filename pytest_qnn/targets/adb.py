@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shlex
+import shutil
 import socket
 import struct
 import threading
@@ -54,7 +55,16 @@ class Server:
         self.calls = 0
 
     def states(self) -> dict[str, str]:
-        return {info.serial: info.state for info in self.call("listing devices", self.client.list)}
+        """adbutils' own list splits a serial that has a space."""
+
+        def listing() -> str:
+            with self.client.make_connection() as connection:
+                connection.send_command("host:devices")
+                connection.check_okay()
+                return str(connection.read_string_block())
+
+        rows = (line.rpartition("\t") for line in self.call("listing devices", listing).splitlines())
+        return {serial: state for serial, _, state in rows if serial}
 
     def call(self, doing: str, action: Callable[[], T], extra_seconds: float = 0) -> T:
         """adbutils' timeouts count only silence, so the call runs in a thread that can be left behind."""
@@ -139,6 +149,11 @@ class Link:
                 return self.shell("true", "reconnecting")[0] == 0
             time.sleep(0.25)
         return False
+
+
+def adb_program() -> str:
+    """For a hint. The only adb that pip installs lies inside adbutils."""
+    return "adb" if shutil.which("adb") else shlex.quote(adbutils.adb_path())
 
 
 def _address(flag: str | None) -> tuple[str | None, int | None]:

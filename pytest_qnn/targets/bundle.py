@@ -6,16 +6,21 @@ import functools
 import hashlib
 import os
 import re
+import shlex
 from pathlib import Path
 from shlex import quote
+from typing import TYPE_CHECKING
 
-from pytest_qnn.compat import package_version
-from pytest_qnn.errors import DeviceError
+from pytest_qnn.compat import internal, package_version
+from pytest_qnn.errors import DeviceError, SetupError
 from pytest_qnn.settings import DEVICE_TARGETS, Settings
-from pytest_qnn.targets.adb import Link
-from pytest_qnn.toolchain.sdk import HOST_LIBRARIES, Sdk, build_id
+from pytest_qnn.toolchain.sdk import HOST_LIBRARIES, Sdk, build_id, find_sdk
+
+if TYPE_CHECKING:
+    from pytest_qnn.targets.adb import Link
 
 RUNNER = "qnn_executor_runner"
+_GUIDE = "https://docs.pytorch.org/executorch/stable/backends-qualcomm.html"
 _BUILT = (Path("examples/qualcomm/executor_runner", RUNNER), Path("backends/qualcomm/libqnn_executorch_backend.so"))
 
 
@@ -39,7 +44,7 @@ class Bundle:
         missing = [path for path in self._built if not path.is_file()]
         if missing or not self._built:
             what = f"{missing[0]} is missing" if missing else f"no build of {RUNNER} was given with --qnn-build-dir"
-            found.append(f"{what}. Build it with these commands:\n" + "\n".join(self._build_commands()))
+            found.append(f"{what}. {self._how_to_build()}")
         if not self._libraries:
             found.append("the onnxruntime-qnn wheel has no device libraries. Set QNN_SDK_ROOT to a full QNN SDK.")
         for path in self._libraries:
@@ -47,16 +52,25 @@ class Bundle:
                 found.append(f"{path} is missing. Use an SDK with this HTP version, and check --qnn-device-target.")
             elif (other := build_id(path)) and other != self._sdk.version:
                 found.append(f"{path} is from QNN {other}, but the compiler is {self._sdk.version}. Reinstall the SDK.")
-        if (other := self._built_against()) and other != self._sdk.version:
+        if (other := self._built_against()) and other.split(".")[0] != self._sdk.version.split(".")[0]:
             found.append(
                 f"the runner was built against QNN {other}, but the compiler is {self._sdk.version}. Rebuild it."
             )
         return found
 
+    def warnings(self) -> list[str]:
+        """The backend refuses only another major version."""
+        other = self._built_against()
+        if not other or other == self._sdk.version:
+            return []
+        return [f"the runner was built against QNN {other}, and runs with the libraries of {self._sdk.version}."]
+
     def install(self, link: Link) -> None:
         """Push what the device lacks. A file gets its final name only once it has arrived whole."""
         files = {self._remote(path): path for path in (*self._built, *self._libraries)}
         sizes = "; ".join(f"{{ wc -c < {quote(remote)}; }} 2>/dev/null || echo 0" for remote in files)
+        folders = shlex.join(remote.rpartition("/")[0] for remote in files)
+        sizes += f"; touch -c {folders} 2>/dev/null"  # folders that have long been unused are removed
         found = link.shell(sizes, "looking for the libraries")[1].split()
         for index, (remote, path) in enumerate(files.items()):
             size = str(path.stat().st_size)
@@ -78,23 +92,19 @@ class Bundle:
         # The DSP's loader reads a path with ':' in it as one name, so it gets the skel's folder alone.
         return f"LD_LIBRARY_PATH={quote(':'.join(folders))} ADSP_LIBRARY_PATH={quote(folders[-1])}"
 
-    def _build_commands(self) -> list[str]:
-        """build.sh downloads the Android NDK by itself. A source build's version ends in its commit."""
-        target = self._settings.device_target
-        release, _, local = package_version("executorch").partition("+")
-        revision = local if re.fullmatch("[0-9a-f]{7,}", local) else f"v{release}"
-        root = quote(str(self._sdk.root)) if self._sdk.root else f"/path/to/qairt/{self._sdk.version}"
-        board = target != "aarch64-android"
-        toolchain = "export TOOLCHAIN_ROOT_HOST=/path/to/sysroots/HOST TOOLCHAIN_ROOT_TARGET=/path/to/sysroots/TARGET"
-        return [
-            "git clone https://github.com/pytorch/executorch && cd executorch",
-            f"git checkout {revision} && git submodule update --init --recursive",
-            f"export QNN_SDK_ROOT={root}",
-            *([toolchain] if board else []),
-            "backends/qualcomm/scripts/build.sh --skip_x86_64 --release"
-            + (" --enable_linux_embedded" if board else ""),
-            f'export PYTEST_QNN_BUILD_DIR="$PWD/{DEVICE_TARGETS[target]}"',
-        ]
+    def _how_to_build(self) -> str:
+        """No command is given, since none has been run."""
+        folder = self._build or Path(DEVICE_TARGETS[self._settings.device_target])
+        return "\n".join(
+            [
+                f"ExecuTorch's guide says how to build it: {_GUIDE}",
+                f"Build {_revision()}, which is the installed ExecuTorch, with QNN SDK {self._sdk.version}, for "
+                f"{self._settings.device_target}.",
+                "Keep that checkout outside your project: a folder named executorch there hides the installed package.",
+                f"Then pass --qnn-build-dir={folder}, with these files in it:",
+                *(f"  {path}" for path in _BUILT),
+            ]
+        )
 
     def _remote(self, path: Path) -> str:
         return f"{self._settings.device_dir}/qnn-lib/{_content_hash(path, path.stat().st_mtime_ns)}/{path.name}"
@@ -106,6 +116,18 @@ class Bundle:
         root = re.search(r"(?m)^QNN_SDK_ROOT:\w+=(.+)$", text)
         library = Path(root[1].strip(), HOST_LIBRARIES, "libQnnHtp.so") if root else None
         return build_id(library) if library and library.is_file() else None
+
+
+def warnings_for(settings: Settings) -> list[str]:
+    return [*settings.warnings, *(Bundle(settings, find_sdk(), None).warnings() if settings.device else ())]
+
+
+def _revision() -> str:
+    try:
+        commit = internal("executorch.version", "git_version", "name its commit")
+    except SetupError:  # a checkout that is merely on the path
+        commit = None
+    return f"commit {commit}" if commit else f"version {package_version('executorch')}"
 
 
 @functools.cache

@@ -28,6 +28,8 @@ _THERMAL_STATES = ("none", "light", "moderate", "severe", "critical", "emergency
 # A byte each second tells a slow command from a frozen device. Android's shell would put off a milder signal than
 # KILL until the sleep is over.
 _HEARTBEAT = """while sleep 1 >/dev/null 2>&1; do printf '\\001'; done & trap "kill -9 $!" EXIT"""
+_PID = "pytest-qnn: the runner's pid is "
+_WARNINGS_TOO = "--log_level=2"
 _READ_THERMAL = (
     "dumpsys thermalservice 2>/dev/null | grep 'Thermal Status'; "
     "for zone in $(grep -l '^nsp' /sys/class/thermal/thermal_zone*/type 2>/dev/null); "
@@ -63,33 +65,39 @@ class Device:
         return self._link.reconnect()
 
     def _run(self, job: Job, settings: Settings) -> Execution:
+        invocations = Invocation.all_for(job)
         if not self._installed:
             self._bundle.install(self._link)
             self._installed = True
         outputs: list[Tensors] = []
         logs = ""
-        for invocation in Invocation.all_for(job):
-            archive, log = self._invoke(invocation, settings, thermal=bool(job.profile_level))
+        for invocation in invocations:
+            try:
+                archive, log = self._invoke(invocation, settings, thermal=bool(job.profile_level))
+            except DeviceError as error:
+                if signatures.diagnose(error.log) is not signatures.STUB_FAILED:
+                    raise
+                archive, log = self._invoke(invocation, settings, _WARNINGS_TOO, thermal=bool(job.profile_level))
             try:
                 some, files = invocation.read(archive)
             except DeviceError as error:
-                raise self._failure(DeviceError, error.message, log) from None
+                raise self._failure(DeviceError, error.message, log, self._logcat(log)) from None
             outputs = outputs + some
             logs = logs + log
             job.on_calls(len(some))
         etdump = files.get(ETDUMP) if job.traced else None
         return Execution(outputs, logs, "device", etdump, files.get(DEBUG_BUFFER), self.serial, _thermal(logs))
 
-    def _invoke(self, invocation: Invocation, settings: Settings, *, thermal: bool) -> tuple[bytes, str]:
+    def _invoke(self, invocation: Invocation, settings: Settings, *flags: str, thermal: bool) -> tuple[bytes, str]:
         folder = f"{settings.device_dir}/qnn-run/{os.urandom(8).hex()}"
         seconds = math.ceil(settings.seconds_allowed)
-        command = shlex.join([self._bundle.runner, *invocation.arguments(settings)])
+        command = shlex.join([self._bundle.runner, *invocation.arguments(settings), *flags])
+        started = shlex.quote(f'echo "{_PID}$$"; exec env {self._bundle.environment} {command}')
         script = [
             f"cd {shlex.quote(folder)} || exit 125",
-            "tar -xof in.tar && rm in.tar && mkdir out all || exit 125",
-            f"timeout -s KILL {seconds} env {self._bundle.environment} {command} 2>&1 || exit",
+            "tar -xof in.tar && rm in.tar && mkdir -p out || exit 125",
+            f"timeout -s KILL {seconds} sh -c {started} 2>&1 || exit",
             *([_READ_THERMAL] if thermal else []),
-            *invocation.afterwards,
             "tar -cf out.tar out || exit 125",
         ]
         reachable = True
@@ -117,22 +125,28 @@ class Device:
             what = f"the runner was killed: it was still busy after {seconds} s (--qnn-timeout), or ran out of memory"
         else:
             what = "the files could not be packed or unpacked" if status == 125 else f"the runner exited with {status}"
-        begun = re.search(r"Start inference|warming up", log)
-        inferring = "Execution of method" in log or (begun and status in (*_KILLED, *_CRASHED))
-        failure = self._failure(ExecutionError if inferring else DeviceError, what, log)
+        logcat = self._logcat(log)
+        both = f"{log}\n{logcat}"  # a runner that is built with the Android preset logs only to logcat
+        begun = re.search(r"Start inference|warming up", both)
+        inferring = "Execution of method" in both or (begun and status in (*_KILLED, *_CRASHED))
+        failure = self._failure(ExecutionError if inferring else DeviceError, what, log, logcat)
         failure.timed_out = status in _KILLED
         if isinstance(failure, DeviceError) and status != 125:
-            cause = signatures.diagnose(log)
+            cause = signatures.diagnose(both)
             failure.unless_healthy = ExecutionError if cause is None or cause.can_be_the_programs else DeviceError
         return failure
 
-    def _failure(self, kind: type[QnnError], what: str, log: str) -> QnnError:
-        status, logcat = self._link.shell("logcat -d -t 200", "reading logcat")
-        logcat = logcat if status == 0 else ""
-        # logcat also holds other programs' past, so it may explain a failure but never reclassify one.
-        cause = signatures.diagnose(log)
+    def _logcat(self, log: str) -> str:
+        """The runner's own lines. Those of other apps are none of a test's business, and may be private."""
+        if not (pid := re.search(rf"{_PID}([0-9]+)", log)):
+            return ""
+        status, lines = self._link.shell(f"logcat -d --pid={pid[1]} 2>/dev/null | tail -n 200", "reading logcat")
+        return lines if status == 0 else ""
+
+    def _failure(self, kind: type[QnnError], what: str, log: str, logcat: str) -> QnnError:
+        cause = signatures.diagnose(f"{log}\n{logcat}")
         kind = DeviceError if cause else kind
-        cause = cause or signatures.diagnose(logcat)
+        log = re.sub(rf"{_PID}[0-9]+\n", "", log)
         sections = {
             "diagnosis: ": cause and cause.meaning,
             "runner log tail:": nativelog.tail(log),

@@ -14,7 +14,7 @@ from pytest_qnn.errors import DeviceError, ExecutionError, QnnError
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
 from pytest_qnn.socs import find_soc
-from pytest_qnn.targets.adb import Link, LinkLost, Server
+from pytest_qnn.targets.adb import Link, LinkLost, Server, adb_program
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.targets.canary import known_good
 from pytest_qnn.targets.device import Device
@@ -69,7 +69,7 @@ class Pool:
         usable = [device for device in fitting if device.serial not in self._lost]
         if not usable:
             reasons = "".join(f"\n  {device.serial}: {self._lost[device.serial]}" for device in fitting)
-            raise DeviceError(f"no {soc} device is left:{reasons}\nCheck the cable and `adb devices`, then run again.")
+            raise DeviceError(f"no {soc} device is left:{reasons}\nCheck the cable and `{adb_program()} devices`.")
         if self._held:
             yield self._held
             return

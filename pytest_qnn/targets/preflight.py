@@ -9,7 +9,7 @@ from pytest_qnn.errors import DeviceError, SetupError
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
 from pytest_qnn.socs import OTHER_NAMES, SOCS
-from pytest_qnn.targets.adb import Link, Server
+from pytest_qnn.targets.adb import Link, Server, adb_program
 from pytest_qnn.targets.bundle import Bundle
 from pytest_qnn.toolchain.sdk import find_sdk
 from pytest_qnn.util.names import plural
@@ -21,9 +21,9 @@ _SOC_IDS = {
     **dict.fromkeys(("530", "531", "540"), "SM8475"),
     **dict.fromkeys(("497", "498"), "QCM6490"),
     **dict.fromkeys(("557", "696"), "SM8650"),
-    **dict.fromkeys(("618", "639"), "SM8750"),
+    **dict.fromkeys(("618", "639", "705"), "SM8750"),
+    **dict.fromkeys(("519", "603"), "SM8550"),
     "415": "SM8350",
-    "519": "SM8550",
     "614": "SM8635",
     "643": "SM7675",
     "685": "SM8845",
@@ -31,10 +31,15 @@ _SOC_IDS = {
     "667": "QCS9100",
 }
 _STATES = {
-    "offline": "it is offline. Plug it in again, or run `adb reconnect offline`.",
+    "offline": "it is offline. Plug it in again, or run `{adb} reconnect offline`.",
     "unauthorized": "it is unauthorized. Accept the USB debugging prompt on its screen.",
     "no": "this user may not open it. Add a udev rule for it.",  # adb says "no permissions"
+    **dict.fromkeys(("authorizing", "connecting"), "it is still {state}. Try again in a moment."),
+    **dict.fromkeys(("bootloader", "recovery", "rescue", "sideload"), "it is in {state} mode. Boot it normally."),
 }
+_UNKNOWN_STATE = "adb gives its state as {state!r}. See `{adb} devices -l`."
+_AUTO_BLOCKER = "On a Samsung phone, turn off Auto Blocker, which blocks USB commands."
+_LIBRARY_DAYS = 30
 
 
 def check_devices(settings: Settings) -> tuple[dict[str, str], list[str]]:
@@ -48,8 +53,9 @@ def check_devices(settings: Settings) -> tuple[dict[str, str], list[str]]:
     except DeviceError as error:
         states = None
         problems.append(f"the adb server at {server.address} does not answer: {error}. Start it, or fix its address.")
-    named = [serial for serial in settings.device if serial != "all"]
-    for serial in dict.fromkeys([*named, *(states or () if "all" in settings.device else ())]):
+    asked = [serial for each in settings.device for serial in ([each] if each in (states or ()) else each.split())]
+    named = [serial for serial in asked if serial != "all"]
+    for serial in dict.fromkeys([*named, *(states or () if "all" in asked else ())]):
         try:
             if states is not None:
                 found[serial] = _check_device(Link(server, serial), states, settings)
@@ -58,7 +64,7 @@ def check_devices(settings: Settings) -> tuple[dict[str, str], list[str]]:
     unserved = [soc for soc in settings.soc if soc not in found.values()]
     if not problems and (unserved or not found):
         lacking = f"no device is {' or '.join(unserved)}" if unserved else "no usable device is attached"
-        problems += [f"{lacking}. Attach one, and check `adb devices`.", *passed_over]
+        problems += [f"{lacking}. Attach one, and check `{adb_program()} devices`. {_AUTO_BLOCKER}", *passed_over]
     sdk = find_sdk()
     versions: list[int | None] = [*sorted({soc.htp for soc in (*found.values(), *settings.soc)})]
     problems += dict.fromkeys(text for htp in versions or [None] for text in Bundle(settings, sdk, htp).problems())
@@ -78,10 +84,12 @@ def _check_device(link: Link, states: dict[str, str], settings: Settings) -> Soc
     state = states.get(link.serial)
     if state is None:
         attached = ", ".join(map(printable, states)) or "none"
-        raise DeviceError(f"adb knows no such device (attached: {attached}). Check the serial, or `adb connect` it.")
+        hint = f"Check the serial, or run `{adb_program()} connect` for it. {_AUTO_BLOCKER}"
+        raise DeviceError(f"adb knows no such device (attached: {attached}). {hint}")
     if state != "device":
-        raise DeviceError(_STATES.get(state, f"it is in the state {state!r}. Boot it normally."))
+        raise DeviceError(_STATES.get(state.partition(" ")[0], _UNKNOWN_STATE).format(state=state, adb=adb_program()))
     runs = quote(f"{settings.device_dir}/qnn-run")
+    libraries = quote(f"{settings.device_dir}/qnn-lib")
     script = [
         *(f'echo "soc=$(getprop {name} 2>/dev/null)"' for name in ("ro.soc.model", "ro.vendor.qti.soc_model")),
         *(f'echo "soc=$(cat /sys/devices/soc0/{name} 2>/dev/null)"' for name in ("soc_id", "machine")),
@@ -89,7 +97,9 @@ def _check_device(link: Link, states: dict[str, str], settings: Settings) -> Soc
         f"mkdir -p {runs} 2>/dev/null && [ -w {runs} ] || echo unwritable=1",
         # What a killed run left behind. A day's grace protects runs from other hosts.
         f"find {runs} -mindepth 1 -maxdepth 1 -mtime +0 -exec rm -rf {{}} + 2>/dev/null",
-        f"find {quote(f'{settings.device_dir}/qnn-lib')} -name '*.partial' -mtime +0 -exec rm -f {{}} + 2>/dev/null",
+        f"find {libraries} -name '*.partial' -mtime +0 -exec rm -f {{}} + 2>/dev/null",
+        f"find {libraries} -mindepth 1 -maxdepth 1 -name '{'[0-9a-f]' * 20}' -mtime +{_LIBRARY_DAYS} "
+        "-exec rm -rf {} + 2>/dev/null",
     ]
     answer = link.shell("\n".join(script), "asking what it is")[1]
     reported = re.findall(r"(?m)^soc=(.+)$", answer)

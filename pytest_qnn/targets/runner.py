@@ -48,7 +48,13 @@ class Invocation:
     @classmethod
     def all_for(cls, job: Job) -> list[Invocation]:
         groups = itertools.groupby(range(len(job.calls)), lambda call: [x.shape for x in job.calls[call]])
-        return [cls(job, list(calls)) for _, calls in groups]
+        invocations = [cls(job, list(calls)) for _, calls in groups]
+        if invocations[1:] and job.has_state:
+            raise InputError(
+                "a device's runner starts anew for each input shape, so this module would lose its state between the "
+                "calls. Give all calls one shape, or pass the state in and out as tensors."
+            )
+        return invocations
 
     def write_archive(self, path: Path) -> None:
         """Everything in one file, since each adb transfer costs a tenth of a second."""
@@ -57,6 +63,13 @@ class Invocation:
                 member = tarfile.TarInfo(name)
                 member.size = len(data)
                 tar.addfile(member, io.BytesIO(data))
+            # The runner writes every line's outputs, which would wear out the flash, and warm the phone up.
+            unwanted = sorted(set(range(len(self._calls) * self._job.repetitions)).difference(self._kept))
+            for line, index in itertools.product(unwanted, range(len(self._specs))):
+                member = tarfile.TarInfo(_output(line, index))
+                member.type = tarfile.SYMTYPE
+                member.linkname = "/dev/null"
+                tar.addfile(member)
 
     def _files(self) -> Iterator[tuple[str, bytes]]:
         yield "model.pte", self._job.pte
@@ -75,7 +88,7 @@ class Invocation:
         flags: dict[str, object] = {
             "model_path": "model.pte",
             "input_list_path": "input_list.txt",
-            "output_folder_path": "all" if job.repetitions > 1 else "out",
+            "output_folder_path": "out",
             "etdump_path": ETDUMP,
             "method_index": job.method.position,
         }
@@ -95,12 +108,6 @@ class Invocation:
         ]
 
     @property
-    def afterwards(self) -> list[str]:
-        """Shell commands that pick the outputs to fetch from those of all repetitions."""
-        kept = " ".join(f"all/output_{line}_*" for line in self._kept)
-        return [f"mv {kept} out 2>/dev/null"] if self._job.repetitions > 1 else []
-
-    @property
     def result_size(self) -> int:
         """A generous guess, for the transfer's deadline."""
         dumps = self._job.debug_buffer_size + len(self._calls) * self._job.repetitions * 100_000
@@ -116,12 +123,16 @@ class Invocation:
         except tarfile.TarError as error:
             raise DeviceError(f"the runner's outputs arrived damaged ({error})") from None
         if self._job.traced and not files.get(ETDUMP):
-            raise DeviceError("the runner wrote no ETDump. Build it with the event tracer, as build.sh does")
+            raise DeviceError("the runner wrote no ETDump. Build it with the event tracer")
         outputs = [
-            tuple(_tensor(files, f"out/output_{line}_{index}.raw", spec) for index, spec in enumerate(self._specs))
+            tuple(_tensor(files, _output(line, index), spec) for index, spec in enumerate(self._specs))
             for line in self._kept
         ]
         return outputs, files
+
+
+def _output(line: int, index: int) -> str:
+    return f"out/output_{line}_{index}.raw"
 
 
 def _tensor(files: dict[str, bytes], name: str, spec: TensorSpec) -> torch.Tensor:

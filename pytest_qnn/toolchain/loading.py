@@ -9,7 +9,8 @@ import functools
 import gc
 import importlib
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pytest_qnn.compat import refuse_an_old_executorch
@@ -20,6 +21,7 @@ from pytest_qnn.toolchain.sdk import find_sdk
 # The files of ExecuTorch that decide what is compiled.
 SOURCE_PACKAGES = ("executorch.exir", "executorch.backends.qualcomm", "executorch.backends.transforms")
 SOURCE_SUFFIXES = (".py", ".so", ".fbs", ".yaml")
+_MADE_BY_A_BUILD = "exir/_serialize/program.fbs"
 _MODULES = (
     "torchao.quantization.pt2e.quantize_pt2e",
     "executorch.backends.qualcomm.utils.utils",
@@ -43,10 +45,24 @@ def _muted_stdout() -> Iterator[None]:
         os.close(saved)
 
 
+def refuse_a_shadow(search_path: Iterable[str]) -> None:
+    """`executorch` is a namespace package, so a clone in the project's folder joins it, in front of the wheel."""
+    folders = [folder for each in search_path if (folder := Path(each, "executorch").absolute()).is_dir()]
+    installed = next((folder for folder in folders if (folder / _MADE_BY_A_BUILD).is_file()), None)
+    for folder in folders[: folders.index(installed)] if installed else ():
+        hidden = (path.name for path in folder.iterdir() if installed and (installed / path.name).exists())
+        if (folder / "__init__.py").exists() or set(hidden) - {"__pycache__"}:
+            raise SetupError(
+                f"the folder {folder} shadows the installed executorch in {installed}, and it is not built. "
+                "Move it out of the project, or rename it."
+            )
+
+
 @functools.cache
 def load_sdk() -> None:
     """After this, ExecuTorch's backend finds QNN's libraries."""
     refuse_an_old_executorch()
+    refuse_a_shadow(sys.path)
     sdk = find_sdk()
     # With this unset, ExecuTorch downloads an SDK and may restart the interpreter.
     os.environ["QNN_SDK_ROOT"] = str(sdk.root_for_executorch())

@@ -36,7 +36,9 @@ class Lowering:
         try:
             facts, log = self.child.receive(timeout)
         except ChildFailure as failure:
-            raise _error(str(failure), failure.log, timed_out=failure.timed_out) from None
+            raise _error(str(failure), self._shown(failure.log), timed_out=failure.timed_out) from None
+        traffic = nativelog.traffic(log)
+        log = self._shown(log)
         if isinstance(facts, Raised):
             self.child.close()
             raise _error(facts.text, log).blaming(facts.source or None)
@@ -46,7 +48,10 @@ class Lowering:
         precision = self.compiler.precision.name
         if "partitions" not in facts:  # a recipe has returned a file
             facts = vars(lowered.describe_pte(facts["pte"], soc, precision)) | facts
-        return Program(**facts | {"soc": soc, "precision": precision, "log": log})
+        return Program(**facts | {"soc": soc, "precision": precision, "log": log, "traffic": traffic})
+
+    def _shown(self, log: str) -> str:
+        return log if self.compiler.options.get("debug") else nativelog.without_chatter(log)
 
 
 class Lowerer:

@@ -11,6 +11,7 @@ _NOISE = re.compile(
     r"|requested for preservation|PassManager is deprecated|backend_opinfo module|will delegate torch mutable buffer"
     r"|^\[INFO\]|^Visiting: |\| (True|Forced Passed)$|is memory planned|^I [0-9:.]+ executorch"
 )
+_CHATTER = re.compile(r"^\[(?:INFO|WARNING)\] \[Qnn ExecuTorch\]:.*\n(?:(?:=.*)?\n)*", re.MULTILINE)
 # A builder that declines an op says why only in a Python warning.
 BUILDER_WARNING = "[QNN Delegate Op Builder]:"
 _NATIVE_ERROR = re.compile(rf"(?:\[ERROR\] \[Qnn ExecuTorch\]:|{re.escape(BUILDER_WARNING)})\s*(?:<E>)?\s*(.*)")
@@ -29,6 +30,23 @@ _ADVICE = {
     "sufficiently tiled": "one op needs more VTCM than this SoC has; make its tensors smaller",
 }
 _INDEXED = "HTP cannot index with tensors of this rank"
+
+
+def without_chatter(log: str) -> str:
+    """As it would be at QNN's default level, which shows only errors."""
+    return _CHATTER.sub("", log)
+
+
+def traffic(log: str) -> dict[str, dict[str, int]]:
+    """The compiler's counts for each method, over its partitions. Empty unless each graph has just one summary."""
+    graphs = re.findall(r"QnnGraph_create started for graph (\S+)", log)
+    summaries = log.split("DDR bandwidth summary")[1:]
+    found: dict[str, dict[str, int]] = {}
+    for method, summary in zip(graphs, summaries, strict=True) if len(graphs) == len(summaries) else ():
+        counts = found.setdefault(method, {})
+        for name, count in dict(re.findall(r"\b(spill|fill|read|write)(?:_total)?_bytes=(\d+)", summary[:600])).items():
+            counts[f"{name}_bytes"] = counts.get(f"{name}_bytes", 0) + int(count)
+    return found
 
 
 def tail(log: str, lines: int = 10) -> str:

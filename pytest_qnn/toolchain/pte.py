@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ SCALAR_TYPES = {
 _TENSOR = 5
 _STRING = 6
 _LIMIT = 8 << 30
+_CONTEXT_BINARY = re.compile(rb"\0\0\0[\1-\7]\0\0\0[\0-\7]")  # it starts with its version, as big-endian numbers
 
 
 class TensorSpec(NamedTuple):
@@ -70,8 +72,16 @@ def read_pte(path: Path) -> bytes:
 
 
 def _check_mark(pte: bytes, name: str = "this") -> None:
-    if pte[4:8] != b"ET12":
-        raise InputError(f"{name} is not an ExecuTorch program: it lacks the ET12 mark of a .pte file. Check the path.")
+    if pte[4:8] == b"ET12":
+        return
+    wrapping = (
+        "The plugin runs the .pte that holds a context binary: pass that. If you have none, make one with "
+        "from_context_binary in executorch.backends.qualcomm.utils.utils."
+    )
+    if _CONTEXT_BINARY.match(pte):
+        raise InputError(f"{name} is a QNN context binary, and not an ExecuTorch program. {wrapping}")
+    fix = f"Is it a QNN context binary? {wrapping}" if name.lower().endswith((".bin", ".dlc")) else "Check the path."
+    raise InputError(f"{name} is not an ExecuTorch program: it lacks the ET12 mark of a .pte file. {fix}")
 
 
 def read_methods(pte: bytes) -> dict[str, Method]:

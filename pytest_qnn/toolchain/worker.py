@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from pytest_qnn.compat.block_scales import padded_block_scales
 from pytest_qnn.compat.partition import after_partitioning, without_refused_parts
+from pytest_qnn.compat.verbosity import compiling_verbosely
 from pytest_qnn.errors import summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
@@ -47,7 +48,7 @@ class _Stopped(BaseException):
 
 def serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
     padded = []
-    with padded_block_scales(lambda node: padded.append(lowered.cpu_node(node).layer)):
+    with padded_block_scales(lambda node: padded.append(lowered.cpu_node(node).layer)), compiling_verbosely():
         facts = _serve(recipe, request)
     # A builder is called twice for each op, and only one of the two nodes knows its layer.
     layers = tuple(dict.fromkeys(filter(None, padded))) or tuple(padded[:1])

@@ -51,11 +51,11 @@ class Table:
         self._vtable_size = buffer.number("<H", self._vtable)
 
     def number(self, field: int, code: str, default: Any = 0) -> Any:
-        at = self._locate(field)
+        at = self.locate(field)
         return self._buffer.number(f"<{code}", at) if at else default
 
     def table(self, field: int) -> Table | None:
-        at = self._locate(field)
+        at = self.locate(field)
         return Table(self._buffer, self._buffer.follow(at)) if at else None
 
     def tables(self, field: int) -> Iterator[Table]:
@@ -73,13 +73,13 @@ class Table:
     def text(self, field: int) -> str:
         return self.blob(field).decode(errors="replace")
 
-    def _locate(self, field: int) -> int:
+    def locate(self, field: int) -> int:
         entry = 4 + 2 * field
         offset = self._buffer.number("<H", self._vtable + entry) if entry < self._vtable_size else 0
         return self._at + offset if offset else 0
 
     def _vector(self, field: int, width: int) -> tuple[int, int]:
-        at = self._locate(field)
+        at = self.locate(field)
         if not at:
             return 0, 0
         start = self._buffer.follow(at)

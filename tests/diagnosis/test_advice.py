@@ -44,7 +44,7 @@ def test_the_activations_are_blamed_and_two_layers_cure_it(export_and_verify):
     model, x = with_one_large_channel()
     error = failure_of(export_and_verify, model, x)
     assert "cause: rounding the activations\n" in error.message
-    assert re.search(r"only this one quantized.*\n +(\w)", error.message)[1] == error.culprit.module == "c"
+    assert re.search(r"the layers that cost most.*\n +(\w)", error.message)[1] == error.culprit.module == "c"
     assert pasted(error) == {"layer_precision": {"c": "16a8w", "d": "16a8w"}}
     size = len(export_and_verify(model, x, **pasted(error)).program.pte)
     assert f"It changes 2 of 6 layers, and its file has {size / 1000:.1f} kB" in error.message
@@ -73,7 +73,7 @@ def test_a_clear_miss_compiles_nothing(export_and_verify, monkeypatch, check):
     x = torch.randn(32, 16)
     error = failure_of(export_and_verify, linears("ab"), x, calibration=[x / 50], check=check, no_diagnosis=True)
     assert (error.blame, error.result) == ("quantization", None)
-    assert "Nothing was compiled" in error.message and "the target reaches" not in error.message
+    assert "stopped before compiling" in error.message and "the target reaches" not in error.message
 
 
 def test_a_near_miss_is_left_to_the_target(export_and_verify):
@@ -100,6 +100,11 @@ def test_if_nothing_passes_the_nearest_is_named(export_and_verify):
 def test_a_search_that_is_left_out_says_why(export_and_verify):
     message = failure_of(export_and_verify, *with_one_large_channel(), quantizer=lambda ours: ours).message
     assert "No other setting was tried, since the test has a quantizer of its own." in message
+
+
+def test_a_check_that_float_misses_is_not_blamed_on_a_precision_unseen(export_and_verify):
+    error = failure_of(export_and_verify, linears("ab"), torch.randn(8, 16), check=Metric(lambda *_: 0.9, 0.95))
+    assert error.result and "the float module itself does not meet the check" in error.message
 
 
 def test_the_staged_calls_get_advice_too(qnn_pipeline):
@@ -140,13 +145,15 @@ def test_a_float_layer_needs_a_soc_with_fp16(toolchain):
         Pipeline("SM8350").export_and_verify(linears("ab"), torch.randn(4, 16), layer_precision={"a": "fp16"})
 
 
-@pytest.mark.parametrize(("shared", "said"), [(None, "The same inputs"), (4, "The same inputs"), (1, "1 of them")])
+@pytest.mark.parametrize(
+    ("shared", "said"), [(None, "the same inputs"), (4, "the same inputs"), (1, "1 are the same ones")]
+)
 def test_a_task_score_says_if_its_inputs_calibrated(export_and_verify, shared, said):
     first, *rest = calls = torch.randn(4, 8, 16)
     options = {"more_inputs": rest, "precision": "16a8w", "check": Agreement(0.9), "outputs_only": True}
     model, others = linears("a"), list(torch.randn(8, 8, 16) * 2)
     calibration = shared and [*others, *calls[:shared].clone()]
-    assert f"{said} calibrated" in export_and_verify(model, first, calibration=calibration, **options).notes[-1]
+    assert f"{said} that calibrated" in export_and_verify(model, first, calibration=calibration, **options).notes[-1]
     assert "calibrated" not in export_and_verify(model, first, calibration=others, **options).notes[-1]
 
 

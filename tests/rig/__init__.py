@@ -35,7 +35,7 @@ class StandIn:
         programs = {
             "getprop": f'[ "$1" = ro.soc.model ] && echo {soc if reports is None else reports}',
             "dumpsys": "echo 'Thermal Status: 1'",
-            "logcat": "echo 'E adsprpc: a line from logcat'",
+            "logcat": 'for x; do case $x in --pid=*) p=${x#*=};; esac; done; grep "^${p:-.*} " "$RIG_ROOT/logcat"',
         }
         for name, script in programs.items():
             (root / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
@@ -44,6 +44,7 @@ class StandIn:
             (root / "bin/sh").symlink_to(shutil.which("mksh"))
             for name in subprocess.check_output(["toybox"], text=True).split():
                 (root / "bin" / name).symlink_to(shutil.which("toybox"))
+        self.inject("logcat", "1 I messages: another app's secret\n1 E adsprpc: SSR detected, long ago\n")
         for name in faults:
             self.inject(name)
         self.start()
@@ -65,7 +66,7 @@ class StandIn:
         (self.root / fault).write_text(value)
 
     def lines(self, name):
-        """Of the device's logs: "pushed" and "runner-commands"."""
+        """Of the device's logs: "pushed", "runner-commands", and "flash" with each file that the runner wrote."""
         return (self.root / name).read_text().splitlines() if (self.root / name).exists() else []
 
     def freeze(self):

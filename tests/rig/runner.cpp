@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <csignal>
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 #include <map>
@@ -31,11 +32,19 @@ std::map<string, string> flags = {
     {"shared_buffer", "false"}, {"dump_intermediate_outputs", "false"},
     {"log_level", ""}, {"htp_performance_mode", ""}, {"profile_level", ""}};
 
-void note(const string& text) { std::cerr << "I 00:00:00.000000 executorch:runner.cpp:0] " << text << std::endl; }
+string variable(const char* name) { return getenv(name) ? getenv(name) : ""; }
+
+// With a file named "android-preset" in $RIG_ROOT, it logs only to logcat, as such a build does.
+void say(const string& line) {
+  std::ofstream(variable("RIG_ROOT") + "/logcat", std::ios::app) << getpid() << " " << line << std::endl;
+  if (access((variable("RIG_ROOT") + "/android-preset").c_str(), F_OK)) std::cerr << line << std::endl;
+}
+
+void note(const string& text) { say("I 00:00:00.000000 executorch:runner.cpp:0] " + text); }
 
 void require(bool condition, const string& text) {
   if (condition) return;
-  std::cerr << "F 00:00:00.000000 executorch:runner.cpp:0] " << text << std::endl;
+  say("F 00:00:00.000000 executorch:runner.cpp:0] " + text);
   abort();
 }
 
@@ -47,6 +56,8 @@ string slurp(const string& path) {
 
 void spill(const string& path, const void* data, size_t size) {
   std::ofstream(path, std::ios::binary).write(static_cast<const char*>(data), size);
+  if (std::filesystem::is_regular_file(path))
+    std::ofstream(variable("RIG_ROOT") + "/flash", std::ios::app) << path << std::endl;
 }
 
 Strings cut(const string& text, char separator) {
@@ -71,8 +82,6 @@ std::vector<std::vector<int32_t>> shapes_in(const string& path) {
   return shapes;
 }
 
-string variable(const char* name) { return getenv(name) ? getenv(name) : ""; }
-
 bool found(const string& library, const Strings& folders) {
   for (const string& folder : folders) if (access((folder + "/" + library).c_str(), R_OK) == 0) return true;
   return false;
@@ -96,9 +105,15 @@ void load_libraries(const string& fault) {
   string arch = "libQnnHtpV" + variable("RIG_HTP");
   for (const char* name : {"libqnn_executorch_backend.so", "libQnnHtp.so", "libQnnSystem.so"})
     require(found(name, path), string("Cannot Open QNN library ") + name);
-  require(found(arch + "Stub.so", path), "Failed in loading stub: dlopen failed: " + arch + "Stub.so not found");
+  // QNN tells the two apart only in a warning.
+  string missing = fault == "no-cdsprpc" ? "libcdsprpc.so" : "";
+  if (fault == "no-stub" || !found(arch + "Stub.so", path)) missing = arch + "Stub.so";
+  if (!missing.empty() && flags["log_level"] >= "2")
+    say("[WARNING] [Qnn ExecuTorch]: Failed in loading stub: " + missing + ": cannot open shared object file");
+  require(missing.empty(), "loadRemoteSymbols failed with err 4000");
   require(found(arch + "Skel.so", {variable("ADSP_LIBRARY_PATH")}) && fault != "skel", "Failed to load skel, error: 4000");
   note("Successfully opened libcdsprpc.so");
+  note("fastrpc memory map for fd: 12 with length: 4096 succeeded");
   for (const char* name : {"/libQnnHtp.so", "/libQnnSystem.so"})
     require(dlopen((variable("RIG_EMULATOR") + name).c_str(), RTLD_NOW), "the rig cannot load the emulator");
 }

@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from pytest_qnn import ExecutionError, Pipeline, export_and_verify
+from pytest_qnn import DeviceError, ExecutionError, Pipeline, export_and_verify
 from pytest_qnn.targets.signatures import diagnose
 from tests.rig import wait_for
 
@@ -58,7 +58,7 @@ def test_a_frozen_device(rig, run_on):
     ("fault", "value", "lines"),
     [
         ("disk-full", "", ["*DeviceError*its disk is full*"]),
-        ("runner-fault", "abort", ["*DeviceError*exited with 134*", "*Aborted on request", "*a line from logcat"]),
+        ("runner-fault", "abort", ["*DeviceError*exited with 134*", "*Aborted on request", "*logcat tail:"]),
         ("runner-fault", "silent", ["*DeviceError*exited with 0, but out/output_0_0.raw is missing*"]),
         ("runner-fault", "short", ["*DeviceError*has 24 bytes, not 48*"]),
         ("runner-fault", "skel", ["*DeviceError*", "*diagnosis: the skel library could not be loaded*"]),
@@ -115,12 +115,16 @@ def test_the_test_moves_to_another_device(rig):
         ("Stub lib id mismatch: expected (a), detected (b)\nFailed to load skel, error: 1008", "SDK mismatch"),
         ('dlopen failed: library "libQnnHtpV79Stub.so" not found\nFailed to load skel', "the stub library"),
         ("loadRemoteSymbols failed with err 4000\nFailed to load skel, error: 4000", "the stub library"),
+        ("Skel lib id mismatch: expected (a), detected (b)\nFailed to load skel", "the skel and libQnnHtp.so"),
+        ("Unsupported SoC model (SnapdragonModel): 87", "does not know this chip"),
+        ("app lacks NPU usage permission\nFailed to load skel", "does not let the shell use its NPU"),
+        ("SSR Triggered", "the DSP restarted"),
+        ("fastrpc memory map for fd: 12 with length: 4096 failed with error: 0x1", "could not be mapped"),
         ("Unsupported HTP Arch 79", "wrong arch"),
         ("SSR detected on the DSP", "the DSP restarted"),
         ("Request feature arch with value 75 unsupported", "wrong arch"),
         ("Request feature vtcm size with value 8388608 unsupported", "more VTCM"),
     ],
-    ids=["sdk", "stub", "stub_symbols", "arch_in_capitals", "restart", "arch", "vtcm"],
 )
 def test_the_cause_wins_over_what_follows_from_it(log, meaning):
     assert meaning in diagnose(log).meaning
@@ -141,3 +145,21 @@ def test_programs_that_fail_to_load_do_not_retire_a_healthy_device(rig):
             with pytest.raises(ExecutionError, match=r"(?s)Loading of method.*known-good.*the program is at fault"):
                 pipeline.export_and_verify(torch.tanh, X)
         assert pipeline.export_and_verify(torch.relu, X).device == device.serial
+
+
+@pytest.mark.parametrize(("fault", "said"), [("no-cdsprpc", "cannot load libcdsprpc"), ("no-stub", "stub library for")])
+def test_a_missing_libcdsprpc_is_told_from_a_missing_stub(rig, fault, said):
+    device = rig.add()
+    device.inject("runner-fault", fault)
+    with pytest.raises(DeviceError, match=f"diagnosis: [^.]*{said}"):
+        export_and_verify(torch.relu, X, soc="SM8750", device=device.serial)
+
+
+def test_only_the_runners_lines_are_taken_from_logcat_and_they_count(rig, tmp_path):
+    device = rig.add(faults=["android-preset"])
+    device.inject("runner-fault", "segfault")
+    options = {"device": device.serial, "artifacts_dir": tmp_path, "no_diagnosis": True}
+    with pytest.raises(ExecutionError, match="exited with 139") as caught:
+        export_and_verify(torch.relu, X, soc="SM8750", **options)
+    log = (caught.value.artifacts / "log.txt").read_text()
+    assert "Start inference" in log and "secret" not in log and "known-good" not in caught.value.message

@@ -1,6 +1,8 @@
 """What is checked before the first test. Each problem is a usage error, and no test runs."""
 
+import re
 import shutil
+import sys
 
 import pytest
 
@@ -35,7 +37,7 @@ def test_everything_that_is_wrong_is_reported_at_once(rig, refused):
             f"*{offline.serial}: it is offline. Plug it in again*",
             f"*{locked.serial}: it is unauthorized. Accept the USB debugging prompt*",
             f"*{other.serial}: it is SM8650, not SM8750. Pass --soc SM8650*",
-            "*qnn_executor_runner is missing. Build it*",
+            "*qnn_executor_runner is missing. ExecuTorch's guide*",
             "*libQnnHtpV79Stub.so is from QNN 2.37.0.250724175447, but the compiler is 2.51*",
             "*libQnnHtpV79Skel.so is missing*",
         ]
@@ -48,11 +50,16 @@ def test_the_wheel_alone_cannot_serve_a_device(rig, refused, monkeypatch):
     refused("--device", rig.add().serial).fnmatch_lines(["*--qnn-build-dir*", "*wheel has no device libraries*"])
 
 
-def test_a_runner_built_against_another_sdk(rig, refused, tmp_path):
-    (tmp_path / "lib/x86_64-linux-clang").mkdir(parents=True)
-    (tmp_path / "lib/x86_64-linux-clang/libQnnHtp.so").write_text("v2.37.0.250724175447")
+def test_a_runner_built_against_another_sdk(rig, refused, run_pytest, tmp_path):
+    library = tmp_path / "lib/x86_64-linux-clang/libQnnHtp.so"
+    library.parent.mkdir(parents=True)
     (rig.build / "build-android/CMakeCache.txt").write_text(f"QNN_SDK_ROOT:UNINITIALIZED={tmp_path}\n")
-    refused("--device", rig.add().serial).fnmatch_lines(["*runner was built against QNN 2.37*Rebuild it*"])
+    library.write_text("v3.1.0.270724175447")
+    refused("--device", serial := rig.add().serial).fnmatch_lines(["*runner was built against QNN 3.1*Rebuild it*"])
+    library.write_text("v2.37.0.250724175447")
+    run_pytest("--device", serial).stdout.fnmatch_lines(
+        ["warning: the runner was built against QNN 2.37*", "*1 passed*"]
+    )
 
 
 def test_all_needs_a_device_for_each_soc(rig, refused):
@@ -97,6 +104,8 @@ def test_adbs_own_variables_find_the_server(rig, project, run_pytest, monkeypatc
         ("618", "SM8750"),
         ("639", "SM8750"),
         ("498", "QCM6490"),
+        ("603", "SM8550"),
+        ("705", "SM8750"),
         ("QCS6490", "QCM6490"),
         ("SM8735", None),
         ("69", None),
@@ -106,24 +115,36 @@ def test_reported_names(reported, soc):
     assert identify(reported) == soc
 
 
-@pytest.mark.parametrize(
-    ("target", "flags", "folder"),
-    [
-        ("aarch64-android", "", "build-android"),
-        ("aarch64-oe-linux-gcc11.2", " --enable_linux_embedded", "build-oe-linux"),
-    ],
-)
-def test_doctor_gives_the_commands_that_build_the_runner(rig, monkeypatch, capsys, target, flags, folder):
+def test_doctor_gives_the_facts_for_a_build_and_no_command(rig, monkeypatch, capsys):
+    from executorch.version import git_version
+
     monkeypatch.delenv("PYTEST_QNN_BUILD_DIR")
-    assert main(["doctor", "--device", rig.add().serial, "--device-target", target]) == 1
-    pytest.LineMatcher(capsys.readouterr().out.splitlines()).fnmatch_lines(
-        [
-            "* git checkout v1.6.0 *",
-            f"* export QNN_SDK_ROOT={rig.sdk}",
-            f"* backends/qualcomm/scripts/build.sh --skip_x86_64 --release{flags}",
-            f'* export PYTEST_QNN_BUILD_DIR="$PWD/{folder}"',
-        ]
-    )
+    assert main(["doctor", "--device", rig.add().serial]) == 1
+    printed = capsys.readouterr().out
+    facts = (git_version, "QNN SDK 2.51.0.2", "executor_runner/qnn_executor_runner", "libqnn_executorch_backend.so")
+    assert all(fact in printed for fact in facts) and "git " not in printed and "build.sh" not in printed
+
+
+def test_a_clone_that_shadows_executorch_is_recognised(project, capsys):
+    project.makepyfile(**{"executorch/exir/__init__": "", "test_it": "def test_it(qnn_pipeline): pass"})
+    said = f"the folder {project.path / 'executorch'} shadows the installed executorch"
+    assert main(["doctor"]) == 1 and said in capsys.readouterr().out
+    result = project.run(sys.executable, "-m", "pytest", "test_it.py")
+    assert result.ret and said in result.stdout.str() + result.stderr.str()
+
+
+@pytest.mark.parametrize(
+    ("state", "advice"),
+    [("authorizing", "Try again in a moment"), ("recovery", "Boot it normally"), ("detached", "state as 'detached'")],
+)
+def test_adbs_states_and_a_serial_with_a_space(rig, refused, monkeypatch, state, advice):
+    monkeypatch.setattr("adbutils.AdbConnection.read_string_block", lambda _: f"my phone\t{state}\n")
+    refused("--device", "my phone").fnmatch_lines([f"*- my phone: *{advice}*"])
+
+
+def test_a_hint_names_an_adb_that_exists(rig, refused):
+    hint = re.search(r"`(\S+) devices`.*Auto Blocker", refused("--device", "all").str())
+    assert shutil.which(hint[1])
 
 
 def test_the_header_tells_of_a_risky_folder_and_of_the_stricter_validator(rig, project, run_pytest):

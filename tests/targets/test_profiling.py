@@ -93,3 +93,9 @@ def test_the_heartbeat_does_not_outlive_its_command(rig, project, run_pytest):
     (device.root / "bin/sh").write_text(f'#!/bin/sh\ntrap "" TERM\nexec {shell} "$@"\n')
     (device.root / "bin/sh").chmod(0o755)
     run_pytest("--device", device.serial, "--qnn-timeout=3", "--qnn-adb-timeout=3").assert_outcomes(passed=1)
+
+
+def test_only_the_first_and_the_last_repetition_reach_the_flash(rig):
+    profiled(device := rig.add(), profile_level=1)
+    written = [name for name in device.lines("flash") if "output_" in name]
+    assert written == ["out/output_0_0.raw", "out/output_0_0.raw", "out/output_8_0.raw"]

@@ -1,6 +1,8 @@
 """Running programs through the rig."""
 
 import contextlib
+import os
+import time
 
 import pytest
 import torch
@@ -121,3 +123,31 @@ def test_socs(capsys):
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()[1:-1]}
     assert len(rows) == 25
     assert rows["SM8350"].split()[2:] == ["v68", "4", "MB", "8a8w", "8a4w", "16a8w", "16a4w", "16a2w"]
+
+
+def test_state_that_another_shape_would_lose_is_refused_before_it_runs(rig):
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(4))
+
+        def forward(self, x):
+            return x.erf() + self.total.add_(1)
+
+    device, shapes = rig.add(), ({0: torch.export.Dim("rows", max=8)},)
+    options = {"precision": "fp16", "allow_cpu": {"aten.erf", "aten.add"}, "dynamic_shapes": shapes}
+    with pytest.raises(InputError, match="would lose its state between the calls"):
+        on(device, Total(), more_inputs=[torch.ones(5, 4)], **options)
+    assert not device.lines("runner-commands")
+
+
+def test_libraries_that_have_long_been_unused_are_removed(rig):
+    on(device := rig.add())
+    folder = device.storage / "pytest-qnn/qnn-lib"
+    used, old, foreign = set(folder.iterdir()), folder / ("0" * 20), folder / "mine"
+    for path in (old, foreign, *used):
+        path.mkdir(exist_ok=True)
+        os.utime(path, (time.time() - 86400 * (20 if path in used else 40),) * 2)
+    on(device)
+    assert set(folder.iterdir()) == {*used, foreign}
+    assert all(path.stat().st_mtime > time.time() - 3600 for path in used)
