@@ -29,7 +29,7 @@ def measure(test: str) -> str:
         log = (folder / "log").read_text()
     if process.returncode:
         sys.exit(f"{log[-4000:]}\n{test} exited with {process.returncode}")
-    told = re.findall(r"^(?:top-1 agreement|accuracy:|try:|note:|.* leaves float's).*", log, re.MULTILINE)
+    told = re.findall(r"^(?:top-1 agreement|accuracy:|try:|note:|\d+ MB).*", log, re.MULTILINE)
     return "\n".join([f"{test}: {seconds:.0f} CPU seconds, {peak:.1f} GB", *(f"  {line}" for line in told)])
 
 

@@ -11,14 +11,19 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import torch
+
 from benchmarks import harness
 from benchmarks.architectures import ZOO, make
 from pytest_qnn import Pipeline, QnnError
 from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.util.files import write_atomically
+from tests.helpers import pasted
 
 SOC = "SM8750"
 PRECISIONS = ("16a8w", "fp16")
+ADVISED = "8a8w"  # at which each failure's `try:` line is pasted
+_ALL = (*PRECISIONS, ADVISED)
 FOLDER = harness.ROOT / "qnn-artifacts" / "zoo"
 _INTRODUCTION = """# Architectures that pass
 
@@ -31,29 +36,35 @@ The figure is the SQNR of its worst output against float. The work-arounds are n
 [known faults](known-faults.md). Those marked † were first run when the work-arounds were finished.
 `python -m benchmarks.zoo` writes this page.
 
+At 8a8w, {passed} pass as they are. Of the {failed} that fail, {advised} get a `try:` line, and {cured} pass with it.
+
 """
 
 
 @functools.cache
 def _pipeline() -> Pipeline:
+    torch.set_num_threads(1)
     return Pipeline(SOC)
 
 
-def try_one(name: str, precision: str) -> None:
+def _tested(name: str, **options: Any) -> dict[str, Any]:
     module, inputs, calibration = make(name)
-    started = time.monotonic()
-    found: dict[str, Any]
     try:
-        result = _pipeline().export_and_verify(
-            module, inputs, calibration=calibration, precision=precision, workarounds=True
-        )
-        found = {"workarounds": sorted({fault.id for fault in result.workarounds}), "db": result.accuracy.sqnr_db}
-        if result.partitions != 1:
-            found["error"] = f"it has {result.partitions} partitions"
+        result = _pipeline().export_and_verify(module, inputs, calibration=calibration, workarounds=True, **options)
     except QnnError as error:
         culprit = error.culprit and f"{error.culprit.op} in {error.culprit.module or 'the model'}"
         faults = [fault.id for fault in error.faults]
         found = {"error": type(error).__name__, "culprit": culprit, "faults": faults, "message": error.message}
+        if options == {"precision": ADVISED} and "\ntry: " in error.message:
+            found["pasted"] = _tested(name, **options | pasted(error), no_cache=True, no_diagnosis=True)
+        return found
+    found = {"workarounds": sorted({fault.id for fault in result.workarounds}), "db": result.accuracy.sqnr_db}
+    return found | ({} if result.partitions == 1 else {"error": f"it has {result.partitions} partitions"})
+
+
+def try_one(name: str, precision: str) -> None:
+    started = time.monotonic()
+    found = _tested(name, precision=precision)
     write_atomically(FOLDER / f"{name}-{precision}.json", json.dumps(found).encode())
     print(f"{name} at {precision}, {time.monotonic() - started:.0f} s: {found.get('message') or found}", flush=True)
 
@@ -74,20 +85,24 @@ def table(found: dict[tuple[str, str], dict[str, Any]]) -> str:
         rows.append([name + " †" * architecture.held_back, architecture.kind, *map(cell, results), ", ".join(listed)])
     counts = [f"{sum('error' not in found[name, each] for name in ZOO)} at {each}" for each in PRECISIONS]
     lines = ("| " + " | ".join(row) + " |\n" for row in rows)
-    return _INTRODUCTION.format(total=len(ZOO), counts=" and ".join(counts), soc=SOC) + "".join(lines)
+    failures = [found[name, ADVISED] for name in ZOO if "error" in found[name, ADVISED]]
+    again = [each["pasted"] for each in failures if "pasted" in each]
+    advice = {"failed": len(failures), "advised": len(again), "cured": sum("error" not in each for each in again)}
+    figures = {"total": len(ZOO), "counts": " and ".join(counts), "passed": len(ZOO) - len(failures), **advice}
+    return _INTRODUCTION.format(soc=SOC, **figures) + "".join(lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME")
-    parser.add_argument("--precision", action="append", choices=PRECISIONS)
+    parser.add_argument("--precision", action="append", choices=_ALL)
     options = parser.parse_args()
-    cases = [(name, each) for name in options.names or ZOO for each in options.precision or PRECISIONS]
+    cases = [(name, each) for name in options.names or ZOO for each in options.precision or _ALL]
     cases = [case for case in cases if options.names or not (FOLDER / f"{'-'.join(case)}.json").exists()]
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         for future in [pool.submit(try_one, *case) for case in cases]:
             future.result()
-    paths = {(name, each): FOLDER / f"{name}-{each}.json" for name in ZOO for each in PRECISIONS}
+    paths = {(name, each): FOLDER / f"{name}-{each}.json" for name in ZOO for each in _ALL}
     if all(path.exists() for path in paths.values()):
         found = {case: json.loads(path.read_text()) for case, path in paths.items()}
         write_atomically(harness.ROOT / "docs" / "zoo.md", table(found))

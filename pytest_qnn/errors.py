@@ -31,6 +31,7 @@ class QnnError(Exception):
         self.statement = message  # what was said as it was raised, before any diagnosis
         self.suspect: object = None  # a graph's node, or its name, on the way to becoming the culprit
         self.others: tuple[QnnError, ...] = ()  # each further kind of wrong op, as if it were the only one
+        self.next_steps = ""  # that part of the message
         self.unkept = ""  # why there are no files
 
     def blaming(self, suspect: object) -> Self:

@@ -279,6 +279,8 @@ class Record:
     baseline_p50_ms: float | None = None
     culprit: Culprit | None = None
     faults: tuple[Fault, ...] = ()
+    next_steps: str = ""
+    slowest_ops: dict[str, float] = field(default_factory=dict)  # the profile's cycles, by layer and type
     layers: tuple[Layer, ...] = ()  # of a mismatch: those around the culprit
     host_cpu: str | None = None  # of an emulator run, whose numbers it computed
     cached: bool | None = None

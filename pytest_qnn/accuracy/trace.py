@@ -43,8 +43,7 @@ class Tap:
     @property
     def label(self) -> str:
         path = queries.module_path(self.op)
-        path = path if len(path) <= 40 else "..." + path[-40:].partition(".")[2]
-        return short_name(self.op.target) + (f" ({path})" if path else "")
+        return f"{path} ({short_name(self.op.target)})" if path else short_name(self.op.target)
 
 
 class Cause(NamedTuple):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import gc
+import itertools
 import math
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from pytest_qnn.settings import COUNTS, parse_threshold, resolve_arguments
 from pytest_qnn.util.files import refuse_foreign, write_atomically
 from pytest_qnn.util.locks import sole_writer
 from pytest_qnn.util.tables import printable
+
+_TOLD_EVERY = 5000  # results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,14 +57,25 @@ def main(options: argparse.Namespace) -> int:
 
 def _report(options: argparse.Namespace) -> int:
     output = options.output
-    results = read_results(options.folders)
+    counter = itertools.count(1)
+
+    def on_row() -> None:
+        if (count := next(counter)) % _TOLD_EVERY == 0:
+            print(f"qnn: {count:,} results read", file=sys.stderr, flush=True)
+
+    def writing(name: str) -> Path:
+        if len(results.rows) >= _TOLD_EVERY:
+            print(f"qnn: writing {name}", file=sys.stderr, flush=True)
+        return Path(output, name)
+
+    results = read_results(options.folders, on_row)
     changes = None
     idle = False
     earlier = []
     for source in results.incomplete:
         print(f"warning: {source} is from a run that did not reach its end")
     if options.compare:
-        earlier = read_results(options.compare).rows
+        earlier = read_results(options.compare, on_row).rows
         if not {(r.soc, r.target) for r in earlier} & {(r.soc, r.target) for r in results.rows}:
             raise InputError("the two runs share no SoC and target, so nothing can be compared. Check the folders.")
         threshold = resolve_arguments(given_settings(options)).max_slowdown
@@ -77,10 +92,10 @@ def _report(options: argparse.Namespace) -> int:
     if output:
         with sole_writer(output):
             keep_previous(output)
-            write_results(output, results.rows, complete=not results.incomplete)
-            write_atomically(output / "index.html", page.render(results, changes, earlier))
+            write_results(writing(FILE).parent, results.rows, complete=not results.incomplete)
+            write_atomically(writing("index.html"), page.render(results, changes, earlier))
             write_atomically(output / "summary.md", summary.markdown(results, changes))
-            write_atomically(output / "results.csv", summary.csv(results.rows))
+            write_atomically(writing("results.csv"), summary.csv(results.rows))
         print(f"{len(results.rows)} results in {output / 'index.html'}, with summary.md, results.csv and {FILE}")
     regressed = any(change.kind in REGRESSIONS for change in changes or ())
     return 1 if regressed or idle or (options.compare and results.incomplete) else 0

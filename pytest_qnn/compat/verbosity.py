@@ -12,7 +12,10 @@ from unittest import mock
 
 from pytest_qnn.util.flatbuffer import Buffer
 
-_LOG_LEVEL = 3  # its field in QnnExecuTorchOptions
+# Fields of QnnExecuTorchOptions.
+_LOG_LEVEL = 3
+_DUMPS = 5  # the backend crashes as it logs that this one is set
+
 _ERROR = 1
 _INFO = 3
 
@@ -34,7 +37,7 @@ def compiling_verbosely() -> contextlib.AbstractContextManager[object]:
 
 def _at_info_level(options: bytes) -> bytes:
     table = Buffer(options).root()
-    if table.number(_LOG_LEVEL, "i") != _ERROR:
+    if table.number(_LOG_LEVEL, "i") != _ERROR or table.number(_DUMPS, "?"):
         return options
     changed = bytearray(options)
     struct.pack_into("<i", changed, table.locate(_LOG_LEVEL), _INFO)

@@ -93,7 +93,7 @@ class Remedy:
     changes: Mapping[str, object] = field(default_factory=dict)
     result: Result | None = None
     error: QnnError | None = None
-    layers: tuple[int, int] = (0, 0)  # how many get another precision, and of how many
+    layers: tuple[int, int] = (0, 0)  # how many get a precision of their own, and of how many
     out_of_time: bool = False
     unsought: Unsought | None = None
 

@@ -166,8 +166,7 @@ class _Search:
     def _remedy(self, changes: Changes) -> Remedy:
         paths = (changes.get("layer_precision") or {}).items() - self._config.layers.names.items()
         raised = [layer for layer in self._layers if any(is_within(layer, path) for path, _ in paths)]
-        count = len(self._layers if "precision" in changes else raised)
-        return Remedy(changes={**changes, **self._base}, layers=(count, len(self._layers)))
+        return Remedy(changes={**changes, **self._base}, layers=(len(raised), len(self._layers)))
 
 
 def _rungs(config: QuantConfig) -> list[list[Precision]]:

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pytest_qnn.accuracy.difference import Difference, Mask, as_array
+from pytest_qnn.accuracy.difference import SQNR_LIMIT_DB, Difference, Mask, as_array
 from pytest_qnn.accuracy.judging import Verdict, Waiver
 from pytest_qnn.accuracy.outputs import EXACT, Output, WrongOutput
+from pytest_qnn.accuracy.trace import Tap
 from pytest_qnn.diagnosis.findings import Costs, CpuTrial, Diagnosis, Failure, Remedy, Suspect
 from pytest_qnn.errors import NotDelegated, OutputMismatch, summarize
+from pytest_qnn.graph import queries
 from pytest_qnn.graph.layers import is_within
-from pytest_qnn.graph.source import place
+from pytest_qnn.graph.source import location, place
 from pytest_qnn.graph.tensors import describe
 from pytest_qnn.records import Culprit, Fault
 from pytest_qnn.util.names import byte_size, plural
@@ -34,6 +36,16 @@ _FLAWLESS_DB = 100
 def render(failure: Failure, diagnosis: Diagnosis) -> str:
     """What failed, where in the user's code, the cause, and what to do next."""
     return "\n".join(_lines(failure, diagnosis))
+
+
+def next_steps(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
+    """The part of the message that says what to do, apart from a known fault's work-around."""
+    if isinstance(failure.error, NotDelegated) and diagnosis.on_cpu and failure.error.advice:
+        yield failure.error.advice
+    if diagnosis.cpu_trial:
+        yield _cpu_trial(diagnosis.cpu_trial)
+    if diagnosis.remedy:
+        yield from _remedy(diagnosis.remedy, failure)
 
 
 def notes_of(verdict: Verdict) -> list[str]:
@@ -76,21 +88,18 @@ def describe_patch(fault: Fault) -> str:
 
 def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
     if isinstance(failure.error, NotDelegated) and diagnosis.on_cpu:
-        yield from _not_delegated(failure.error, diagnosis.on_cpu)
+        yield from _not_delegated(diagnosis.on_cpu)
     else:
         yield from _verdict(failure.verdict, diagnosis) if failure.verdict else [failure.error.statement]
         if failure.verdict and failure.verdict.run.waiver is Waiver.NOT_RUN:
             yield "The test stopped before compiling, since the fake-quantized module already fails."
-        yield from _culprit(diagnosis)
-    if diagnosis.cpu_trial:
-        yield _cpu_trial(diagnosis.cpu_trial)
+        yield from _culprit(diagnosis, failure.scene and failure.scene.captured.model)
     if diagnosis.costs:
         yield from _costs(diagnosis.costs, diagnosis.culprit)
     yield from _faults(diagnosis.faults, diagnosis.faults_elsewhere)
-    if diagnosis.remedy:
-        yield from _remedy(diagnosis.remedy, failure)
+    yield from next_steps(failure, diagnosis)
     if diagnosis.files == {}:
-        yield "no reproducer: cut out of the model, the op does not fail in this way"
+        yield "There is no reproducer, since the op does not fail in this way once it is cut out of the model."
     if diagnosis.stopped_by:
         yield f"the search for the culprit and a reproducer stopped: {summarize(diagnosis.stopped_by, lines=1)}"
     if diagnosis.unrepeatable:
@@ -125,7 +134,7 @@ def _verdict(verdict: Verdict, diagnosis: Diagnosis) -> Iterator[str]:
         if verdict.blame == "quantization":
             what = f"the precision does not hold at {culprit.place}"
         yield f"{what}, although the outputs pass their check. {blame}"
-        yield f"to accept it, pass allow_inexact={ {culprit.op} }, or its layer's path"
+        yield f"Other inputs can show it at the outputs. To accept it, pass allow_inexact={ {culprit.op} }."
     elif verdict.causes:
         yield f"the outputs pass their check, but {verdict.causes[0].reason}. {blame}"
     else:
@@ -156,9 +165,9 @@ def _wrong_output(verdict: Verdict, wrong: WrongOutput, *, measured: bool) -> It
     else:
         meaning = f"the target differs from the {'float' if output.quantized is None else 'fake-quantized'} module"
     yield f"{_name(verdict, output)} ({describe(output.float)}) is wrong. blame: {verdict.blame} ({meaning})"
-    count = f"{offenders.sum()} of {plural(offenders.size, 'element')} off, within {_bounding_box(offenders)}"
     if ran and not measured:
-        yield f"{count}; the worst:"
+        where = f", all within {_bounding_box(offenders)}" if offenders.ndim else ""
+        yield f"It is off in {offenders.sum()} of {plural(offenders.size, 'element')}{where}. These are the worst:"
         yield from _worst_elements(output, difference, offenders)
     if check is EXACT:
         yield "needed: equality, as for all integers and booleans"
@@ -194,22 +203,22 @@ def _measured(output: Output, ran: bool) -> str:
         parts.append(f"against the fake-quantized module: {output.backend.sqnr_db:.1f} dB{steps}")
         parts.append(f"that module against float: {output.quantization.sqnr_db:.1f} dB")
     if abs(output.backend.gain - 1) > 0.02:
-        parts.append(f"scaled by {output.backend.gain:.2f}")
+        parts.append(f"the target's values are {output.backend.gain:.2f} times as large")
     return "; ".join(parts)
 
 
-def _culprit(diagnosis: Diagnosis) -> Iterator[str]:
+def _culprit(diagnosis: Diagnosis, model: object) -> Iterator[str]:
     if culprit := diagnosis.culprit:
         yield f"culprit: {culprit.place}"
         yield from (f"  {text}" for text in (culprit.shapes, culprit.quantization, culprit.reason) if text)
     elif diagnosis.suspect.reason:
         yield f"culprit: {diagnosis.suspect.reason}"
-    yield from _figures(diagnosis.suspect)
+    yield from _figures(diagnosis.suspect, model)
     if diagnosis.also_wrong:
         yield f"also wrong: {_listed([each.place for each in diagnosis.also_wrong], _SHOWN)}"
 
 
-def _figures(suspect: Suspect) -> list[str]:
+def _figures(suspect: Suspect, model: object) -> list[str]:
     """Those around the culprit, or a sample of all if there is none."""
     taps = list(suspect.figures)
     if len(taps) < 2:
@@ -219,26 +228,30 @@ def _figures(suspect: Suspect) -> list[str]:
         shown = [*taps[: -1 : max(1, len(taps) // 4)], taps[-1]]
     else:
         shown = taps[max(0, taps.index(marked) - _ROWS_AROUND) : taps.index(marked) + _ROWS_AROUND + 1]
-    rows = [
-        [(">" if tap is marked else " ") + tap.label, *(db and f"{db:.1f}" for db in suspect.figures[tap])]
-        for tap in shown
-    ]
+
+    def name(tap: Tap) -> str:
+        """An op outside any layer goes by its line."""
+        line = "" if queries.module_path(tap.op) else location(tap.op, model).rpartition("/")[2]
+        return (">" if tap is marked else " ") + (f"{line} ({tap.label})" if line else tap.label)
+
+    def figure(db: float | None) -> str | None:
+        return None if db is None else "exact" if db >= SQNR_LIMIT_DB else f"{db:.1f}"
+
+    rows = [[name(tap), *map(figure, suspect.figures[tap])] for tap in shown]
     return table([" SQNR in dB", "so far", "this op alone"], rows, indent="  ")
 
 
-def _not_delegated(error: NotDelegated, culprits: Sequence[Culprit]) -> Iterator[str]:
+def _not_delegated(culprits: Sequence[Culprit]) -> Iterator[str]:
     yield f"{plural(len(culprits), 'op')} did not reach HTP:"
     for culprit in culprits[:_OPS_LISTED]:
         yield f"  {culprit.place}\n    {culprit.reason}"
     if culprits[_OPS_LISTED:]:
         yield f"  and {len(culprits) - _OPS_LISTED} more; qnn_pipeline.inspect lists all"
-    if error.advice:
-        yield error.advice
 
 
 def _cpu_trial(trial: CpuTrial) -> str:
     if trial.error:
-        first_line = str(trial.error).partition("\n")[0][:160]
+        first_line = str(trial.error).partition("\n")[0].removesuffix(":")
         return f"Rewrite the op. Leaving it on the CPU with allow_cpu was tried, and failed: {first_line}"
     tried = "with which the test passes" if trial.whole else "with which each of these ops passes by itself"
     return f"Rewrite the op, or accept the fallback with allow_cpu={{{', '.join(map(repr, trial.ops))}}}, {tried}."
@@ -282,8 +295,11 @@ def _remedy(remedy: Remedy, failure: Failure) -> Iterator[str]:
         checked = "with every op checked" if any(each.checked for each in result.layers) else "on its outputs alone"
         yield f"  With that, the test has passed on the {result.target} for {result.soc}, {checked}."
         before = f", against {byte_size(len(failure.program.pte))} now" if failure.program else ""
-        changed = "It changes {} of {} layers, and its".format(*remedy.layers) if remedy.layers[0] else "Its"
-        yield f"  {changed} file has {byte_size(len(result.program.pte))}{before}."
+        changed = ["the precision of all layers"] if "precision" in remedy.changes else []
+        if remedy.layers[0]:
+            changed.append(("raises {} of the {} further" if changed else "{} of {} layers").format(*remedy.layers))
+        start = f"It changes {', '.join(changed)}, and its" if changed else "Its"
+        yield f"  {start} file has {byte_size(len(result.program.pte))}{before}."
         if "observer" in remedy.changes:
             yield "  Import it from torchao.quantization.pt2e."
     elif remedy.out_of_time:
@@ -293,7 +309,7 @@ def _remedy(remedy: Remedy, failure: Failure) -> Iterator[str]:
         accuracy = error.accuracy if isinstance(error, OutputMismatch) else None
         reached = f", at {accuracy.sqnr_db:.1f} dB" if accuracy and accuracy.sqnr_db is not None else ""
         yield f"No setting that was tried passes. The nearest is {line}{reached}, which fails with:"
-        yield "  " + error.message.partition("\n")[0]
+        yield "  " + error.message.partition("\n")[0].removesuffix(":")
     else:
         yield "This SoC has no finer precision to try."
 
@@ -305,7 +321,7 @@ def _faults(faults: Sequence[Fault], elsewhere: Sequence[Fault]) -> Iterator[str
         yield f"  work-around: {fault.workaround}" + ("; or pass workarounds=True" if fault.rewritable else "")
     first_of_each = {fault.id: fault for fault in reversed(elsewhere) if not (fault.may or fault.id in shown)}
     if others := [str(fault) for fault in reversed(first_of_each.values())]:
-        yield f"other ops may meet {_listed(others, _SHOWN)}; see `pytest-qnn faults ID`"
+        yield f"Other ops may have known faults too: {_listed(others, _SHOWN)}. `pytest-qnn faults ID` describes each."
 
 
 def _listed(names: Sequence[str], most: int) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.diagnosis.diagnosing import diagnose
 from pytest_qnn.diagnosis.findings import Diagnosis, Failure
-from pytest_qnn.diagnosis.render import render
+from pytest_qnn.diagnosis.render import next_steps, render
 from pytest_qnn.errors import QnnError
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.lab.lab import Lab
@@ -54,6 +54,7 @@ def _told(error: QnnError, failure: Failure, diagnosis: Diagnosis) -> QnnError:
     error.culprit = diagnosis.culprit
     error.faults = tuple(diagnosis.faults)
     error.message = render(failure, diagnosis)
+    error.next_steps = "\n".join(next_steps(failure, diagnosis))
     return error
 
 

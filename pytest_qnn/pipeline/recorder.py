@@ -20,6 +20,7 @@ from pytest_qnn.pipeline.artifacts import Artifacts
 from pytest_qnn.pipeline.disk import blaming_a_full_disk
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Comparison
+from pytest_qnn.profiling.layers import slowest_ops
 from pytest_qnn.records import Accuracy, Fault, Layer, Profile, Program, Record, Result, Soc, TargetName
 from pytest_qnn.targets.base import Execution
 
@@ -87,6 +88,8 @@ class Attempt:
 
     def profiled(self, profile: Profile, comparison: Comparison | None) -> None:
         self._record.profile = profile
+        if program := self._artifacts.program:
+            self._record.slowest_ops = slowest_ops(profile.op_cycles, program.htp_nodes)
         if comparison:
             self.compared(comparison)
 
@@ -166,6 +169,7 @@ class Recorder:
         record.stage = error.stage
         record.culprit = error.culprit
         record.faults = error.faults
+        record.next_steps = error.next_steps
         record.layers = _around_the_culprit(error)
 
     def _keep(self, record: Record, artifacts: Artifacts, error: QnnError, folder: Path) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -42,11 +43,12 @@ def without_soc(nodeid: str) -> str:
     return re.sub(rf"\[(?:{_NAMES})\]$|-(?:{_NAMES})(?=\]$)", "", bare)
 
 
-def rerun_command(item: pytest.Item, *extra: str) -> str:
-    """The command that runs this test again, from where pytest was started."""
+def rerun_command(item: pytest.Item, *extra: str, from_the_root: bool = False) -> str:
+    """The command that runs this test again: from where pytest was started, or else from the project's root."""
     state = item.config.stash[STATE]
     settings = state.settings
-    path = os.path.relpath(item.path, item.config.invocation_params.dir)
+    start = item.config.rootpath if from_the_root else item.config.invocation_params.dir
+    path = os.path.relpath(item.path, start)
     words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}", f"--qnn-soc={soc_of(item)}"]
     if item.config.rootpath == INSTALLED_SUITE:
         words[:2] = ["pytest-qnn", "suite", item.nodeid]
@@ -71,6 +73,8 @@ def rerun_command(item: pytest.Item, *extra: str) -> str:
         # The next shell may lack this one's variables, and another seed would be another test.
         if given is None and (name in from_the_environment or (name == "seed" and value)):
             given = ",".join(value) if isinstance(value, tuple) else value
+        if given is not None and isinstance(value, Path) and not os.path.isabs(given):
+            given = os.path.relpath(value, start)
         if given is not None and given is not False and name not in of_the_run:
             words.append(flag_of(name) if given is True else f"{flag_of(name)}={given}")
     if (seed := item.config.getoption("randomly_seed", None)) is not None:

@@ -19,7 +19,7 @@ from pytest_qnn.records import Outcome, Record, plain
 from pytest_qnn.reports.outcomes import discard_artifacts, junit_properties, outcome_of_pass, section
 from pytest_qnn.reports.saved_files import set_aside
 
-_MESSAGE_LIMIT = 4000
+_MESSAGE_LIMIT = 12_000
 _IN_THE_CALL = pytest.StashKey[bool]()  # a report that is made meanwhile is a subtest's
 _SET_ASIDE = pytest.StashKey[list[Path]]()  # the programs that the test had saved in an earlier run
 _SUBTESTS = pytest.StashKey[list[Outcome]]()
@@ -86,7 +86,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
             "test": case_of(item),
             "outcome": outcome,
             "message": _message(report, error)[:_MESSAGE_LIMIT],
-            "rerun": rerun_command(item),
+            "rerun": rerun_command(item, from_the_root=True),
             "host": platform.node(),
             "toolchain": versions(),
             "records": shown,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_qnn.records import HtpNode
 
 OVERHEAD = "(inputs, outputs and layout)"
+_OPS_KEPT = 20
 _PRODUCTS = ("aten.convolution.", "aten.linear.", "aten.matmul.", "aten.mm.", "aten.bmm.", "aten.add.")
 _MOVES = ("aten.view", "aten.permute", "aten.squeeze", "aten.unsqueeze")
 
@@ -45,6 +47,18 @@ def by_layer(op_cycles: Mapping[str, float], names: Mapping[str, Names]) -> dict
         if count:
             cycles[layer] = cycles.get(layer, 0) + count
     return cycles
+
+
+def slowest_ops(op_cycles: Mapping[str, float], nodes: Sequence[HtpNode]) -> dict[str, float]:
+    """Each is named by its layer and its type. What the compiler has added keeps QNN's name."""
+    seen = Counter[str]()
+    labelled = []
+    for node in nodes:
+        kind = node.op.split(".")[-2:][0].strip("_").removesuffix("_copy")
+        seen[label := f"{node.layer} ({kind})" if node.layer else kind] += 1
+        labelled.append(node._replace(layer=label if seen[label] == 1 else f"{label} #{seen[label]}"))
+    added = {name: Names(name, ()) for key in op_cycles for name in [key.partition("@")[0]]}
+    return dict(Counter(by_layer(op_cycles, added | layer_names(labelled))).most_common(_OPS_KEPT))
 
 
 def to_trace(profiles: Iterable[Mapping[str, Any]], earlier: Iterable[dict[str, Any]] = ()) -> str:

@@ -84,21 +84,17 @@ def _saved_line(record: dict[str, Any]) -> str:
 
 
 def model_lines(tests: list[Settled], *, whole: bool) -> list[str]:
-    """Each model's top-1 agreement, and where its program was saved."""
+    """Where each program was saved; and with -v, each model's top-1 agreement."""
     records = [record for test in tests for record in test.records]
     agreed = [
         f"top-1 agreement with float: {share:.1%} in {record['name'].rpartition('/')[2]} on {record['soc']}"
         for record in records
-        if (share := (record["accuracy"] or {}).get("top1_agreement")) is not None
+        if whole and (share := (record["accuracy"] or {}).get("top1_agreement")) is not None
     ]
     saved = [_saved_line(record) for record in records if record["saved"]]
-    lines = []
-    for some in (agreed, saved):
-        hidden = 0 if whole else max(0, len(some) - _NOTES_SHOWN)
-        lines += some[: len(some) - hidden]
-        if hidden:
-            lines.append(f"... and {hidden} more; -v shows all")
-    return list(map(printable, lines))
+    if saved[_NOTES_SHOWN:] and not whole:
+        saved[_NOTES_SHOWN:] = [f"... and {len(saved) - _NOTES_SHOWN} more; -v shows all"]
+    return list(map(printable, agreed + saved))
 
 
 def emulator_lines(tests: list[Settled]) -> list[str]:

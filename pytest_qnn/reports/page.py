@@ -1,50 +1,96 @@
-"""One self-contained HTML page. The data goes in as JSON, and the script only ever writes it as text."""
+"""One self-contained HTML page. The data goes in as JSON, and the script only ever writes it as text.
+
+An index, with what the tables need of each result, comes first. The details follow in chunks, which the script reads
+only when it needs them.
+"""
 
 from __future__ import annotations
 
+import base64
+import gzip
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import resources
+from typing import Any
 
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.reports.changes import Change
 from pytest_qnn.reports.results import OUTCOMES, Results, Row
 from pytest_qnn.socs import SOCS
 
-_SHOWN = ("name", "ops", "soc", "precision", "target", "outcome", "message", "rerun")
-_SHOWN_IF_ANY = (
-    *("device", "stage", "accuracy", "profile", "partitions", "check", "notes", "workarounds", "emulator_differences"),
-    *("culprit", "faults", "layers", "baseline", "baseline_p50_ms"),
+_DETAILS = (
+    *("message", "rerun", "ops", "stage", "accuracy", "profile", "partitions", "check", "notes", "workarounds"),
+    *("emulator_differences", "culprit", "faults", "next_steps", "layers", "slowest_ops", "baseline", "cost"),
 )
-_FILES = ("page.html", "page.css", "state.js", "details.js", "grid.js", "latency.js", "main.js")
+_CHUNK = 2000  # results. A report of several chunks has them compressed
+_FILES = ("page.html", "page.css", "data.js", "view.js", "details.js", "grid.js", "tables.js", "main.js")
 _PRECISION = re.compile(rf"(?<=[\[-])(?:{'|'.join(PRECISIONS)})(?=[\]-])")
 
 
 def render(results: Results, changes: list[Change] | None = None, earlier: Sequence[Row] = ()) -> str:
     """Latencies that no baseline was given for are shown against those of the `earlier` run."""
-    toolchains: dict[str, int] = {}
+    rows = results.rows
     before = {_timed_as(row): row.profile.p50_ms for row in earlier if row.profile}
-    rows = [
-        ({"baseline_p50_ms": before.get(_timed_as(row))} if before and row.profile else {})
-        | {name: getattr(row, name) for name in _SHOWN}
-        | {name: getattr(row, name) for name in _SHOWN_IF_ANY if getattr(row, name)}
-        | {"heading": heading, "toolchain": toolchains.setdefault(json.dumps(row.toolchain), len(toolchains))}
-        | ({"outputs_only": True} if row.ops_checked is False else {})
-        for row, heading in zip(results.rows, _headings(results.rows), strict=True)
-    ]
+    columns: dict[str, Iterable[Any]] = {
+        **{name: [getattr(row, name) for row in rows] for name in ("name", "soc", "precision", "target", "outcome")},
+        "heading": _headings(rows),
+        "toolchain": (row.toolchain for row in rows),
+        "device": (row.device for row in rows),
+        "outputs_only": (row.ops_checked is False for row in rows),
+        "fault_ids": (list(dict.fromkeys([*(each.id for each in row.faults), *row.workaround_ids])) for row in rows),
+        "why": (_why(row) for row in rows),
+        "difference": (next(iter(row.emulator_differences or ()), None) for row in rows),
+        "p50_ms": (row.profile and round(row.profile.p50_ms, 4) for row in rows),
+        "p90_ms": (row.profile and round(row.profile.p90_ms, 4) for row in rows),
+        "thermal": (row.profile and row.profile.thermal for row in rows),
+        "baseline_p50_ms": (row.baseline_p50_ms or before.get(_timed_as(row)) for row in rows),
+        "too_slow": (row.stage == "profile" for row in rows),
+        "bytes": (row.cost and [row.cost.size_bytes, row.cost.traffic_bytes, row.cost.spill_bytes] for row in rows),
+    }
     data = {
-        "results": rows,
-        "toolchains": list(map(json.loads, toolchains)),
+        "columns": {name: _pooled(values) for name, values in columns.items()},
+        "chunk": _CHUNK,
+        "symptoms": {fault.id: fault.symptom for row in rows for fault in row.faults},
         "incomplete": results.incomplete,
         "changes": None if changes is None else [change._asdict() for change in changes],
         "outcomes": OUTCOMES,
         "precisions": list(PRECISIONS),
-        "socs": [[name, soc.htp] for name, soc in SOCS.items()],
+        "socs": [[name, soc.htp, soc.vtcm_mb] for name, soc in SOCS.items()],
     }
+    chunks = (_chunk(rows[at : at + _CHUNK], packed=len(rows) > _CHUNK) for at in range(0, len(rows), _CHUNK))
     html, style, *scripts = (resources.files(__package__).joinpath("web", name).read_text("utf-8") for name in _FILES)
-    page = html.replace("/* style */", style).replace("/* script */", "\n".join(scripts))
-    return page.replace("/* data */", json.dumps(data, separators=(",", ":"), default=vars).replace("<", "\\u003c"))
+    parts = {"style": style, "script": "\n".join(scripts), "data": _json(data), "details": "\n".join(chunks)}
+    return re.sub(r"/\* (style|script|data|details) \*/", lambda marker: parts[marker[1]], html)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), default=vars).replace("<", "\\u003c")
+
+
+def _pooled(values: Iterable[Any]) -> tuple[list[Any], list[int]]:
+    """The distinct values, and which of them each result has."""
+    found: dict[str, tuple[int, Any]] = {}
+    numbers = [found.setdefault(repr(value), (len(found), value))[0] for value in values]
+    return [value for _, value in found.values()], numbers
+
+
+def _chunk(rows: Sequence[Row], *, packed: bool) -> str:
+    text = _json([{name: value for name in _DETAILS if (value := getattr(row, name))} for row in rows])
+    if packed:
+        text = base64.b64encode(gzip.compress(text.encode(), 3, mtime=0)).decode()
+    return f'<script class="details" type="application/{"gzip" if packed else "json"}">{text}</script>'
+
+
+def _why(row: Row) -> str | None:
+    """A failure in one line."""
+    if row.outcome != "failed":
+        return None
+    if not row.culprit:
+        return row.message.partition("\n")[0]
+    if row.stage == "partition":
+        return f"{row.culprit.place} did not reach HTP: {row.culprit.reason}"
+    return f"culprit: {row.culprit.place}" + (f"; known fault {row.faults[0].id}" if row.faults else "")
 
 
 def _timed_as(row: Row) -> tuple[object, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -25,6 +25,7 @@ FILE = "results.json"
 PREVIOUS = "results.previous.json"
 _VERSION = 1
 _READ_BY_PEOPLE = 1000
+_WITHOUT_RESULTS = 4096  # bytes, at most
 # Where several results share a cell, the first one present decides its look.
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
@@ -95,7 +96,8 @@ def keep_previous(folder: Path) -> None:
     if not (folder / FILE).is_file():
         return
     with contextlib.suppress(InputError):  # damaged results, or a later release's, are kept
-        if read_document(folder / FILE, "results", _VERSION).get("results") == []:
+        is_small = (folder / FILE).stat().st_size < _WITHOUT_RESULTS
+        if is_small and read_document(folder / FILE, "results", _VERSION).get("results") == []:
             return
     refuse_foreign(folder / PREVIOUS, "pytest-qnn results")
     write_atomically(folder / PREVIOUS, (folder / FILE).read_bytes())
@@ -108,16 +110,29 @@ def write_results(folder: Path, rows: list[Row], *, complete: bool) -> None:
     write_document(folder / FILE, "results", _VERSION, content, indent=1 if len(rows) < _READ_BY_PEOPLE else None)
 
 
-def read_results(sources: Iterable[Path]) -> Results:
+def read_results(sources: Iterable[Path], on_row: Callable[[], object] = lambda: None) -> Results:
     """Each source is a report folder, or its `results.json`."""
+
+    def as_a_row(found: dict[str, Any]) -> Any:
+        """At once, so that a large file is never held as dicts too. What is damaged stays a dict."""
+        if "outcome" in found and "test" in found:
+            on_row()
+            with contextlib.suppress(InputError):
+                return parse_as(Row, json.dumps(found), "")
+        return found
+
     merged = Results([], [])
     paths = (source / FILE if source.is_dir() else source for source in sources)
     for path in {path.resolve(): path for path in paths}.values():
         if not path.exists():
             raise InputError(f"{path} does not exist. Run pytest with --qnn-report=DIR, and pass that folder.")
-        document = read_document_as(_Document, path, "results", _VERSION, "Run its job again.")
-        merged.rows.extend(document.results)
-        if not document.complete:
+        document = read_document(path, "results", _VERSION, as_a_row)
+        rows = document.get("results")
+        complete = document.get("complete", False)
+        if not (isinstance(rows, list) and isinstance(complete, bool) and all(isinstance(row, Row) for row in rows)):
+            rows = read_document_as(_Document, path, "results", _VERSION, "Run its job again.").results  # it says why
+        merged.rows.extend(rows)
+        if not complete:
             merged.incomplete.append(str(path))
     return merged
 

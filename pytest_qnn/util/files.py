@@ -9,7 +9,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -125,10 +125,11 @@ def write_document(path: Path, kind: str, version: int, content: dict[str, Any],
     write_atomically(path, json.dumps(document, indent=indent, allow_nan=False, default=vars), "\n")
 
 
-def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """Read what `write_document` wrote, refusing other formats and later versions."""
+def read_document(path: Path, kind: str, version: int, each: Callable[[Any], Any] | None = None) -> dict[str, Any]:
+    """Read what `write_document` wrote, refusing other formats and later versions. `each` may convert any object."""
     try:
-        document = json.loads(read_bytes(path, f"{kind} file"), parse_constant=_finite, parse_float=_finite)
+        hooks: Any = {"parse_constant": _finite, "parse_float": _finite, "object_hook": each}
+        document = json.loads(read_bytes(path, f"{kind} file"), **hooks)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}. {_MAKE_IT_AGAIN}") from None
     if not isinstance(document, dict) or document.get("format") != f"pytest-qnn {kind}":

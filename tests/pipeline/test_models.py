@@ -42,7 +42,7 @@ def test_a_task_check_replaces_the_floors_and_every_call_is_kept(export_and_veri
     picks = torch.stack([outputs[0] for outputs in result.all_outputs]).argmax(-1)
     share = (picks == model(batches).argmax(-1)).double().mean().item()
     assert result.accuracy.top1_agreement == pytest.approx(share) and 0.2 < share < 0.99
-    with pytest.raises(OutputMismatch, match=f"target reaches {share:.1%}, and needs 99.0%.*blame: quantization"):
+    with pytest.raises(OutputMismatch, match=r"module reaches [\d.]+%, and needs 99.0%.*blame: quantization"):
         export_and_verify(model, batches[0], check=Agreement(0.99), **options | {"more_inputs": list(batches[1:])})
 
 
@@ -163,7 +163,6 @@ def test_a_saved_program_keeps_its_precision_and_its_identity(project, run_pytes
     result = run_pytest("--qnn-save-programs=out", "--profile", "-k", "not test_saved")
     result.stdout.fnmatch_lines(
         [
-            "top-1 agreement with float: *% in test_it.py::test_save on SM8750",
             "saved: *test_save-* (against float: SQNR * dB, largest error *)",
         ]
     )

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_qnn import OutputMismatch, Pipeline
+from pytest_qnn import Metric, OutputMismatch, Pipeline
 from tests.helpers import conv_relu, image, needs_qnn, on_sm8750_emulator
 
 SOURCE = """
@@ -40,8 +40,8 @@ def test_hits_are_counted_and_a_damaged_entry_is_rebuilt(project, run_pytest):
 def test_a_hit_is_run_and_judged_afresh_and_other_calibration_misses(clean_environment, qnn_soc, tmp_path):
     pipeline, model, inputs = Pipeline(qnn_soc, cache_dir=tmp_path), conv_relu(), image()
     assert [pipeline.export_and_verify(model, inputs).program.cached for _ in range(2)] == [False, True]
-    with pytest.raises(OutputMismatch) as caught:  # the same program, on inputs far outside its calibration
-        pipeline.export_and_verify(model, inputs[0] * 9, calibration=[inputs], no_diagnosis=True)
+    with pytest.raises(OutputMismatch) as caught:  # the same program, with a check that it misses
+        pipeline.export_and_verify(model, inputs, check=Metric(lambda *_: 0, 1), no_diagnosis=True)
     assert caught.value.result.program.cached
     assert not pipeline.export_and_verify(model, inputs, calibration=[inputs[0] * 1.5]).program.cached
     pipeline.close()

@@ -14,18 +14,14 @@ from pytest_qnn.profiling.baseline import compare
 from pytest_qnn.toolchain.nativelog import traffic
 from tests.helpers import conv_relu, image, on_sm8750_emulator
 
-# For its mean, all of the 3 MB tensor must be held at once.
+# For its mean, all of a 3 MB tensor must be held at once.
 SOURCE = """
 import os, torch
-from torch import nn
 
 def test_it(export_and_verify):
-    class Model(nn.Module):
-        def forward(self, x):
-            y = x.sigmoid()
-            return y * (y.mean((2, 3), keepdim=True) if os.environ["WHOLE"] else y)
-
-    export_and_verify(Model(), torch.randn(1, 32, 384, 256), outputs_only=True)
+    up, down = torch.nn.Conv2d(8, 256, 1), torch.nn.Conv2d(256, 8, 1)
+    gate = (lambda y: y * y.mean((2, 3), keepdim=True)) if os.environ["WHOLE"] else torch.sigmoid
+    export_and_verify(lambda x: down(gate(up(x))), torch.randn(1, 8, 112, 112), outputs_only=True)
 """
 
 
@@ -50,7 +46,7 @@ def test_a_change_that_spills_fails_the_gate_only_on_the_soc_with_less_vtcm(proj
 
     run_pytest(socs, "--qnn-report=new")
     capsys.readouterr()
-    assert main(["report", "new", "--compare", "old", "--max-slowdown", "traffic:5%"]) == 1
+    assert main(["report", "new", "--compare", "old", "--max-slowdown", "traffic:5%", "--max-sqnr-drop=99"]) == 1
     assert "costlier: test_it.py::test_it (SSG2115P" in (printed := capsys.readouterr().out) and "SM8750" not in printed
     assert main(["report", "new", "--compare", "new", "--max-slowdown", "size:0%"]) == 0
 
@@ -72,6 +68,7 @@ def test_a_gate_with_no_counts_to_compare_with_fails(project, run_pytest, capsys
 
 
 @on_sm8750_emulator
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # ExecuTorch's own
 def test_the_counts_repeat_and_leave_the_program_as_it_is(qnn_pipeline, monkeypatch):
     model, x = conv_relu(), image()
     first, cached = (qnn_pipeline.export_and_verify(model, x, outputs_only=True).program for _ in range(2))
@@ -91,6 +88,7 @@ def read_specs(pte):
 
 
 @on_sm8750_emulator
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # ExecuTorch's own
 def test_each_method_has_its_own_counts_and_a_context_binary_is_recognised(qnn_pipeline, tmp_path):
     from executorch.backends.qualcomm.utils.utils import dump_context_from_pte
 

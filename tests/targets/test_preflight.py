@@ -78,8 +78,8 @@ def test_a_server_that_is_down_is_not_replaced_by_a_local_one(rig, refused, monk
 
 
 def test_an_unknown_soc_needs_the_override(rig, refused, run_pytest):
-    device = rig.add("SM8550", reports="QCS8550")
-    refused("--device", device.serial).fnmatch_lines(["*reports 'QCS8550'*--qnn-device-soc*"])
+    device = rig.add("SM8550", reports="SM8735")
+    refused("--device", device.serial).fnmatch_lines(["*reports 'SM8735'*--qnn-device-soc*"])
     run_pytest("--device", device.serial, "--qnn-device-soc=SM8550", "-v").stdout.fnmatch_lines(["*SM8550] PASSED*"])
 
 

@@ -1,5 +1,6 @@
 // The panel that shows one cell's tests.
 const SQNR = "SQNR is signal power over error power. 20 dB is an error of a tenth and 40 dB of a hundredth, so more is better.";
+const NONE_OPEN = "-";
 const line = (label, text) => (text || text === 0) && element("p", {}, element("b", {}, `${label}: `), String(text));
 const term = (text) => element("p", { className: "term" }, text);
 const decibels = (db) => (typeof db !== "number" ? "–" : db >= 200 ? "exact" : `${db.toFixed(1)} dB`);
@@ -17,14 +18,24 @@ function drawDetails(view, results) {
   if (!view.cell) return panel.replaceChildren();
   const inCell = (result) => result.target === view.target && cellOf(result) === view.cell;
   const all = data.results.filter(inCell), shown = results.filter(inCell).sort(worstFirst);
-  const open = shown.find((result) => result.name === view.test) ?? shown[0];
+  const open = view.test === NONE_OPEN ? null : shown.find((result) => result.name === view.test) ?? shown[0];
   const hidden = all.length - shown.length;
   panel.replaceChildren(
     element("button", { id: "close", title: "Escape closes it too", onclick: closeDetails }, "Close"),
     element("h2", {}, all.length ? titleOf(all[0]) : "This run has no such result."),
     hidden ? element("p", { className: "quiet" }, `The filters hide ${hidden} of this cell's ${all.length} results.`) : "",
-    ...shown.map((result) => details(result, result === open)),
+    ...(withDetails(shown, redraw) ? shown.map((result) => details(result, result === open)) : [term("Loading the details…")]),
   );
+}
+
+// One test is open at a time, and the address says which.
+function toggle(event, result) {
+  event.preventDefault();
+  const own = event.currentTarget.parentElement, opening = !own.open;
+  for (const each of byId("details").querySelectorAll(":scope > details")) each.open = opening && each === own;
+  if (opening) own.scrollIntoView({ block: "nearest" });
+  history.replaceState(null, "", addressOf({ ...readView(), test: opening ? result.name : NONE_OPEN }));
+  drawn.place = placeIn(readView());
 }
 
 const titleOf = ({ heading, precision, soc, target }) => `${heading}, ${precision || "other"}, ${soc}, ${target}`;
@@ -32,9 +43,10 @@ const titleOf = ({ heading, precision, soc, target }) => `${heading}, ${precisio
 function details(result, open) {
   const message = result.message && element("pre", {}, result.message);
   return element("details", { open },
-    element("summary", { title: result.name }, mark(result.outcome), ` ${shortName(result.name)}`),
-    result.culprit ? culprit(result.culprit) : message,
+    element("summary", { title: result.name, onclick: (event) => toggle(event, result) }, mark(result.outcome), ` ${shortName(result.name)}`),
+    result.culprit ? culprit(result.culprit, result.stage) : message,
     ...[...group(result.faults ?? [], (each) => each.id).values()].map(([first]) => fault(first)),
+    result.culprit && result.next_steps && element("div", { className: "box advice" }, element("b", {}, "What to do"), element("pre", {}, result.next_steps)),
     result.layers?.length > 1 && errorByLayer(result.layers),
     result.rerun && result.outcome !== "passed" && rerun(result.rerun),
     result.culprit && element("details", {}, element("summary", {}, "The whole message"), message),
@@ -44,17 +56,21 @@ function details(result, open) {
     ...(result.notes ?? []).map((note) => line("Note", note)),
     ...(result.workarounds ?? []).map((text) => line("Rewritten", text)),
     ...(result.emulator_differences ?? []).map((text) => line("Against the emulator", text)),
-    line("Ops", result.ops.join(", ")),
+    line("Ops", result.ops?.join(", ")),
     line("Partitions (pieces that run on HTP)", result.partitions),
     line("Device", result.device),
-    line("Toolchain", data.toolchains.length > 1 && toolchainText(data.toolchains[result.toolchain])),
-    result.profile && profile(result.profile),
+    line("Toolchain", data.toolchains.length > 1 && toolchainText(result.toolchain)),
+    result.cost && cost(result.cost, result.soc),
+    result.profile && profile(result.profile, result.slowest_ops),
     line("Baseline", result.baseline),
     result.rerun && result.outcome === "passed" && rerun(result.rerun),
   );
 }
 
-const culprit = (op) => element("div", { className: "box" }, line("Culprit", placeOf(op)), element("p", {}, op.reason), op.shapes && term(op.shapes));
+function culprit(op, stage) {
+  const lines = stage === "partition" ? [line("Did not reach HTP", placeOf(op)), line("QNN's reason", op.reason)] : [line("Culprit", placeOf(op)), element("p", {}, op.reason)];
+  return element("div", { className: "box" }, ...lines, op.shapes && term(op.shapes));
+}
 
 function fault({ id, symptom, workaround, rewritable, seen_in }) {
   const advice = workaround.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
@@ -68,7 +84,7 @@ function errorByLayer(layers) {
   const rows = layers.flatMap((layer) => {
     const className = layer.error ? "wrong" : "";
     return [
-      element("span", { className, title: placeOf(layer) }, `${layer.op.split(".").at(-2) ?? layer.op} ${layer.module}`),
+      element("span", { className, title: placeOf(layer) }, `${layer.module || layer.location.split("/").at(-1)} (${layer.op.split(".").at(-2) ?? layer.op})`),
       element("span", {}, bar(share(layer.sqnr_db), "own"), bar(share(layer.sqnr_so_far_db))),
       element("span", { className }, `${decibels(layer.sqnr_db)} / ${decibels(layer.sqnr_so_far_db)}`),
     ];
@@ -100,15 +116,22 @@ function accuracy({ sqnr_db, backend_sqnr_db, quantization_sqnr_db, top1_agreeme
     typeof top1_agreement === "number" && line("Top-1 agreement", `the target picks float's top class at ${(100 * top1_agreement).toFixed(1)}% of the positions`));
 }
 
-function profile({ p50_ms, p90_ms, device, thermal, op_cycles, layer_cycles }) {
+function cost({ size_bytes, read_bytes, write_bytes, spill_bytes }, soc) {
+  const counted = typeof read_bytes === "number" && typeof write_bytes === "number";
+  return element("div", {}, line("File", byteSize(size_bytes)),
+    counted && line("DDR traffic in one call", `${byteSize(read_bytes)} read and ${byteSize(write_bytes)} written, as the compiler counts it`),
+    spill_bytes > 0 && element("p", { className: "slower" }, `On ${soc}, it does not fit in the ${vtcmOf.get(soc)} MB of VTCM, so each call spills ${byteSize(spill_bytes)} to DDR.`));
+}
+
+// Results of earlier releases have only QNN's own names for their ops.
+function profile({ p50_ms, p90_ms, device, thermal, op_cycles }, slowest = op_cycles) {
   const where = device ? `on ${device}, thermal ${thermal}` : "on the emulator, not device latency";
-  const byLayer = Object.keys(layer_cycles ?? {}).length > 0;
-  const parts = Object.entries(byLayer ? layer_cycles : op_cycles).sort(([, a], [, b]) => b - a);
-  const bars = parts.slice(0, 20).flatMap(([name, cycles]) =>
-    [element("span", { title: name }, name), element("span", {}, bar(cycles / (parts[0][1] || 1))), element("span", {}, Math.round(cycles).toLocaleString("en"))]);
+  const parts = Object.entries(slowest).filter(([, cycles]) => cycles).sort(([, a], [, b]) => b - a).slice(0, 20);
+  const bars = parts.flatMap(([name, cycles]) =>
+    [element("span", {}, name), element("span", {}, bar(cycles / parts[0][1])), element("span", {}, Math.round(cycles).toLocaleString("en"))]);
   return element("div", {},
     line("Latency", `median ${p50_ms.toFixed(3)} ms, 90th percentile ${p90_ms.toFixed(3)} ms (${where})`),
-    parts.length > 0 && element("h3", {}, `${device ? "Cycles" : "Host time"} by ${byLayer ? "layer" : "op"}`, parts.length > 20 && ` (the top 20 of ${parts.length})`),
+    parts.length > 0 && element("h3", {}, `The slowest ops, in ${device ? "cycles" : "host time"}`),
     parts.length > 0 && !device && term("QNN calls these cycles. On the emulator they measure the host's time, and say little about a device."),
-    element("div", { className: "chart" }, ...bars));
+    element("div", { className: "chart time" }, ...bars));
 }

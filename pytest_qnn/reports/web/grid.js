@@ -1,20 +1,13 @@
 // Ops and models by SoC and precision. The grid is one stop for Tab, and the arrow keys move within it.
 function drawGrid(view, results, limit) {
-  const counts = group(results, (result) => result.outcome);
-  const always = ["passed", "xfailed", "failed", "unsupported", "skipped"];
-  const partial = counts.get("passed")?.filter((result) => result.outputs_only).length;
   const ofTarget = data.results.filter((result) => result.target === view.target);
-  byId("legend").replaceChildren(
-    ...Object.keys(LOOKS).filter((outcome) => always.includes(outcome) || counts.has(outcome)).map((outcome) =>
-      element("span", {}, mark(outcome), ` ${LOOKS[outcome][1]}: ${counts.get(outcome)?.length ?? 0}`)),
-    results.length < ofTarget.length ? element("span", {}, mark("filtered"), ` filtered out: ${ofTarget.length - results.length}`) : "",
-    partial ? element("span", {}, `* only the outputs were checked: ${partial}`) : "",
-  );
   const headings = [...new Set(results.map((result) => result.heading))].sort();
-  const { allowed } = wishesOf(view), wanted = new Set(headings);
-  const near = ofTarget.filter((result) => wanted.has(result.heading) && ["soc", "precision"].every((field) => allowed[field]?.includes(result[field]) ?? true));
+  const columns = wishesOf(view).allowed.filter(([field]) => ["soc", "precision"].includes(field)), wanted = new Set(headings);
+  const near = ofTarget.filter((result) => wanted.has(result.heading) && columns.every((wish) => fits(result, wish)));
   const socs = socsOf(near), precisions = precisionsOf(near);
   const shown = group(results, cellOf), present = new Set(near.map(cellOf));
+  drawLegend(shown, present, headings.length * socs.length * precisions.length);
+  const count = rowsShown(limit, headings.indexOf(near.find((result) => cellOf(result) === view.cell)?.heading));
   const first = (index) => (index === 0 ? "first" : "");
   const head = element("thead", { className: precisions.length > 3 ? "crowded" : "" },
     element("tr", {}, element("td"), ...socs.map((soc) =>
@@ -22,20 +15,36 @@ function drawGrid(view, results, limit) {
     element("tr", {}, element("th", {}, headings.length ? "op or model" : "No result matches."), ...socs.flatMap(() =>
       precisions.map((precision, index) => element("th", { className: first(index), scope: "col" }, precision || "other")))),
   );
-  const rows = headings.slice(0, limit).map((heading) =>
-    element("tr", {}, element("th", { scope: "row", title: heading }, heading), ...socs.flatMap((soc) => precisions.map((precision, index) => {
+  const rows = headings.slice(0, count).map((heading) =>
+    element("tr", {}, rowName(heading, heading), ...socs.flatMap((soc) => precisions.map((precision, index) => {
       const key = cellOf({ soc, precision, heading });
       return element("td", { className: first(index) }, shown.has(key) ? cell(shown.get(key)) : mark(present.has(key) ? "filtered" : "skipped"));
     }))));
   byId("grid").className = "matrix";
   byId("grid").replaceChildren(head, element("tbody", {}, ...rows));
-  return headings.length;
+  return [count, headings.length];
 }
+
+// It counts cells, each by the sign that it shows.
+function drawLegend(shown, present, all) {
+  const worst = [...shown.values()].map((results) => results.sort(worstFirst)[0].outcome);
+  const counts = { skipped: all - present.size, filtered: present.size - shown.size };
+  for (const outcome of worst) counts[outcome] = (counts[outcome] ?? 0) + 1;
+  const partial = [...shown.values()].filter(isPartial).length, always = ["passed", "xfailed", "failed", "unsupported", "skipped"];
+  byId("legend").replaceChildren(
+    element("span", {}, "Cells, each by its worst result:"),
+    ...Object.keys(LOOKS).filter((outcome) => always.includes(outcome) || counts[outcome]).map((outcome) =>
+      element("span", {}, mark(outcome), ` ${LOOKS[outcome][1]}: ${counts[outcome] ?? 0}`)),
+    partial ? element("span", {}, `* only the outputs were checked: ${partial}`) : "",
+  );
+}
+
+const isPartial = (sorted) => sorted[0].outcome === "passed" && sorted.some((result) => result.outputs_only);
 
 function cell(results) {
   const { outcome } = results.sort(worstFirst)[0];
   const alike = results.filter((result) => result.outcome === outcome).length;
-  const partial = outcome === "passed" && results.some((result) => result.outputs_only);
+  const partial = isPartial(results);
   const title = `${titleOf(results[0])}: ${LOOKS[outcome][1]} in ${alike} of ${results.length}${partial ? "; only the outputs were checked" : ""}`;
   const share = alike < results.length && element("small", {}, `${alike}/${results.length}`);
   const button = element("button", { className: `mark ${outcome}`, title, ariaLabel: title, tabIndex: -1 }, LOOKS[outcome][0], partial && "*", share);

@@ -1,5 +1,4 @@
-// The data, and the view that the address describes.
-const data = JSON.parse(document.getElementById("data").textContent);
+// The view that the address describes, and the results that it leaves.
 const LOOKS = {
   passed: ["✓", "pass"],
   xfailed: ["▲", "known fault"],
@@ -11,7 +10,7 @@ const LOOKS = {
   filtered: ["/", "filtered out"],
 };
 const PAGE = 250;
-const htpOf = new Map(data.socs);
+const htpOf = new Map(data.socs), vtcmOf = new Map(data.socs.map(([soc, , megabytes]) => [soc, megabytes]));
 const byId = (id) => document.getElementById(id);
 
 // Strings become text nodes, so nothing from a test is ever parsed as HTML.
@@ -39,9 +38,11 @@ function valuesOf(results, field, order) {
 const socsOf = (results) => valuesOf(results, "soc", [...htpOf.keys()]);
 const precisionsOf = (results) => valuesOf(results, "precision", data.precisions);
 const mark = (outcome) => element("span", { className: `mark ${outcome}`, title: LOOKS[outcome][1] }, LOOKS[outcome][0]);
+const rowName = (title, content) => element("th", { scope: "row", title }, element("div", {}, content));
 const shortName = (name) => name.slice(name.indexOf("::") + 2 * name.includes("::"));
 const cellOf = (result) => [result.soc, result.precision, result.heading].join(" ");
 const worstFirst = (a, b) => data.outcomes.indexOf(a.outcome) - data.outcomes.indexOf(b.outcome);
+const byteSize = (count) => (count >= 1e9 ? `${(count / 1e9).toFixed(1)} GB` : count >= 1e6 ? `${(count / 1e6).toFixed(1)} MB` : `${(count / 1e3).toFixed(1)} kB`);
 const toolchainText = (tools) => Object.entries(tools).map(([name, version]) => `${name === "qnn" ? "QNN" : name} ${version}`).join(", ");
 
 // A device's results and the emulator's never share a grid. It starts on a target with failures, if there is one.
@@ -51,7 +52,8 @@ const firstTarget = targets.find((target) => failures.some((result) => result.ta
 
 function readView() {
   const view = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-  return { ...view, target: targets.includes(view.target) ? view.target : firstTarget };
+  const searched = (view.search ?? "").toLowerCase().split(/[\s,]+/).find((word) => targets.includes(word));
+  return { ...view, target: searched ?? (targets.includes(view.target) ? view.target : firstTarget) };
 }
 
 const addressOf = (view) => `#${new URLSearchParams(Object.entries(view).filter(([, value]) => value))}`;
@@ -63,26 +65,45 @@ const FACETS = new Map([
   ...data.socs.map(([, htp]) => [`v${htp}`, ["soc", ...data.socs.filter((each) => each[1] === htp).map(([soc]) => soc)]]),
   ...data.precisions.map((precision) => [precision, ["precision", precision]]),
   ...data.outcomes.map((outcome) => [outcome, ["outcome", outcome]]),
-  ...Object.entries({ fail: "failed", failure: "failed", pass: "passed", xfail: "xfailed", "known-fault": "xfailed", skip: "skipped", "not-run": "skipped" })
-    .map(([word, outcome]) => [word, ["outcome", outcome]]),
+  ...targets.map((target) => [target, ["target", target]]),
+  ...Object.entries({
+    failed: "fail fails failing failure failures", passed: "pass passes passing", skipped: "skip skips not-run",
+    xfailed: "xfail known-fault known-faults",
+  }).flatMap(([outcome, words]) => words.split(" ").map((word) => [word, ["outcome", outcome]])),
 ]);
 
 // For each field, the values that the filters leave; and the other words of the search.
 function wishesOf(view) {
-  const allowed = {}, words = [];
-  for (const word of (view.search ?? "").toLowerCase().replace(/\b(known|not) +(fault|run)\b/g, "$1-$2").split(/[\s,]+/).filter(Boolean)) {
+  const searched = {}, words = [];
+  for (const word of (view.search ?? "").toLowerCase().replace(/\b(known|not) +(faults?|run)\b/g, "$1-$2").split(/[\s,]+/).filter(Boolean)) {
     const [field, ...values] = FACETS.get(word) ?? [];
-    if (field) allowed[field] = [...(allowed[field] ?? []), ...values];
+    if (field) searched[field] = [...(searched[field] ?? []), ...values];
     else words.push(word);
   }
-  for (const field of ["target", "soc", "precision", "outcome"]) {
-    if (view[field]) allowed[field] = (allowed[field] ?? [view[field]]).filter((value) => value === view[field]);
-  }
-  return { allowed, words };
+  const selected = ["target", "soc", "precision", "outcome", "fault"].filter((field) => view[field]).map((field) => [field, [view[field]]]);
+  return { allowed: [...Object.entries(searched), ...selected], words };
+}
+
+// A test that failed with a catalogued fault is a known fault too.
+function fits(result, [field, values]) {
+  if (field === "fault") return result.fault_ids.includes(values[0]);
+  const known = field === "outcome" && values.includes("xfailed") && result.outcome === "failed" && result.fault_ids.length > 0;
+  return known || values.includes(result[field]);
+}
+
+function textOf(result) {
+  const { heading, name, soc, precision, device, outcome, fault_ids, why, message, ops, notes, workarounds, check, stage, culprit } = result;
+  const symptoms = fault_ids.map((id) => data.symptoms[id]);
+  const parts = [heading, name, soc, precision, device, LOOKS[outcome][1], fault_ids, symptoms, why, message, ops, notes, workarounds, check, stage, culprit?.reason];
+  return (result.text ??= parts.flat().join(" ").toLowerCase());
 }
 
 function chosen(view) {
-  const { allowed, words } = wishesOf(view), fields = Object.entries(allowed);
-  const text = (result) => (result.text ??= [result.heading, result.name, result.message, ...result.ops, ...(result.notes ?? [])].join(" ").toLowerCase());
-  return data.results.filter((result) => fields.every(([field, values]) => values.includes(result[field])) && words.every((word) => text(result).includes(word)));
+  const { allowed, words } = wishesOf(view), fitting = data.results.filter((result) => allowed.every((wish) => fits(result, wish)));
+  const whole = !words.length || withDetails(fitting, redraw);
+  byId("searching").hidden = whole;
+  return fitting.filter((result) => words.every((word) => textOf(result).includes(word)));
 }
+
+// Whole pages of rows, as far as the one that is open.
+const rowsShown = (limit, open) => Math.max(limit, Math.ceil((open + 1) / PAGE) * PAGE);
