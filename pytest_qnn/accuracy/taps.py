@@ -186,7 +186,7 @@ def _selects_the_only_value(trace: Trace, tap: Tap) -> bool:
 
 
 def _can_be_returned(result: torch.Tensor) -> bool:
-    return result.dim() <= _HIGHEST_RANK and not result.is_complex()
+    return result.dim() <= _HIGHEST_RANK and result.numel() > 0 and not result.is_complex()
 
 
 def _computed_from_values(module: GraphModule) -> set[Node]:

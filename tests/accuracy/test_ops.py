@@ -298,3 +298,8 @@ def test_the_summary_and_a_replay_tell_what_was_checked(project, run_pytest, cap
     run_pytest().assert_outcomes(failed=1)
     assert main(["run", *map(str, project.path.glob("qnn-artifacts/*"))]) == 1
     assert f"{RESIZE} in 2" in capsys.readouterr().err
+
+
+def test_an_empty_result_is_not_read(export_and_verify):
+    result = export_and_verify(lambda x: torch.cat([x[:, :8].sigmoid(), x[:, 8:]], -1) * 2, torch.randn(4, 8))
+    assert result.layers and all(layer.checked for layer in result.layers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, cast
 
-from pytest_qnn.errors import ExecutionError, LoweringError, OutputMismatch, QuantizeError
+from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
 from pytest_qnn.faults.entry import (
     CHANGED_FORM,
     EIGHT_BITS,
@@ -178,6 +178,15 @@ ENTRIES = [
         precisions=QUANTIZED,
     ),
     Entry(
+        "compound-arithmetic",
+        "addbmm addcdiv addcmul addmv addr baddbmm lerp",
+        "it stays in float, or on the CPU beside quantized ops; addbmm, addmv and lerp stay on the CPU at fp16 too",
+        "write the product and the sum apart, as in `beta * c + alpha * torch.bmm(a, b)`",
+        when=lambda s: s.config.precision_at(s.node).activation_bits or s.name in ("addbmm", "addmv", "lerp"),
+        errors=(QuantizeError, NotDelegated),
+        cause="the quantizer has no rule for it, and it is decomposed only afterwards",
+    ),
+    Entry(
         "relu6-function",
         "relu6",
         "F.relu6 stays in float",
@@ -209,6 +218,17 @@ ENTRIES = [
         may=True,
         no_rewrite="any other way to take the offset out has to round it as well",
         db=(20, 60),
+    ),
+    Entry(
+        "sum-of-a-product",
+        "sum",
+        "at 16 bits, the row sums of a matrix times a vector are noise (-7 dB) if the summed dim is dropped",
+        "keep the dim: `(m * v).sum(-1, keepdim=True).squeeze(-1)`",
+        when=lambda s: len(s.shape()) == 2 and len(s.shape_out) == 1 and any(x.name == "mul" for x in s.before),
+        precisions=SIXTEEN_BITS,
+        htp="<v73",
+        may=True,
+        db=NOISE,
     ),
     Entry(
         "sum-of-everything",

@@ -75,7 +75,7 @@ def _variances(norm: Site) -> Tensor:
 
 
 def _is_rescaled(site: Site) -> bool:
-    """Either op of the pair can be the culprit. One row has always been right."""
+    """Either op of the pair can be the culprit. The fault needs more than two rows."""
     pairs = [(site, each) for each in site.after] if site.name == "tanh" else [(each, site) for each in site.before]
     found = any(a.name == "tanh" and b.name in ("add", "mul") and len(b.before) == 1 for a, b in pairs)
     return found and math.prod(site.shape_out[:-1]) > 2

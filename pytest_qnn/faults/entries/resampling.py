@@ -91,7 +91,7 @@ ENTRIES = [
     Entry(
         "bicubic-16-bits",
         "upsample_bicubic2d",
-        "at 16 bits and without align_corners, every value can come out halved; inside networks it has been right",
+        "at 16 bits and without align_corners, every value can come out halved if the input has negative values",
         "use `mode='bilinear'`, or multiply by the two interpolation matrices with `F.linear`",
         when=lambda s: not s["align_corners"] and s.range().low < 0,
         precisions=SIXTEEN_BITS,

@@ -18,6 +18,26 @@ _ARGUMENT_OF_THE_LOG = {
     "acosh": lambda x: x + (x * x - 1).sqrt(),
     "asinh": lambda x: x + (x * x + 1).sqrt(),
 }
+_PRODUCTS: dict[str, Replacement] = {
+    "addbmm": lambda batch1, batch2: torch.bmm(batch1, batch2).sum(0),
+    "addcdiv": lambda tensor1, tensor2: tensor1 / tensor2,
+    "addcmul": lambda tensor1, tensor2: tensor1 * tensor2,
+    "addmv": lambda mat, vec: (mat * vec).sum(-1, keepdim=True).squeeze(-1),
+    "addr": lambda vec1, vec2: vec1[:, None] * vec2,
+    "baddbmm": lambda batch1, batch2: torch.bmm(batch1, batch2),
+}
+
+
+@rewrites("compound-arithmetic")
+def product_and_sum(site: Site) -> Replacement:
+    def times(factor: float, x: Tensor) -> Tensor:
+        return x if factor == 1 else x * factor
+
+    def total(input: Tensor, beta: float = 1, alpha: float = 1, value: float = 1, **operands: Tensor) -> Tensor:
+        product = times(alpha * value, _PRODUCTS[site.name](**operands))
+        return times(beta, input) + product if beta else product  # with a beta of 0, the input may hold anything
+
+    return (lambda input, end, weight: input + (end - input) * weight) if site.name == "lerp" else total
 
 
 @rewrites("cumsum-inner-dim")
@@ -64,6 +84,11 @@ def exponential(site: Site) -> Replacement:
 @rewrites("relu6-function")
 def hardtanh(site: Site) -> Replacement:
     return lambda input: F.hardtanh(input, 0.0, 6.0)
+
+
+@rewrites("sum-of-a-product")
+def keeping_its_dims(site: Site) -> Replacement:
+    return lambda input, dim, **_: input.sum(dim, keepdim=True).squeeze(tuple(dim))
 
 
 @rewrites("sum-of-everything")

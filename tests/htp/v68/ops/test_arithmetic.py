@@ -29,6 +29,19 @@ def test_add(case):
 
 
 @cases(
+    main=given(X, X, X, value=0.5),
+    addcdiv=given(X, X, DIVISOR).of(torch.addcdiv),
+    addmv=given(randn(16), randn(16, 8), randn(8)).of(torch.addmv),
+    addr=given(randn(4, 8), randn(4), randn(8), beta=2).of(torch.addr),
+    lerp=given(X, X, uniform(0, 1, 5)).of(torch.lerp),
+)
+@fault("main addcdiv addmv addr lerp", "compound-arithmetic", precision=QUANTIZED)
+@fault("addmv lerp", "compound-arithmetic", precision="fp16", raises=NotDelegated)
+def test_addcmul(case):
+    case.verify(torch.addcmul)
+
+
+@cases(
     main=given(among([-2.0, -0.7, 0.4, 1.5], 4, 8), among([-1.8, -0.6, 0.5, 2.0], 4, 8)),
     right_half_plane=given(X, DIVISOR),
 )

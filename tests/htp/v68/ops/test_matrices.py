@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_qnn import ExecutionError, LoweringError, QuantizeError
+from pytest_qnn import ExecutionError, LoweringError, NotDelegated, QuantizeError
 from pytest_qnn.cases import Draw, among, cases, fault, given, randn, refusal, weights
 from tests.htp.shared import QUANTIZED, X, needs_per_channel, needs_v73
 
@@ -51,6 +51,17 @@ class UsedTwice(nn.Linear):
 @needs_v73("main alpha_beta broadcast_bias")
 def test_addmm(case):
     case.verify(torch.addmm)
+
+
+@cases(
+    main=given(randn(2, 4, 5), randn(2, 4, 8), randn(2, 8, 5), alpha=0.5).at("8a8w", "fp16"),
+    addbmm=given(randn(4, 5), randn(2, 4, 8), randn(2, 8, 5)).of(torch.addbmm).at("8a8w", "fp16"),
+    ignored_input=given(randn(2, 4, 5), randn(2, 4, 8), randn(2, 8, 5), beta=0).at("8a8w"),
+)
+@fault("main addbmm ignored_input", "compound-arithmetic", precision="8a8w")
+@fault("addbmm", "compound-arithmetic", precision="fp16", raises=NotDelegated)
+def test_baddbmm(case):
+    case.verify(torch.baddbmm)
 
 
 @cases(main=given(randn(2, 4, 8), randn(2, 8, 5)))

@@ -116,8 +116,10 @@ def test_sort(case):
     int32=given(integers(-9, 9, 4, 7), 1, dtype=torch.int32),
     two_dims=given(X, (0, -1), keepdim=True),
     int64=given(indices(99, 4, 7), 1),
+    product=given(randn(16, 8), randn(8)).of(lambda m, v: (m * v).sum(-1)).at("16a8w"),
 )
 @fault("int64", "integer-sum")
+@fault("product", "sum-of-a-product")
 @fault("all_dims", "sum-of-everything")
 @refusal("all_dims", "incorrect Rank 1", precision="fp16")
 def test_sum(case):
