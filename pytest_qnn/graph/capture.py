@@ -105,10 +105,12 @@ def capture(
     it is known to lower alike, and where strict export fails.
     """
 
+    reached = _buffers_reached(model, signature)
+
     def export(strict: bool, grad: bool = True) -> GraphModule:
         flat = _TensorsOnly(private_copy(model), signature.private())
         example = tuple(map(dense_copy, signature.example))
-        with quiet(), torch.set_grad_enabled(grad):
+        with quiet(), restored(reached), torch.set_grad_enabled(grad):
             program = torch.export.export(flat, example, dynamic_shapes=dims and (dims,), strict=strict)
             # A no_grad region becomes a subgraph, which the quantizer does not enter, unless grad is off already.
             if grad and not training and any("set_grad_enabled" in str(node.target) for node in program.graph.nodes):
@@ -285,6 +287,22 @@ def restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             for tensor, version, before in saved:
                 if write_count(tensor) != version:
                     tensor.copy_(before)
+
+
+def _buffers_reached(model: Any, signature: Signature) -> list[torch.Tensor]:
+    """A function can reach modules that were not copied. Tracing it really does a write such as `count += 1`."""
+    reached: dict[int, torch.Tensor] = {}
+
+    def note(module: torch.nn.Module, _: object) -> None:
+        fresh = {id(each): each for each in module.buffers(recurse=False) if id(each) not in reached}
+        stack.enter_context(restored(list(fresh.values())))
+        reached.update(fresh)
+
+    if not isinstance(model, torch.nn.Module):
+        with contextlib.ExitStack() as stack, contextlib.suppress(InputError):  # that is reported in its turn
+            stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(note))
+            run_eagerly(model, signature, [signature.example])
+    return list(reached.values())
 
 
 def _mark(module: GraphModule) -> None:

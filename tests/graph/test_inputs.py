@@ -128,6 +128,21 @@ def test_state_behind_a_function_is_left_alone(export_and_verify):
     assert torch.equal(model.total, torch.full((2, 4), 5.0))
 
 
+def test_a_counter_behind_another_object_is_left_alone_and_starts_right(export_and_verify):
+    class Steps(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.ones(4))
+
+        def forward(self, x):
+            return x * self.count.add_(1)
+
+    box, x = types.SimpleNamespace(model=Steps()), torch.rand(2, 4)
+    result = export_and_verify(lambda x: box.model(x), x, precision="fp16")
+    torch.testing.assert_close(result.outputs[0], 2 * x, atol=0.01, rtol=0)
+    assert torch.equal(box.model.count, torch.ones(4))
+
+
 def test_mutated_input_is_left_alone(export_and_verify, qnn_precision):
     x = torch.randn(2, 8)
     before = x.clone()
