@@ -3,15 +3,18 @@ BIN := .venv/bin
 OPS := tests/htp/v68/ops
 INSTALLED := .venv/installed
 
-.PHONY: demo test suite lint tables
+.PHONY: demo test slow suite lint tables
 
 # A slice of the op suite, on the emulator.
 demo: $(INSTALLED)
 	$(BIN)/pytest --soc SM8750 -n 2 $(OPS)/test_activations.py $(OPS)/test_matrices.py
 
-# The project's own tests: everything but the backend's suite. ARGS go to pytest.
+# The project's own tests, without the backend's suite and the slowest. ARGS go to pytest.
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/htp $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/htp -m 'not slow' $(ARGS)
+
+slow: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/htp -m slow $(ARGS)
 
 # Every op's main case, the backend's utilities and model blocks, and whether the suite covers the backend.
 suite: $(INSTALLED)

@@ -1,1 +1,1 @@
-"""Benchmarks. Each prints ratios from one run; `docs/performance.md` has the figures and the method."""
+"""Benchmarks. Each prints ratios from one run; `README.md` beside this file has the figures and the method."""

@@ -13,9 +13,8 @@ from benchmarks import harness
 EXAMPLES = [
     "tests/models/test_image_classifier.py::test_resnet18",
     "tests/models/test_text_classifier.py::test_at_16_bits",
-    "tests/models/test_text_classifier.py::test_mixed_precision",
-    "tests/models/test_text_classifier.py::test_8_bits_are_too_few_for_one_layer",
-    "tests/models/test_language_model.py::test_distilgpt2",
+    "tests/models/test_text_classifier.py::test_8_bits_are_too_few",
+    "tests/models/test_language_model.py::test_smollm2",
 ]
 
 
@@ -29,7 +28,7 @@ def measure(test: str) -> str:
         log = (folder / "log").read_text()
     if process.returncode:
         sys.exit(f"{log[-4000:]}\n{test} exited with {process.returncode}")
-    told = re.findall(r"^(?:top-1 agreement|accuracy:|try:|note:|\d+ MB).*", log, re.MULTILINE)
+    told = re.findall(r"^(?:accuracy:|try:|note:|  It changes|\d+ MB).*", log, re.MULTILINE)
     return "\n".join([f"{test}: {seconds:.0f} CPU seconds, {peak:.1f} GB", *(f"  {line}" for line in told)])
 
 

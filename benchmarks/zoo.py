@@ -33,7 +33,8 @@ weights have other ranges, so they can need other work-arounds or more bits.
 
 Each is tested with `workarounds=True`, the default checks and no `allow_*`, and is calibrated on eight other inputs.
 The figure is the SQNR of its worst output against float. The work-arounds are named by their
-[known faults](known-faults.md). Those marked † were first run when the work-arounds were finished.
+[known faults](known-faults.md). Those marked † were held back while the work-arounds were written. On their first
+run, 7 of these 10 passed at 16a8w and 9 at fp16, which is the better guide for an architecture that is not listed.
 `python -m benchmarks.zoo` writes this page.
 
 At 8a8w, {passed} pass as they are. Of the {failed} that fail, {advised} get a `try:` line, and {cured} pass with it.

@@ -88,6 +88,7 @@ def test_the_stages(qnn_pipeline):
 """
 
 
+@pytest.mark.slow
 def test_no_speedups_turns_off_every_one(project, run_pytest):
     """Each speed-up asks the gate before it applies, in whatever process."""
     log = project.path / "asked"

@@ -11,7 +11,6 @@ from pytest_qnn.plugin.options import FOREIGN_FLAGS
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.reports.outcomes import emulator_lines, model_lines, note_lines
 from pytest_qnn.settings import flag_of
-from pytest_qnn.targets.bundle import warnings_for
 from pytest_qnn.util.names import plural
 from pytest_qnn.util.tables import printable
 
@@ -25,6 +24,7 @@ class Reporter:
         if not self._state.configured:
             return []
         from pytest_qnn.compat.probes import describe_speedups
+        from pytest_qnn.targets.bundle import warnings_for
         from pytest_qnn.toolchain.sdk import toolchain_remarks, versions
 
         settings = self._state.settings
@@ -41,6 +41,8 @@ class Reporter:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not self.tests:
             return
+        from pytest_qnn.targets.bundle import warnings_for
+
         write = terminalreporter.write_line
         terminalreporter.section("qnn")
         write(self._headline([test.main["toolchain"] for test in self.tests]))

@@ -168,7 +168,9 @@ def is_above_the_noise(got, want, step, bits, loosest_db):
     return rms(got - want) > noise or max(slices) > 2 * max(noise, 1.5 * own)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "8a8w", "16a8w"])
+@pytest.mark.parametrize(
+    "precision", ["8a8w", *(pytest.param(each, marks=pytest.mark.slow) for each in ("fp16", "16a8w"))]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_mutant_above_the_noise_is_caught(toolchain, kind, precision, record_property):
     torch.manual_seed(zlib.crc32(kind.encode()))

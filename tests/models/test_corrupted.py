@@ -1,10 +1,11 @@
 """Each model must fail, with the layer named, if one layer is wrong on the target's side."""
 
+import contextlib
 import functools
 
 import pytest
 
-from pytest_qnn import OutputMismatch
+from pytest_qnn import OutputMismatch, Pipeline
 from pytest_qnn.graph import queries
 from pytest_qnn.toolchain.lower import LoweringInput
 from tests.models import test_image_classifier, test_language_model, test_pretrained, test_text_classifier, zoo
@@ -41,8 +42,12 @@ def test_the_text_classifier(fails_at):
     fails_at("distilbert.transformer.layer.3.attention.v_lin", test_text_classifier.test_at_16_bits)
 
 
-def test_the_language_model(fails_at):
-    fails_at("body.h.3.mlp.c_proj", test_language_model.test_distilgpt2)
+def test_the_language_model(fails_at, qnn_soc):
+    def test(_):
+        with contextlib.closing(Pipeline(qnn_soc, no_cache=True, no_diagnosis=True)) as pipeline:
+            test_language_model.test_smollm2(pipeline)
+
+    fails_at("model.model.layers.1.mlp.down_proj", test)
 
 
 @test_pretrained.at("fp16", "8a8w")

@@ -1,4 +1,4 @@
-"""ResNet-18 at 8 bits: is it still good at its task? docs/example-image-classifier.md explains this file."""
+"""ResNet-18 at 8 bits: is it still good at its task? docs/examples.md explains this file."""
 
 import skimage.data
 import torch

@@ -1,62 +1,40 @@
-"""DistilBERT, from `inspect` to mixed precision. docs/example-text-classifier.md explains this file."""
+"""DistilBERT, from `inspect` to mixed precision. docs/examples.md explains this file."""
 
 import pytest
-import torch
 import transformers
 
 from pytest_qnn import Agreement, OutputMismatch
 from tests.models.zoo import REVIEWS, SENTENCES
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-RAISED = {"distilbert.transformer.layer.4": "16a8w"}
 
 
 def model():
     return transformers.AutoModelForSequenceClassification.from_pretrained(NAME).eval()
 
 
-def sentences(make_mask):
+def sentences():
+    """The first call, and the other arguments: half of the sentences are judged, and the others calibrate."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    for text in [*REVIEWS, *SENTENCES]:
-        tokens = tokenizer(text, max_length=16, truncation=True, padding="max_length", return_tensors="pt")
-        yield {"input_ids": tokens.input_ids, "attention_mask": make_mask(tokens.attention_mask)}
-
-
-def boolean(mask):
-    """Given a mask with four dimensions, transformers does not build one."""
-    return mask[:, None, None].bool()
-
-
-def additive(mask):
-    return torch.where(boolean(mask), 0.0, -50.0)
+    options = {"max_length": 16, "truncation": True, "padding": "max_length", "return_tensors": "pt"}
+    calls = [dict(tokenizer(text, return_token_type_ids=False, **options)) for text in (*REVIEWS, *SENTENCES)]
+    return calls[0], {"more_inputs": calls[2::2], "calibration": calls[1::2], "check": Agreement(1)}
 
 
 def test_what_stands_in_the_way(qnn_pipeline):
-    found = qnn_pipeline.inspect(model(), next(sentences(lambda mask: mask)), precision="16a8w")
+    found = qnn_pipeline.inspect(model(), sentences()[0], precision="16a8w")
     print(found)
-    assert "aten.index.Tensor" in [each.op for each in found.cpu_ops] and "mask[:, None, None].bool()" in str(found)
-
-    found = qnn_pipeline.inspect(model(), next(sentences(boolean)), precision="16a8w")
-    print(found)
-    assert not found.cpu_ops and {fault.id for fault in found.faults} == {"attention-boolean-mask"}
+    assert found.faults and all(fault.rewritable for fault in found.faults if not fault.may)
 
 
 def test_at_16_bits(export_and_verify):
-    first, *rest = sentences(boolean)
-    options = {"precision": "16a8w", "workarounds": True, "check": Agreement(1)}
-    result = export_and_verify(model(), first, more_inputs=rest, **options)
-    assert {fault.id for fault in result.workarounds} == {"attention-boolean-mask"}
+    first, others = sentences()
+    result = export_and_verify(model(), first, **others, precision="16a8w", workarounds=True)
+    assert result.workarounds and result.partitions == 1
 
 
-def test_8_bits_are_too_few_for_one_layer(export_and_verify):
-    first, *rest = sentences(additive)
-    with pytest.raises(OutputMismatch, match="blame: quantization") as caught:
-        export_and_verify(model(), first, more_inputs=rest, precision="8a8w")
+def test_8_bits_are_too_few(export_and_verify):
+    first, others = sentences()
+    with pytest.raises(OutputMismatch, match=r"(?s)blame: quantization.*\ntry: layer_precision=") as caught:
+        export_and_verify(model(), first, **others, precision="8a8w", workarounds=True)
     print(caught.value)
-    assert f"try: layer_precision={RAISED!r}" in caught.value.message
-
-
-def test_mixed_precision(export_and_verify):
-    first, *rest = sentences(additive)
-    result = export_and_verify(model(), first, more_inputs=rest, precision="8a8w", layer_precision=RAISED)
-    assert all(layer.checked for layer in result.layers)

@@ -133,7 +133,7 @@ def test_bad_arguments(export_and_verify, arguments, message):
 def test_the_suggested_tolerance_passes(export_and_verify, tight):
     model, inputs = conv_relu(), image()
     with pytest.raises(OutputMismatch, match="would pass: check=") as caught:
-        export_and_verify(model, inputs, check=tight, no_diagnosis=True)
+        export_and_verify(model, inputs, check=tight)
     assert caught.value.blame == "quantization"
     suggested = eval(caught.value.message.partition("would pass: check=")[2].splitlines()[0])
     assert type(suggested) is type(tight)

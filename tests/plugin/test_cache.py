@@ -79,6 +79,7 @@ def figures(report):
     return [([row[name] for name in same], row["profile"] and row["profile"]["iterations"]) for row in results]
 
 
+@pytest.mark.slow
 def test_socket_workers_in_folders_of_their_own_give_the_same_report(project, run_pytest, tmp_path):
     project.makeini("[pytest]")
     project.makepyfile(test_it=SOURCE)

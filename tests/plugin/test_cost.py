@@ -25,6 +25,7 @@ def test_it(export_and_verify):
 """
 
 
+@pytest.mark.slow
 def test_a_change_that_spills_fails_the_gate_only_on_the_soc_with_less_vtcm(project, run_pytest, monkeypatch, capsys):
     project.makepyfile(test_it=SOURCE)
     socs = "--soc=SM8750,SSG2115P"

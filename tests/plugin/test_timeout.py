@@ -31,6 +31,7 @@ def test_after_the_hang(export_and_verify):
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.slow
 def test_each_fails_exactly_one_test(project, run_pytest, workers):
     project.makepyfile(SOURCE)
     result = run_pytest("-n", workers)

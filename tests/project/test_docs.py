@@ -9,7 +9,8 @@ from pytest_qnn.accuracy import floors
 from pytest_qnn.settings import FIELDS, PER_TEST, flag_of
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PATHS = sorted(path for pattern in ("*.md", "docs/*.md", "benchmarks/*.md") for path in ROOT.glob(pattern))
+PAGES = {path: path.read_text(encoding="utf-8") for path in PATHS}
 DEBUGGING = ROOT / "docs/debugging.md"
 
 
@@ -57,7 +58,7 @@ def test_every_setting_is_listed_with_its_default():
             assert field.metadata["parse"](shown) == field.default
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_flags_and_links_exist(path):
     assert set(re.findall(r"--qnn-[a-z-]*[a-z]", PAGES[path])) <= set(map(flag_of, FIELDS))
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", PAGES[path]):

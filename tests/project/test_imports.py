@@ -1,4 +1,4 @@
-"""Imports go one way, as `docs/architecture.md` draws them, and only `compat` reaches into internals."""
+"""Imports go one way, as `CONTRIBUTING.md` draws them, and only `compat` reaches into internals."""
 
 import ast
 import graphlib

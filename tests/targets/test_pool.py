@@ -34,6 +34,7 @@ def test_devices_with_different_socs_make_a_matrix(rig, project, run_pytest):
     assert ran == serials
 
 
+@pytest.mark.slow
 def test_ops_on_two_devices_and_two_workers_equal_the_emulators(rig, project, run_pytest):
     serials = {rig.add().serial, rig.add().serial}
     ops = [ROOT / "tests/htp/v68/ops/test_activations.py", "-k", "sigmoid"]
@@ -75,6 +76,7 @@ with Pool(resolve_arguments({{}}), {{{device.serial!r}: "SM8750"}}).hold("SM8750
     assert export_and_verify(torch.relu, X, soc="SM8750", device=device.serial).target == "device"
 
 
+@pytest.mark.slow
 def test_a_worker_killed_while_it_holds_the_device_fails_only_its_test(rig, project, run_pytest):
     project.makepyfile(
         """

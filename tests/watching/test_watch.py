@@ -58,6 +58,7 @@ def test_a_builder_in_a_source_checkout_is_broken_and_mended(project, tmp_path):
         assert "1 passed" in watch.until()
 
 
+@pytest.mark.slow
 def test_it_keeps_watching_files_outside_the_root_that_cannot_be_imported(project):
     project.makefile(".ini", **{"root/pytest": "[pytest]\npythonpath = ../lib"})
     by_path = "import importlib.util as u, sys\nspec = u.spec_from_file_location('far', '../far/far.py')\n"
