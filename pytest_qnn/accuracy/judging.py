@@ -240,8 +240,9 @@ def _in_order(losses: list[Cause], wrong: list[OpResult]) -> list[Cause]:
 
 
 def _cause_of(result: OpResult) -> Cause:
-    before = " and ".join(queries.op_name(op.target) for op in result.group.computing[:-1])
-    return Cause(result.group.op, "backend", f"fused with {before} and {result.error}" if before else str(result.error))
+    before = ", ".join(queries.op_name(op.target) for op in result.group.computing[:-1])
+    fused = f"it is checked as fused with {before}; " if before else ""
+    return Cause(result.group.op, "backend", f"{fused}{result.error}")
 
 
 def _scores(expectation: Expectation, outputs: Sequence[Tensors]) -> list[Score]:

@@ -188,11 +188,12 @@ def _describe(lost: Lost, want: Calls) -> str:
     where = "a part of the concatenation"
     if lost.axis.numbers is None:
         indices = lost.slices.nonzero().flatten().tolist()
-        more = f" and {len(indices) - _SLICES_LISTED} more" if indices[_SLICES_LISTED:] else ""
+        more = f", ... ({len(indices)} in all)" if indices[_SLICES_LISTED:] else ""
         where = f"index {', '.join(map(str, indices[:_SLICES_LISTED]))}{more} of dim {lost.axis.dim}"
     values = pool(x[lost.axis.spread_over(call, lost.slices, x)] for call, x in enumerate(want))
-    what = "their variation reaches" if lost.in_variation else "they reach"
-    return f"{where} is lost: its values span {values.min():.3g} to {values.max():.3g}, and {what} {lost.db:.1f} dB"
+    span = f"in float its values span {values.min():.3g} to {values.max():.3g}"
+    what = "their variation keeps" if lost.in_variation else "they keep"
+    return f"{where} is lost: {span}, and {what} an SQNR of only {lost.db:.1f} dB"
 
 
 def _rms_error(got: torch.Tensor, want: torch.Tensor) -> float:

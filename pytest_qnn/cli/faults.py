@@ -35,11 +35,10 @@ def main(options: argparse.Namespace) -> int:
         details = [entry.symptom, entry.cause and f"cause: {entry.cause}", f"work-around: {entry.workaround}", rewrite]
         for line in filter(None, details if options.words else details[:1]):
             print(textwrap.fill(line, 120, initial_indent="  ", subsequent_indent="    "))
-    searched = (
-        f" match {printable(' '.join(options.words))!r}" if options.words else "; name one to see its work-around"
-    )
     limits = sum(entry.limit for entry in CATALOGUE.values())
-    print(f"{len(found)} of {plural(len(CATALOGUE) - limits, 'fault')} and {plural(limits, 'limit')}{searched}")
+    total = f"The catalogue has {plural(len(CATALOGUE) - limits, 'fault')} and {plural(limits, 'limit')}."
+    searched = f"The search for {printable(' '.join(options.words))!r} found {len(found)}."
+    print(total, searched if options.words else "Name one to see its work-around.")
     return 0
 
 

@@ -36,12 +36,12 @@ def locate(meter: Meter, trace: Trace) -> Suspect:
         return Suspect(None, f"no single op; {measured}", figures(trace))
     if tensor.is_weight:
         op = next((tap.op for tap in trace.taps if not tensor.node.users.keys().isdisjoint(tap.parts)), None)
-        why = f"it has a {tensor.bits}-bit constant"
+        why = f"it has a constant of {tensor.bits} bits"
         if any(user in Kind.WEIGHTED for user in tensor.node.users):
             why = f"it has {tensor.bits}-bit weights" if tensor.bits < 32 else "it has a bias in int32"
     else:
         op, why = lossy_tensor(trace, tensor.node)
-    return Suspect(op, f"{why}; quantizing only that leaves the outputs at {db:.1f} dB", figures(trace))
+    return Suspect(op, f"{why}; quantizing only that one tensor leaves the outputs at {db:.1f} dB", figures(trace))
 
 
 def in_place_of(losing: Node, meter: Meter, trace: Trace) -> Suspect | None:

@@ -98,6 +98,8 @@ def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
         yield from _costs(diagnosis.costs, diagnosis.culprit)
     yield from _faults(diagnosis.faults, diagnosis.faults_elsewhere)
     yield from next_steps(failure, diagnosis)
+    if failure.verdict and diagnosis.culprit and _outputs_pass(failure.verdict):
+        yield f"To leave this error in the model and accept it, pass allow_inexact={ {diagnosis.culprit.op} }."
     if diagnosis.files == {}:
         yield "There is no reproducer, since the op does not fail in this way once it is cut out of the model."
     if diagnosis.stopped_by:
@@ -109,6 +111,10 @@ def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
         )
     yield from (f"against the emulator: {line}" for line in failure.against_emulator)
     yield from (f"note: {note}" for note in failure.notes)
+
+
+def _outputs_pass(verdict: Verdict) -> bool:
+    return not (verdict.wrong_form or verdict.wrong_outputs) and all(score.met for score in verdict.scores)
 
 
 def _verdict(verdict: Verdict, diagnosis: Diagnosis) -> Iterator[str]:
@@ -134,7 +140,7 @@ def _verdict(verdict: Verdict, diagnosis: Diagnosis) -> Iterator[str]:
         if verdict.blame == "quantization":
             what = f"the precision does not hold at {culprit.place}"
         yield f"{what}, although the outputs pass their check. {blame}"
-        yield f"Other inputs can show it at the outputs. To accept it, pass allow_inexact={ {culprit.op} }."
+        yield "Other inputs can show it at the outputs."
     elif verdict.causes:
         yield f"the outputs pass their check, but {verdict.causes[0].reason}. {blame}"
     else:
@@ -199,7 +205,7 @@ def _measured(output: Output, ran: bool) -> str:
         return f"the fake-quantized module against float: {output.overall.sqnr_db:.1f} dB"
     parts = [f"the target against float: {output.overall.sqnr_db:.1f} dB"]
     if output.quantization:
-        steps = "" if output.backend.steps is None else f" ({output.backend.steps:.0f} steps)"
+        steps = "" if output.backend.steps is None else f" ({plural(round(output.backend.steps), 'step')})"
         parts.append(f"against the fake-quantized module: {output.backend.sqnr_db:.1f} dB{steps}")
         parts.append(f"that module against float: {output.quantization.sqnr_db:.1f} dB")
     if abs(output.backend.gain - 1) > 0.02:
@@ -277,7 +283,9 @@ def _costs(costs: Costs, culprit: Culprit | None) -> Iterator[str]:
         yield f"  Each was simulated alone. At the outputs, {', '.join(figures[:-1])}, and {figures[-1]}."
     if costs.layers[1:]:
         rows = [[name, f"{db:.1f}"] for name, db in costs.layers[:_LAYERS_SHOWN] if db < _FLAWLESS_DB]
-        yield from table(["the layers that cost most", "outputs' dB with only it quantized"], rows, indent="  ")
+        yield from table(
+            ["the layers that cost most", "outputs' dB if only that layer is quantized"], rows, indent="  "
+        )
     if costs.layers[1:] and culprit:
         own = [(len(name), db) for name, db in costs.layers if is_within(culprit.module, name)]
         if not own:
@@ -300,6 +308,8 @@ def _remedy(remedy: Remedy, failure: Failure) -> Iterator[str]:
             changed.append(("raises {} of the {} further" if changed else "{} of {} layers").format(*remedy.layers))
         start = f"It changes {', '.join(changed)}, and its" if changed else "Its"
         yield f"  {start} file has {byte_size(len(result.program.pte))}{before}."
+        if "workarounds" in remedy.changes and result.workarounds:
+            yield f"  The work-arounds are for {', '.join(sorted({fault.id for fault in result.workarounds}))}."
         if "observer" in remedy.changes:
             yield "  Import it from torchao.quantization.pt2e."
     elif remedy.out_of_time:
@@ -321,7 +331,7 @@ def _faults(faults: Sequence[Fault], elsewhere: Sequence[Fault]) -> Iterator[str
         yield f"  work-around: {fault.workaround}" + ("; or pass workarounds=True" if fault.rewritable else "")
     first_of_each = {fault.id: fault for fault in reversed(elsewhere) if not (fault.may or fault.id in shown)}
     if others := [str(fault) for fault in reversed(first_of_each.values())]:
-        yield f"Other ops may have known faults too: {_listed(others, _SHOWN)}. `pytest-qnn faults ID` describes each."
+        yield f"Other ops may meet known faults or limits: {_listed(others, _SHOWN)}. See `pytest-qnn faults ID`."
 
 
 def _listed(names: Sequence[str], most: int) -> str:

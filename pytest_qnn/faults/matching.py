@@ -51,5 +51,5 @@ def _holds(entry: Entry, site: Site) -> bool:
     """A predicate is written for the forms that were measured. An empty tensor or a symbolic size is none of them."""
     try:
         return bool(entry.when and entry.when(site))
-    except (TypeError, RuntimeError, IndexError):
+    except (AttributeError, TypeError, RuntimeError, IndexError):
         return False

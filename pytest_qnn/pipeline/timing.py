@@ -101,11 +101,12 @@ class Timer:
 
 def hold_to_its_cost(cost: Cost, before: baseline.Entry | None, settings: Settings, attempt: Attempt) -> None:
     saved = Cost(**before["cost"]) if before and before["cost"] else None
-    attempt.compared(comparison := baseline.compare_costs(cost, saved, settings.max_slowdown))
+    comparison = baseline.compare_costs(cost, saved, settings.max_slowdown) if before else baseline.ABSENT
+    attempt.compared(comparison)
     if comparison.slower:
         raise LatencyError(
             f"the program costs more than its baseline: {comparison.text}.\n"
-            "If that is to be expected, save a new baseline."
+            "If that is to be expected, run again with --qnn-save-baseline in place of --qnn-baseline."
         )
 
 

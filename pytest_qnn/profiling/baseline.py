@@ -50,6 +50,9 @@ class Comparison(NamedTuple):
     p50_ms: float | None = None  # the baseline's
 
 
+ABSENT = Comparison(None, "not compared: it is not in the baseline")
+
+
 def group_of(soc: str, target: str) -> str:
     return f"{soc}/{target}"
 
@@ -101,7 +104,7 @@ def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
     A noisy run cannot hide behind its own spread if even its fastest iteration is too slow.
     """
     if before is None:
-        return Comparison(None, "not compared: it is not in the baseline")
+        return ABSENT
     if before["level"] != now["level"]:
         return Comparison(None, f"not compared: the baseline is of profile level {before['level']}")
     statistic, share = parse_threshold(threshold)

@@ -99,7 +99,7 @@ def test_scores_that_are_lost_beside_coordinates(export_and_verify):
         return torch.cat([boxes.sigmoid() * 640, scores.sigmoid()], 1)
 
     inputs = (torch.randn(1, 4, 50), torch.randn(1, 80, 50))
-    text = r"(?s)index 4, 5, 6, 7 and 76 more of dim 1 is lost.*precision='16a8w'"
+    text = r"(?s)index 4, 5, 6, 7, \.\.\. \(80 in all\) of dim 1 is lost.*precision='16a8w'"
     assert blamed(export_and_verify, text, join, inputs, no_diagnosis=False).culprit.op == "aten.cat.default"
     export_and_verify(join, inputs, precision="16a8w")
 

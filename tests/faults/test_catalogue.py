@@ -130,3 +130,9 @@ def test_a_fault_that_each_block_meets_is_told_once(precision):
     record["workaround_ids"] = [fault.id for fault in faults]
     passed = Settled([{"subtest": False, "outcome": "passed", "records": [record]}])
     assert note_lines([passed], whole=False) == [f"rewritten: test: {faults[0]}, and 2 more ops"]
+
+
+def test_a_division_by_a_number_does_not_hide_the_fault_of_another():
+    signature = Signature((torch.randn(4, 8), torch.linspace(0, 1, 8)))
+    matches = find_matches(scene_of(lambda x, y: x / 2 / y, signature, precision="8a8w"))
+    assert [match.site.node.name for match in matches if match.entry.id == "division-of-zeros"] == ["div_1"]

@@ -44,6 +44,7 @@ of HTP, which is no fault of the toolchain.
 The last column says whether [`workarounds=True`](debugging.md#known-faults-and-work-arounds) rewrites the op.
 
 """
+_STANDING = {(False, False): "", (False, True): "May: ", (True, False): "Limit: ", (True, True): "Limit, may: "}
 
 
 def markdown(header, rows):
@@ -89,10 +90,7 @@ class Tables:
                 entry.ops.replace(" ", ", "),
                 "any" if entry.precisions == tuple(PRECISIONS) else ", ".join(entry.precisions),
                 format_versions(htp_versions(entry.htp)),
-                "Limit: " * entry.limit
-                + "May: " * entry.may
-                + entry.symptom
-                + (f" (cause: {entry.cause})" if entry.cause else ""),
+                _STANDING[entry.limit, entry.may] + entry.symptom + (f" (cause: {entry.cause})" if entry.cause else ""),
                 entry.workaround,
                 f"no: {entry.no_rewrite}" if entry.no_rewrite else "yes",
             ]
