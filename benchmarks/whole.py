@@ -65,4 +65,5 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"  # torch's idle threads spin, which would count as CPU time
     one(*sys.argv[2:]) if sys.argv[1:2] == ["--one"] else main(sys.argv[1:] or list(whole_models.MAKERS))

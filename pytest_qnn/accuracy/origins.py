@@ -48,7 +48,8 @@ def lossy_tensor(trace: Trace, dequantize: Node) -> tuple[Node | None, str]:
     if source in placeholders:
         name = f"input {placeholders.index(source)}"
     within = value.clamp(low - given["scale"], high + given["scale"])
-    if Difference(within, value).sqnr_db < Difference(trace.values[dequantize], value).sqnr_db + 3:
+    clipping_db = Difference(within, value).sqnr_db
+    if (within != value).any() and clipping_db < Difference(trace.values[dequantize], value).sqnr_db + 3:
         how = f"is clipped: it spans {value.min():.3g} to {value.max():.3g}, and its range is {low:.3g} to {high:.3g}"
     else:
         how = f"has a range of {low:.3g} to {high:.3g}, so one step is {given['scale']:.3g}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,8 @@ class Axis:
 
     def sums(self, call: int, values: torch.Tensor) -> torch.Tensor:
         if self.numbers is None:
-            return values.movedim(self.dim, 0).reshape(values.shape[self.dim], -1).sum(1)
+            others = [dim for dim in range(values.dim()) if dim != self.dim]
+            return values.sum(others) if others else values
         return self._slices(call).flatten().bincount(values.flatten(), len(self.numbers))
 
     def spread_over(self, call: int, chosen: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -60,13 +62,18 @@ class _Moments:
     """For each slice, over all calls: its number of values, their mean square, and their variance."""
 
     def __init__(self, axis: Axis, calls: Calls) -> None:
-        def total(of: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-            return torch.stack([axis.sums(call, of(x.double())) for call, x in enumerate(calls)]).sum(0)
+        self._axis = axis
+        self._calls = calls
+        self.count = self._total(torch.ones_like)
+        self.power = self._total(torch.square) / self.count
+        self.variance = (self.power - (self._total(lambda x: x) / self.count).square()).clamp(min=0)
 
-        self.count = total(torch.ones_like)
-        self.active = total(lambda x: (x != 0).double()) / self.count
-        self.power = total(torch.square) / self.count
-        self.variance = (self.power - (total(lambda x: x) / self.count).square()).clamp(min=0)
+    @functools.cached_property
+    def active(self) -> torch.Tensor:
+        return self._total(lambda x: (x != 0).double()) / self.count
+
+    def _total(self, of: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        return torch.stack([self._axis.sums(call, of(x.double())) for call, x in enumerate(self._calls)]).sum(0)
 
 
 def lost_slices(

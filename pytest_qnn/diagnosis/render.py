@@ -205,7 +205,11 @@ def _measured(output: Output, ran: bool) -> str:
         return f"the fake-quantized module against float: {output.overall.sqnr_db:.1f} dB"
     parts = [f"the target against float: {output.overall.sqnr_db:.1f} dB"]
     if output.quantization:
-        steps = "" if output.backend.steps is None else f" ({plural(round(output.backend.steps), 'step')})"
+        steps = (
+            ""
+            if output.backend.steps is None
+            else f" ({output.backend.steps:.0f} steps)".replace("(1 steps", "(1 step")
+        )
         parts.append(f"against the fake-quantized module: {output.backend.sqnr_db:.1f} dB{steps}")
         parts.append(f"that module against float: {output.quantization.sqnr_db:.1f} dB")
     if abs(output.backend.gain - 1) > 0.02:

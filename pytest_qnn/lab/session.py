@@ -77,6 +77,7 @@ class Session:
         def finish() -> Program:
             if cached:
                 return cached
+            size.make_room_for(module)
             lowering = started.pop() if started else self.lowerer.start(source, request, graph_key)
             program = lowering.finish(settings.timeout or settings.seconds_allowed * size.times_ordinary(module))
             if key and program.pte:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+
 from torch.fx import GraphModule
 from torch.nn import Module
 
@@ -50,3 +52,9 @@ def _ops(graph: GraphModule) -> int:
 
 def _weights(module: Module) -> int:
     return sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers()))
+
+
+def make_room_for(module: object) -> None:
+    """glibc keeps the memory of freed weights, and a lowering's peak would come on top of that."""
+    if is_heavy(module):
+        ctypes.CDLL(None).malloc_trim(0)

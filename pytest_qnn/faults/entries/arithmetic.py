@@ -36,8 +36,8 @@ def _along_memory(site: Site) -> bool:
     return site.is_last(site["dim"])
 
 
-def _divisors(site: Site) -> Tensor | float:
-    return abs(site.value("other"))  # type: ignore[no-any-return]
+def _divisors(site: Site) -> Tensor:
+    return abs(site.value("other"))  # type: ignore[no-any-return]  # it can also be a number
 
 
 def _spans_a_byte(site: Site) -> bool:
