@@ -13,7 +13,6 @@ from benchmarks import harness
 EXAMPLES = [
     "tests/models/test_image_classifier.py::test_resnet18",
     "tests/models/test_text_classifier.py::test_at_16_bits",
-    "tests/models/test_text_classifier.py::test_8_bits_are_too_few",
     "tests/models/test_language_model.py::test_smollm2",
 ]
 

@@ -1,4 +1,4 @@
-"""DistilBERT, from `inspect` to mixed precision. docs/examples.md explains this file."""
+"""DistilBERT, from `inspect` to a precision that passes. docs/examples.md explains this file."""
 
 import pytest
 import transformers
@@ -35,6 +35,6 @@ def test_at_16_bits(export_and_verify):
 
 def test_8_bits_are_too_few(export_and_verify):
     first, others = sentences()
-    with pytest.raises(OutputMismatch, match=r"(?s)blame: quantization.*\ntry: layer_precision=") as caught:
+    with pytest.raises(OutputMismatch, match="\ntry: precision='16a8w'\n") as caught:
         export_and_verify(model(), first, **others, precision="8a8w", workarounds=True)
     print(caught.value)
