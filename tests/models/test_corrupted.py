@@ -16,12 +16,15 @@ def fails_at(export_and_verify, monkeypatch):
     """The references stay healthy: only the graph that is lowered gets one layer's weights out of order."""
 
     def check(layer, test):
-        def corrupted(source, specs):
-            graph = source.module  # this runs in the forked child that lowers it
+        def corrupt(graph):
             ops = [node for node in graph.graph.nodes if queries.is_op(node) and queries.module_path(node) == layer]
             stored = [x.args[0] if queries.is_dequantize(x) else x for op in ops for x in op.all_input_nodes]
             (weight,) = [w for x in stored if x.op == "get_attr" and (w := queries.attribute(graph, x)).dim() > 1]
             weight.data = weight.data.roll(1, 0)
+
+        def corrupted(source, specs):  # this runs in the forked child that lowers it
+            for graph in source.module.values() if isinstance(source.module, dict) else [source.module]:
+                corrupt(graph)
             return healthy(source, specs)
 
         healthy = LoweringInput.lower
