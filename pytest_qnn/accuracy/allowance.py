@@ -16,7 +16,7 @@ from pytest_qnn.accuracy.ops import OpReport
 from pytest_qnn.accuracy.taps import twins
 from pytest_qnn.accuracy.trace import Trace, evaluate
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import state_of
+from pytest_qnn.graph.running import state_of
 from pytest_qnn.graph.tensors import Tensors
 
 # The real program fuses more than the one that was read, so its rounding is another draw of the same noise.

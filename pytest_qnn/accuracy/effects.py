@@ -15,7 +15,7 @@ from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.origins import op_at
 from pytest_qnn.accuracy.trace import Cause, Trace
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import run_graph
+from pytest_qnn.graph.running import run_graph
 from pytest_qnn.graph.tensors import Tensors
 
 # A smaller effect is next to none: this share of the output's size, and this many steps.

@@ -19,7 +19,7 @@ from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.errors import InputError, QuantizeError, summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
-from pytest_qnn.graph.capture import run_graph
+from pytest_qnn.graph.running import run_graph
 from pytest_qnn.graph.tensors import Tensors, describe
 from pytest_qnn.precision import Precision
 from pytest_qnn.toolchain import widths

@@ -18,9 +18,10 @@ from pytest_qnn.accuracy.outputs import FEW_VALUES
 from pytest_qnn.accuracy.slices import DEAD, LOST_DB, STANDS_OUT_DB, Calls, Lost, lost_slices
 from pytest_qnn.accuracy.trace import Cause, Tap, Trace, evaluate
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import ORIGIN, run_graph
+from pytest_qnn.graph.capture import ORIGIN
 from pytest_qnn.graph.copies import copy_graph
 from pytest_qnn.graph.kinds import Kind
+from pytest_qnn.graph.running import run_graph
 from pytest_qnn.graph.tensors import Tensors, describe
 
 _SLICES_LISTED = 4

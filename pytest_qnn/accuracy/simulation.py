@@ -11,8 +11,8 @@ from torch.fx import Interpreter, Node
 
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import dequantized_weights, restored, state_of
 from pytest_qnn.graph.inputs import output_leaves
+from pytest_qnn.graph.running import dequantized_weights, restored, state_of
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.toolchain.quantize import Quantized
 

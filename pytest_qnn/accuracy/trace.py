@@ -17,8 +17,9 @@ from pytest_qnn.compat.internals import pytree
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import Blame
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import ORIGIN, Captured, restored, state_of
+from pytest_qnn.graph.capture import ORIGIN, Captured
 from pytest_qnn.graph.kinds import Kind, short_name
+from pytest_qnn.graph.running import restored, state_of
 from pytest_qnn.graph.source import culprit_at
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.records import Culprit

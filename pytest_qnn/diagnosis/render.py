@@ -98,7 +98,7 @@ def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
         yield from _costs(diagnosis.costs, diagnosis.culprit)
     yield from _faults(diagnosis.faults, diagnosis.faults_elsewhere)
     yield from next_steps(failure, diagnosis)
-    if failure.verdict and diagnosis.culprit and _outputs_pass(failure.verdict):
+    if failure.verdict and diagnosis.culprit and failure.verdict.outputs_pass and not failure.verdict.wrong_form:
         yield f"To leave this error in the model and accept it, pass allow_inexact={ {diagnosis.culprit.op} }."
     if diagnosis.files == {}:
         yield "There is no reproducer, since the op does not fail in this way once it is cut out of the model."
@@ -111,10 +111,6 @@ def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
         )
     yield from (f"against the emulator: {line}" for line in failure.against_emulator)
     yield from (f"note: {note}" for note in failure.notes)
-
-
-def _outputs_pass(verdict: Verdict) -> bool:
-    return not (verdict.wrong_form or verdict.wrong_outputs) and all(score.met for score in verdict.scores)
 
 
 def _verdict(verdict: Verdict, diagnosis: Diagnosis) -> Iterator[str]:

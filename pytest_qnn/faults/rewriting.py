@@ -30,8 +30,9 @@ from pytest_qnn.faults.rewrites import (
 )
 from pytest_qnn.faults.site import Scene, Site
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import Captured, recapture, run_graph
+from pytest_qnn.graph.capture import Captured, recapture
 from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.running import run_graph
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Fault
 

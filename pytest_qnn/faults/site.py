@@ -17,9 +17,10 @@ from torch.fx import Node, map_arg
 from pytest_qnn.accuracy.trace import evaluate
 from pytest_qnn.compat.internals import pytree, schema_of
 from pytest_qnn.graph import norms, queries
-from pytest_qnn.graph.capture import Captured, state_of
+from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.constants import constant_nodes
 from pytest_qnn.graph.kinds import Kind, short_name
+from pytest_qnn.graph.running import state_of
 from pytest_qnn.graph.tensors import Tensors, dtype_name
 from pytest_qnn.toolchain.quantize import QuantConfig, calibration_batches
 

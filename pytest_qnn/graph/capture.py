@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
-from pytest_qnn.compat.internals import exported_from, forget_source, write_count
+from pytest_qnn.compat.internals import exported_from, forget_source
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.compat.speedups import lowers_like_strict_export
 from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
@@ -19,6 +19,7 @@ from pytest_qnn.graph import queries
 from pytest_qnn.graph.copies import modules_of, private_copy, stored
 from pytest_qnn.graph.inputs import Signature, check_tensor, output_leaves
 from pytest_qnn.graph.kinds import Kind
+from pytest_qnn.graph.running import restored, run_graph
 from pytest_qnn.graph.tensors import Tensors, dense_copy, dtype_name
 from pytest_qnn.records import Fault
 
@@ -241,52 +242,6 @@ def check_state_is_captured(captured: Captured) -> None:
                     "over these calls the captured graph differs from the module, so it has state that export does "
                     "not see. Keep state in a registered buffer, and update it in place."
                 )
-
-
-def run_graph(module: GraphModule, calls: Sequence[Tensors]) -> list[Tensors]:
-    """Each call's outputs, leaving the graph's state as it was."""
-    with torch.no_grad(), quiet(), restored(state_of(module)):
-        weights = dequantized_weights(module) if len(calls) > 1 else {}
-        interpreter = Interpreter(module)
-        interpreter.extra_traceback = False
-
-        def run(*inputs: torch.Tensor) -> Any:
-            return interpreter.run(*inputs, initial_env=dict(weights)) if weights else module(*inputs)
-
-        return [tuple(map(dense_copy, output_leaves(run(*map(dense_copy, call))))) for call in calls]
-
-
-def dequantized_weights(module: GraphModule) -> dict[Node, Any]:
-    """The values of the nodes that only quantize or dequantize a stored tensor.
-
-    They are the same in each call, and can take most of its time.
-    """
-    changing = {*queries.input_dependent(module, state=True), *queries.overwritten(module)}
-    interpreter = Interpreter(module)
-    with torch.no_grad():
-        for node in module.graph.nodes:
-            rounds = queries.is_quantize(node) or queries.is_dequantize(node)
-            ready = all(source in interpreter.env for source in node.all_input_nodes)
-            if node not in changing and (node.op == "get_attr" or (rounds and ready)):
-                interpreter.env[node] = interpreter.run_node(node)
-    return {node: value for node, value in interpreter.env.items() if node.op != "get_attr"}
-
-
-def state_of(module: GraphModule) -> list[torch.Tensor]:
-    """The tensors that a run of the graph may change."""
-    return [queries.attribute(module, node) for node in queries.mutated_roots(module) if node.op == "get_attr"]
-
-
-@contextlib.contextmanager
-def restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    saved = [(tensor, write_count(tensor), tensor.detach().clone()) for tensor in tensors]
-    try:
-        yield
-    finally:
-        with torch.no_grad():
-            for tensor, version, before in saved:
-                if write_count(tensor) != version:
-                    tensor.copy_(before)
 
 
 def _buffers_reached(model: Any, signature: Signature) -> list[torch.Tensor]:

@@ -8,9 +8,10 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import Captured, restored, state_of
+from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.copies import copy_graph, stored
 from pytest_qnn.graph.kinds import Kind, short_name
+from pytest_qnn.graph.running import restored, state_of
 from pytest_qnn.graph.tensors import dense_copy
 
 

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.errors import NotDelegated, QnnError
 from pytest_qnn.graph.allowed import Allowed
-from pytest_qnn.graph.capture import run_graph
+from pytest_qnn.graph.running import run_graph
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.lab.session import Session
 from pytest_qnn.records import Program, Result

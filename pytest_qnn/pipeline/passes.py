@@ -20,8 +20,9 @@ from pytest_qnn.compat.internals import backend_passes
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import InputError, LoweringError, OutputMismatch, summarize
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import Captured, run_graph
+from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.running import run_graph
 from pytest_qnn.graph.tensors import describe
 from pytest_qnn.util.names import choose
 

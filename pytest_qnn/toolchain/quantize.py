@@ -17,9 +17,10 @@ from pytest_qnn.compat.internals import release_models
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import InputError, QnnError, QuantizeError
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import Captured, restored, state_of
+from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.copies import copy_graph
 from pytest_qnn.graph.layers import LayerPrecisions
+from pytest_qnn.graph.running import restored, state_of
 from pytest_qnn.graph.spool import Spool
 from pytest_qnn.graph.tensors import RawTensor, Tensors, dense_copy
 from pytest_qnn.precision import Precision

@@ -21,8 +21,9 @@ from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.faults.rewrites import GRAPH_REWRITES, REWRITES
 from pytest_qnn.faults.rewriting import rewrite
 from pytest_qnn.faults.site import Scene
-from pytest_qnn.graph.capture import Captured, run_graph
+from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.graph.running import run_graph
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.reports.outcomes import Settled, note_lines
 from pytest_qnn.socs import FLAGSHIPS

@@ -11,7 +11,7 @@ from pytest_qnn import Agreement, InputError, Metric, OutputMismatch
 from pytest_qnn.cli import main
 from pytest_qnn.compat.internals import pytree
 from pytest_qnn.graph import spool
-from pytest_qnn.graph.capture import dequantized_weights, run_graph
+from pytest_qnn.graph.running import dequantized_weights, run_graph
 from tests.helpers import on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator
