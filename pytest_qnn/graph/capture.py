@@ -45,6 +45,7 @@ class Captured:
     workarounds: tuple[Fault, ...] = ()  # the faults that a rewrite of the graph avoids
     declined: tuple[str, ...] = ()  # why each other rewrite was not made
     original: GraphModule | None = None  # the graph before its work-arounds, if any were asked for
+    masks: tuple[int, ...] = ()  # the positions of the inputs that a work-around takes to hold only 0 and 1
 
     @classmethod
     def unrun(
