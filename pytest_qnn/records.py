@@ -271,6 +271,8 @@ class Record:
     notes: tuple[str, ...] = ()
     workarounds: tuple[str, ...] = ()
     workaround_ids: tuple[str, ...] = ()  # the fault behind each of them
+    method: str | None = None  # the one that `cost` and `profile` are of
+    only_lowered: bool = False  # the test neither verified nor ran it
     cost: Cost | None = None
     profile: Profile | None = None
     baseline: str | None = None  # how the profile, or the cost, compared

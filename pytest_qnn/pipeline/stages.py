@@ -21,9 +21,9 @@ from pytest_qnn.pipeline.head import capture_task, expectation_of
 from pytest_qnn.pipeline.recorder import Attempt, Recorder
 from pytest_qnn.pipeline.saved import Shelf
 from pytest_qnn.pipeline.task import Task
-from pytest_qnn.pipeline.timing import Timer, hold_to_its_cost, hold_to_limits
+from pytest_qnn.pipeline.timing import Timer, budget_notes, hold_to_its_cost, hold_to_limits
 from pytest_qnn.precision import DEFAULT_PRECISION, PRECISIONS, Precision, find_precision
-from pytest_qnn.profiling.baseline import Entries, group_of
+from pytest_qnn.profiling.baseline import Entries, Entry, group_of
 from pytest_qnn.profiling.layers import layer_names
 from pytest_qnn.records import Profile, Program, Soc
 from pytest_qnn.settings import Settings, override, resolve_arguments
@@ -121,7 +121,7 @@ class Stages:
     def profile(
         self, program: Program, job: Job, verified: Execution | None = None, max_latency_ms: float | None = None
     ) -> tuple[Profile | None, tuple[str, ...]]:
-        before = self.baseline.get(group_of(self.soc, self.settings.target), {}).get(self.attempt.name)
+        before = self._baseline_entry()
         outputs = verified.outputs[0] if verified else None
         with self.progress("profiling"):
             timer = Timer(self.session.target, job, self.settings, outputs, layer_names(program.htp_nodes))
@@ -129,6 +129,15 @@ class Stages:
         if self.settings.gates_a_count:
             hold_to_its_cost(program.cost_of(job.method.name), before, self.settings, self.attempt)
         return measured
+
+    def hold_unrun(self, program: Program, task: Task) -> tuple[str, ...]:
+        """Hold a program that is only compiled to its cost. The notes say which limits could not be applied."""
+        if self.settings.gates_a_count:
+            hold_to_its_cost(program.cost_of(task.method), self._baseline_entry(), self.settings, self.attempt)
+        return budget_notes(task.max_latency_ms, self.settings)
+
+    def _baseline_entry(self) -> Entry | None:
+        return self.baseline.get(group_of(self.soc, self.settings.target), {}).get(self.attempt.name)
 
     def compiler(self, options: Mapping[str, Any] | None = None) -> CompilerConfig:
         return CompilerConfig.of(self.soc, self.precision, options, shared_buffer=self.settings.shared_buffer)

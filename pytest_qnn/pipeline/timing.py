@@ -99,6 +99,13 @@ class Timer:
                     )
 
 
+def budget_notes(budget_ms: float | None, settings: Settings) -> tuple[str, ...]:
+    """A note if there is a budget and no device. The emulator's time says nothing about a budget."""
+    if budget_ms is None or settings.device:
+        return ()
+    return (f"max_latency_ms was not applied: the budget of {budget_ms:g} ms needs a device.",)
+
+
 def hold_to_its_cost(cost: Cost, before: baseline.Entry | None, settings: Settings, attempt: Attempt) -> None:
     saved = Cost(**before["cost"]) if before and before["cost"] else None
     comparison = baseline.compare_costs(cost, saved, settings.max_slowdown) if before else baseline.ABSENT

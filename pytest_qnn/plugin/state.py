@@ -24,6 +24,16 @@ if TYPE_CHECKING:
     from pytest_qnn.lab.session import Session
 
 STATE = pytest.StashKey["PluginState"]()
+_RUN_NOTHING = (
+    "help",
+    "collectonly",
+    "markers",
+    "showfixtures",
+    "show_fixtures_per_test",
+    "setuponly",
+    "setupplan",
+    "cacheshow",
+)
 
 
 class PluginState:
@@ -32,6 +42,7 @@ class PluginState:
         self.clock = Clock()
         told = getattr(config, "workerinput", {}).get("qnn")
         self.is_worker = told is not None
+        self.runs_tests = not any(config.getoption(name, None) for name in _RUN_NOTHING)
         self.devices: dict[str, str] = {}  # SoCs by serial
         self.passed_over: list[str] = []
         self.baseline: dict[str, Any] = {}

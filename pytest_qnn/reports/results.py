@@ -80,7 +80,8 @@ def rows_of(test: Mapping[str, Any]) -> list[Row]:
             row.outcome = "refused"
             row.message = "nothing reached HTP, and allow_cpu accepts that"
         else:
-            row.outcome = "compiled" if row.target == "compile-only" or test["outcome"] == "compiled" else "passed"
+            unrun = row.only_lowered or row.target == "compile-only" or test["outcome"] == "compiled"
+            row.outcome = "compiled" if unrun else "passed"
             row.message = ""
     return rows
 
