@@ -109,6 +109,10 @@ class Program:
     htp_nodes: tuple[HtpNode, ...] = field(default=(), repr=False)
     padded_layers: tuple[str, ...] = field(default=(), repr=False)  # whose block scales the plugin has padded
     traffic: dict[str, dict[str, int]] = field(default_factory=dict, repr=False, hash=False)  # by method
+    # By method: the name of each input that a work-around takes to hold only 0 and 1, by its position.
+    masks: dict[str, dict[int, str]] = field(default_factory=dict, repr=False, hash=False)
+    # By method: what it was made of in this process. It is never stored, and `dataclasses.replace` drops it.
+    origins: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def cost(self) -> Cost:

@@ -46,6 +46,10 @@ class ProgramCache:
             facts["widths"] = {name: Widths(tuple(a), tuple(w), f) for name, (a, w, f) in facts["widths"].items()}
             facts["cpu_nodes"] = tuple(CpuNode(*node) for node in facts["cpu_nodes"])
             facts["htp_nodes"] = tuple(HtpNode(*node) for node in facts["htp_nodes"])
+            facts["masks"] = {  # JSON's keys are strings
+                method: {int(position): name for position, name in names.items()}
+                for method, names in facts.get("masks", {}).items()
+            }
             program = Program(**facts)
         except (OSError, ValueError, TypeError, KeyError):
             return None
@@ -55,7 +59,8 @@ class ProgramCache:
 
     def put(self, key: str, program: Program) -> None:
         """A cache that cannot be written costs time, never a test."""
-        facts = {item.name: getattr(program, item.name) for item in dataclasses.fields(program) if item.name != "pte"}
+        stored = [item.name for item in dataclasses.fields(program) if item.init and item.name != "pte"]
+        facts = {name: getattr(program, name) for name in stored}
         header = json.dumps(facts).encode()
         with contextlib.suppress(OSError):
             lines = b"\n".join([_MAGIC, _checksum(key, header, program.pte), header, b""])

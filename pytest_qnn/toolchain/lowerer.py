@@ -47,7 +47,8 @@ class Lowering:
         soc = self.compiler.soc
         precision = self.compiler.precision.name
         if "partitions" not in facts:  # a recipe has returned a file
-            facts = vars(lowered.describe_pte(facts["pte"], soc, precision)) | facts
+            described = lowered.describe_pte(facts["pte"], soc, precision)
+            facts = {"partitions": described.partitions, "cpu_ops": described.cpu_ops} | facts
         return Program(**facts | {"soc": soc, "precision": precision, "log": log, "traffic": traffic})
 
     def _shown(self, log: str) -> str:
