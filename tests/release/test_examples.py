@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-RELEASED = Path(__file__).with_name("57ea096").joinpath("examples.md").read_text(encoding="utf-8")
+RELEASED = "".join(path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*/examples.md")))
 
 
 def blocks(text, language="python"):

@@ -1,6 +1,7 @@
 """What a release wrote opens whole in every later one, through public commands. The stored files must never change.
 
-`version1/` was written by commit 74f8238. `57ea096/` has the formats that this later commit added or extended.
+`version1/` was written by commit 74f8238. Each other folder is named after a later commit, and has the formats that
+it added or extended.
 """
 
 import json
@@ -16,15 +17,18 @@ from tests.helpers import on_sm8750_emulator
 
 FIRST = Path(__file__).with_name("version1")
 SECOND = Path(__file__).with_name("57ea096")
+THIRD = Path(__file__).with_name("6ce3d47")
+SAVED = [SECOND / "saved.pte", *THIRD.glob("verified/*.pte")]
 RELU = """import torch
 def test_relu(export_and_verify, qnn_golden):
     qnn_golden(export_and_verify(torch.relu, torch.linspace(-1, 1, 8)))
 """
-# The module and the input of `saved.pte`.
+# The module and the input of each saved program.
 MODEL = nn.Sequential(nn.Tanh(), nn.Softmax(-1))
 X = torch.linspace(-1, 1, 8).view(2, 4)
 
 each_release = pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda folder: folder.name)
+each_saved_program = pytest.mark.parametrize("saved", SAVED, ids=["version1", "version2"])
 each_encoding = pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 
 
@@ -104,19 +108,28 @@ def test_a_failure_that_its_outputs_hide_replays_with_its_stored_blame(clean_env
     assert torch.equal(torch.load(tmp_path / "Result_0/output_0.pt"), torch.load(SECOND / "failure/target_0_0.pt"))
 
 
-def test_a_saved_program_runs_with_its_record(clean_environment, tmp_path, capsys):
+def test_a_failure_of_several_calls_replays_with_its_culprit_and_its_fault(clean_environment, tmp_path, capsys):
+    assert main(["run", str(THIRD / "failure"), "--output", str(tmp_path)]) == 1
+    assert (THIRD / "failure/error.txt").read_text().strip() in capsys.readouterr().err
+    assert torch.equal(torch.load(tmp_path / "Result_1/output_0.pt"), torch.load(THIRD / "failure/target_1_0.pt"))
+
+
+@each_saved_program
+def test_a_saved_program_runs_with_its_record_and_replaces_earlier_outputs(clean_environment, saved, tmp_path, capsys):
+    shutil.copytree(THIRD / "outputs", tmp_path, dirs_exist_ok=True)
     torch.save(X, tmp_path / "x.pt")
     (tmp_path / "inputs.txt").write_text("x.pt\n")
     arguments = ["--input-list", str(tmp_path / "inputs.txt"), "--output", str(tmp_path), "--profile"]
-    assert main(["run", str(SECOND / "saved.pte"), *arguments]) == 0
+    assert main(["run", str(saved), *arguments]) == 0
     assert "16a8w" in capsys.readouterr().out
     torch.testing.assert_close(torch.load(tmp_path / "Result_0/output_0.pt"), MODEL(X), rtol=0, atol=1e-3)
     assert {"0", "1"} <= read(tmp_path / "performance.json")["layer_cycles"].keys()
 
 
 @on_sm8750_emulator
-def test_a_saved_program_brings_its_precision(qnn_pipeline):
-    assert qnn_pipeline.verify(SECOND / "saved.pte", MODEL, X).precision == "16a8w"
+@each_saved_program
+def test_a_saved_program_brings_its_precision(qnn_pipeline, saved):
+    assert qnn_pipeline.verify(saved, MODEL, X).precision == "16a8w"
 
 
 @each_encoding

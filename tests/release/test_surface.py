@@ -16,7 +16,8 @@ from pytest_qnn.etdump import ETDump
 
 ERRORS = """DeviceError ExecutionError ExportError InputError LatencyError LoweringError NotDelegated OutputMismatch
 QuantizeError SetupError UnsupportedPrecision"""
-OTHER_NAMES = """ExportAndVerify Fault Program Result etdump.ETDumpError cases.among cases.bools cases.cases
+OTHER_NAMES = """Accuracy Cost Culprit ExportAndVerify Execution Fault Inspection Layer Profile Program Result
+etdump.ETDumpError cases.among cases.bools cases.cases
 cases.constant cases.distinct cases.fault cases.given cases.indices cases.integers cases.randn cases.ranks cases.refusal
 cases.tensor cases.uniform cases.weights"""
 # `...` is a default whose value the manual did not show.
@@ -31,7 +32,7 @@ SIGNATURES = {
     "Metric": "function, at_least",
     "Sqnr": f"db, {CHECK}",
     "Steps": "count, *, against='quantized', reason=...",
-    "apply_workarounds": "module, inputs, *, soc, precision=...",
+    "apply_workarounds": f"module, inputs, *, soc, {QUANTIZING}, calibration=..., layer_precision=...",
     "export_and_verify": "module, inputs, kwargs=None, *, soc",
     "Pipeline": "soc",
     "Pipeline.close": "self",
@@ -41,11 +42,12 @@ SIGNATURES = {
     "Pipeline.inspect": "self, module, inputs",
     "Pipeline.lower": f"self, module, inputs=..., *, {LOWERING}, lowering_options=...",
     "Pipeline.lower_with": f"self, recipe, *, {LOWERING}",
-    "Pipeline.prepare": f"self, module, inputs, kwargs=None, *, {QUANTIZING}, qat=False",
+    "Pipeline.prepare": f"self, module, inputs, kwargs=None, *, {QUANTIZING}, qat=False, "
+    "layer_precision=..., workarounds=False, dynamic_shapes=...",
     "Pipeline.quantize": "self, prepared, calibration=(), *, allow_float=()",
     "Pipeline.run": "self, program, inputs, *, debug_buffer_size=0",
     "Pipeline.verify": "self, program, module, inputs, kwargs=None, *, quantized=None, method='forward', "
-    f"precision=..., allow_cpu=..., {JUDGING}",
+    f"precision=..., allow_cpu=..., allow_inexact=..., feedback=..., steps=..., {JUDGING}",
     "Pipeline.verify_pass": "self, graph_pass, module, inputs, *, removes=..., adds=..., marks=...",
     "etdump.ETDump": "source, debug_buffer=None, *, clock='ns'",
     **{f"etdump.ETDump.{name}": "self, warmup=0" for name in ("events", "executions", "ops", "partitions", "summary")},
@@ -55,7 +57,8 @@ FIELDS = {
     notes workarounds profile program""",
     "accuracy": "sqnr_db backend_sqnr_db quantization_sqnr_db max_error max_steps top1_agreement",
     "layer": "op module location sqnr_db sqnr_so_far_db checked error",
-    "program": "pte log partitions delegated_ops cpu_ops achieved_precision cached",
+    "program": "pte log partitions delegated_ops cpu_ops achieved_precision cached cost",
+    "cost": "size_bytes read_bytes write_bytes spill_bytes fill_bytes",
     "profile": """min_ms p50_ms p90_ms mean_ms stdev_ms iqr_ms load_ms accelerator_ms accelerator_cycles framework_ms
     layer_cycles op_cycles target device thermal""",
     "execution": "outputs log etdump debug_buffer",
@@ -93,7 +96,8 @@ COMMANDS = {
     "watch": "",
 }
 PROPERTIES = """target latency_min_ms latency_p50_ms latency_p90_ms latency_mean_ms latency_stdev_ms latency_iqr_ms
-load_ms accelerator_ms framework_ms accelerator_cycles cycles.aten_relu_default"""
+load_ms accelerator_ms framework_ms accelerator_cycles cycles.aten_relu_default size_bytes read_bytes write_bytes
+spill_bytes fill_bytes"""
 
 
 def find(name):
@@ -140,6 +144,7 @@ def test_what_is_returned_keeps_its_fields(clean_environment):
         "accuracy": result.accuracy,
         "layer": result.layers[0],
         "program": result.program,
+        "cost": result.program.cost,
         "profile": result.profile,
         "execution": execution,
         "inspection": inspection,
