@@ -71,6 +71,7 @@ def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> list
     from pytest_qnn.cli.input_list import read_input_list
     from pytest_qnn.cli.run_outputs import OutputFolder
     from pytest_qnn.graph.tensors import describe
+    from pytest_qnn.pipeline.masks import check_masks
     from pytest_qnn.pipeline.saved import read_record
     from pytest_qnn.targets.base import UNSHARED, Job
     from pytest_qnn.targets.select import open_target
@@ -94,6 +95,7 @@ def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> list
     expectation = replay.expectation if replay else None
     shapes = [[tensor.shape for tensor in call] for call in expectation.floats] if expectation else None
     job = Job(pte, method, calls, soc, shapes)
+    check_masks(saved.all_masks.get(name, {}) if saved else {}, calls)
     for warning in [*settings.warnings, *([UNSHARED] if settings.shared_buffer and not method.shared_buffer else [])]:
         print(f"warning: {warning}")
 

@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import warnings
-import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Unpack, cast
 
 from torch.fx import GraphModule
 
-from pytest_qnn.errors import InputError, NothingRuns, QuantizeError
+from pytest_qnn.errors import InputError, NothingRuns, QnnError
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.pipeline import arguments as types
 from pytest_qnn.pipeline import passes, staged
 from pytest_qnn.pipeline.given import GivenProgram
 from pytest_qnn.pipeline.inspection import Inspection, inspect
+from pytest_qnn.pipeline.masks import check_masks
 from pytest_qnn.pipeline.saved import Shelf
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.task import arguments_in
 from pytest_qnn.pipeline.verifying import verify_module
 from pytest_qnn.precision import PrecisionName
 from pytest_qnn.records import Program, Result
+from pytest_qnn.reports.saved_files import SavedPrograms
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain import widths
 from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.toolchain.quantize import provenance_of
+from pytest_qnn.util.tables import printable
 
 
 class Pipeline:
@@ -39,7 +42,23 @@ class Pipeline:
 
     def __init__(self, soc: str, *, _stages: Stages | None = None, **settings: Unpack[types.PipelineSettings]) -> None:
         self._stages = _stages or Stages.standalone(soc, settings)
-        self._lowered: MutableMapping[Program, Mapping[str, staged.Method]] = weakref.WeakKeyDictionary()
+        self._saved_programs = None if _stages else SavedPrograms.of(self._stages.settings)
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """Update a script's saved programs when a call has ended. Under pytest, that waits for the test's end."""
+        __tracebackhide__ = True
+        try:
+            yield
+        except QnnError:
+            self._save()
+            raise
+        self._save()
+
+    def _save(self) -> None:
+        if self._saved_programs:
+            for line in self._saved_programs.after_a_call(self._stages.shelf.take()).lines:
+                print(printable(line), file=sys.stderr)
 
     def close(self) -> None:
         """End the helper processes. They also end with this process."""
@@ -109,7 +128,7 @@ class Pipeline:
             export_and_verify(nn.Conv2d(3, 4, 3), torch.randn(1, 3, 8, 8), precision="16a8w")
         """
         __tracebackhide__ = True
-        with self._stages.call(precision, settings, whole=True) as stages:
+        with self._saving(), self._stages.call(precision, settings, whole=True) as stages:
             return verify_module(stages.task(**arguments_in(locals())), stages)
 
     def inspect(
@@ -215,12 +234,12 @@ class Pipeline:
     def quantize(
         self, prepared: GraphModule, calibration: Iterable[types.Inputs] = (), *, allow_float: types.Ops = ()
     ) -> GraphModule:
-        """Calibrate a prepared module and convert it. It warns if ops stay in float.
+        """Calibrate a prepared module and convert it. It fails if ops stay in float.
 
         Args:
             prepared: What `prepare` returned.
             calibration: Batches of flat tensors. None are needed if the module has seen data already.
-            allow_float: Ops or layer paths that may stay in float without a warning.
+            allow_float: Ops or layer paths that may stay in float.
 
         Returns:
             The fake-quantized module.
@@ -228,13 +247,7 @@ class Pipeline:
         __tracebackhide__ = True
         provenance = provenance_of(prepared)
         with self._stages.call(provenance.config.precision.name if provenance else None) as stages:
-            graph = staged.convert(stages, prepared, calibration)
-        try:
-            if provenance:
-                widths.check_quantized(graph, provenance.config, Allowed.of(allow_float))
-        except QuantizeError as error:
-            warnings.warn(error.message, stacklevel=2)
-        return graph
+            return staged.convert(stages, prepared, calibration, Allowed.of(allow_float))
 
     def lower(
         self,
@@ -257,9 +270,7 @@ class Pipeline:
         __tracebackhide__ = True
         first = provenance_of(next(iter(module.values()), None) if isinstance(module, Mapping) else module)
         with self._stages.call(precision or (first.config.precision.name if first else None)) as stages:
-            program, methods = staged.lower(stages, **arguments_in(locals()))
-        self._lowered[program] = methods
-        return program
+            return staged.lower(stages, **arguments_in(locals()))
 
     def lower_with(
         self,
@@ -300,13 +311,14 @@ class Pipeline:
         max_latency_ms: float | None = None,
         **settings: Unpack[types.CallSettings],
     ) -> Result:
-        """Run a program, and fail unless its outputs are right; and if `lower` made it, each op too.
+        """Run a program, and fail unless its outputs are right; and each op too, if this process has made it.
 
         Args:
-            program: A `Program`, a program manager, or a `.pte` by path or as bytes.
+            program: A `Program`, a program manager, or a `.pte` by path or as bytes. What `lower` returned, or a
+                Result's `program`, brings its quantized graph, its work-arounds and what was allowed for it.
             module: The float module.
-            quantized: What `quantize` returned. A program that `lower` did not make needs it, or else only the lower
-                floor against float applies.
+            quantized: What `quantize` returned. Any other program needs it, or else only the lower floor against
+                float applies.
             method: The method to run.
             precision: By default a `Program`'s own, or that in a saved program's record. A bare `.pte` names none.
             inputs, kwargs, check, allow_cpu, allow_inexact, more_inputs, feedback, steps, max_latency_ms, **settings:
@@ -315,14 +327,13 @@ class Pipeline:
         __tracebackhide__ = True
         arguments = arguments_in(locals())
         given = GivenProgram.of(program)
-        made_of = self._lowered.get(program, {}).get(method) if isinstance(program, Program) else None
         judged_at = given.precision(precision, method, quantized=quantized is not None)
-        with self._stages.call(judged_at, settings, whole=True) as stages:
+        with self._saving(), self._stages.call(judged_at, settings, whole=True) as stages:
             if given.saved:  # it has its record, which knows more of it than this call does
                 stages = dataclasses.replace(stages, shelf=Shelf())
             adopted = given.adopt(stages, allow_cpu)
             widths.check_program(adopted, stages.precision, method)
-            return staged.verify(stages, adopted, made_of, quantized, **arguments)
+            return staged.verify(stages, adopted, quantized, **arguments)
 
     def run(
         self, program: Program, inputs: types.Inputs, *, method: str = "forward", debug_buffer_size: int = 0
@@ -350,6 +361,7 @@ class Pipeline:
             job = Job(
                 program.pte, read_method(program.pte, method), calls, stages.soc, debug_buffer_size=debug_buffer_size
             )
+            check_masks(program.masks.get(method, {}), calls)
             execution = stages.run(job)
             stages.profile(program, job)
             return execution

@@ -10,9 +10,11 @@ from typing import Any, Unpack
 import torch
 from torch.fx import GraphModule
 
+from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.pipeline import arguments as types
 from pytest_qnn.pipeline.api import Pipeline
 from pytest_qnn.pipeline.head import capture_task
+from pytest_qnn.pipeline.masks import graph_with_its_masks
 from pytest_qnn.pipeline.task import Task, arguments_in
 from pytest_qnn.precision import DEFAULT_PRECISION, PrecisionName, find_precision
 from pytest_qnn.records import Result
@@ -68,9 +70,9 @@ def apply_workarounds(
         A copy that takes the input tensors alone, and returns a flat tuple.
     """
     arguments = arguments_in(locals())
-    with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]), mkldnn_off_on_amd():
         task = Task.parse(find_soc(soc), find_precision(precision), Settings(), **arguments, workarounds=True)
         captured = capture_task(task)
     for reason in captured.declined:
         warnings.warn(reason, stacklevel=2)
-    return captured.graph
+    return graph_with_its_masks(captured)

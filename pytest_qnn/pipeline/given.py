@@ -60,7 +60,9 @@ class GivenProgram:
         program = lowered.describe_pte(program, stages.soc, stages.precision.name)
         if self.saved:
             traffic: Any = self.saved.traffic
-            program = dataclasses.replace(program, htp_nodes=self.saved.htp_nodes, traffic=traffic)
+            program = dataclasses.replace(
+                program, htp_nodes=self.saved.htp_nodes, traffic=traffic, masks=self.saved.all_masks
+            )
         stages.attempt.lowered(program, None)
         check_delegated(program, Allowed.of(allow_cpu, self.saved.cpu_ops if self.saved else ()))
         return program

@@ -18,6 +18,7 @@ from pytest_qnn.graph.source import culprit_at
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.artifacts import Artifacts
 from pytest_qnn.pipeline.disk import blaming_a_full_disk
+from pytest_qnn.pipeline.unverified import Unverified
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Comparison
 from pytest_qnn.profiling.layers import slowest_ops
@@ -42,6 +43,7 @@ class Attempt:
     def called(self, calls: Sequence[Tensors], method: str) -> None:
         self._artifacts.calls = calls
         self._artifacts.method = method
+        self._note_the_cost()
 
     def captured(self, captured: Captured) -> None:
         self._record.ops = captured.ops
@@ -59,9 +61,7 @@ class Attempt:
         self._record.partitions = program.partitions
         self._record.cpu_ops = program.cpu_ops
         self._record.cached = cached
-        if program.pte:
-            method = self._artifacts.method
-            self._record.cost = program.cost_of(method) if method in program.traffic else program.cost
+        self._note_the_cost()
 
     def executed(self, execution: Execution) -> None:
         self._artifacts.execution = execution
@@ -98,14 +98,18 @@ class Attempt:
         self._record.compared = comparison.slower is not None
         self._record.baseline_p50_ms = comparison.p50_ms
 
-    def saved(self, path: Path | None) -> None:
-        self._record.saved = str(path) if path else None
-
     def compared_with_emulator(self, differences: Sequence[str]) -> None:
         self._record.emulator_differences = tuple(differences)
 
     def attach(self, files: Mapping[str, bytes]) -> None:
         self._artifacts.extra_files |= files
+
+    def _note_the_cost(self) -> None:
+        """The program and its method become known in either order."""
+        program = self._artifacts.program
+        if program and program.pte:
+            self._record.method = self._artifacts.method
+            self._record.cost = program.cost_of(self._artifacts.method)
 
     def _worked_around(self, faults: Sequence[Fault]) -> None:
         self._record.workarounds = tuple(map(str, faults))
@@ -121,7 +125,7 @@ class Recorder:
     rerun: str | None = None
     on_start: Callable[[str], None] = lambda _: None  # is given each attempt's precision
     records: list[Record] = field(default_factory=list)
-    lowered: Record | None = None  # of the latest stage that only made a program
+    unverified: Unverified = field(default_factory=Unverified)
     _reported: int = 0
 
     def unreported(self) -> list[Record]:
@@ -153,10 +157,13 @@ class Recorder:
                 self._keep(record, artifacts, error, self.folder)
             self.records.append(record)
             raise
+        finally:
+            if whole and artifacts.program:
+                self.unverified.discard(artifacts.program, artifacts.method)
         if whole:
             self.records.append(record)
         elif artifacts.program:
-            self.lowered = record
+            self.unverified.add(record, artifacts.program)
 
     def _note_the_failure(self, record: Record, error: QnnError) -> None:
         if isinstance(error.suspect, Node):  # it came before there was a graph to diagnose

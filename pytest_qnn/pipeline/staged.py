@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -22,8 +22,11 @@ from pytest_qnn.graph.capture import Captured, check_state_is_captured
 from pytest_qnn.graph.copies import copy_graph, empty_graph
 from pytest_qnn.graph.inputs import Signature, inputs_to_lower
 from pytest_qnn.graph.spool import Spool
+from pytest_qnn.pipeline.calibration_log import CalibrationLog
 from pytest_qnn.pipeline.failing import explained, explaining
 from pytest_qnn.pipeline.head import can_be_traced, capture_task, run_in_float
+from pytest_qnn.pipeline.masks import check_masks, masks_of
+from pytest_qnn.pipeline.origin import Origin, with_origins
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.pipeline.verifying import lab_for, verify_program
@@ -32,13 +35,7 @@ from pytest_qnn.toolchain import quantize, widths
 from pytest_qnn.toolchain.lower import LoweringInput
 from pytest_qnn.toolchain.quantize import Quantized, provenance_of
 
-
-class Method(NamedTuple):
-    """How `lower` made one method of a program, so that its graph can be lowered again to read its ops."""
-
-    module: Any
-    inputs: Any
-    arguments: Mapping[str, Any]  # those of `lower` that a Task takes
+_ALLOW_FLOAT = "qnn_allow_float"
 
 
 def prepare(task: Task, stages: Stages) -> GraphModule:
@@ -48,13 +45,16 @@ def prepare(task: Task, stages: Stages) -> GraphModule:
     with explaining(stages, None, task.scene(captured)):
         # The user may train it, and the float graph stays as it is.
         graph = quantize.prepare(copy_graph(captured.graph, own_tensors=True), task.config)
+    CalibrationLog(graph, task.signature.example)
     return quantize.handed_out(Quantized(captured, task.config, graph))
 
 
-def convert(stages: Stages, prepared: GraphModule, calibration: Iterable[Any]) -> GraphModule:
+def convert(stages: Stages, prepared: GraphModule, calibration: Iterable[Any], allow_float: Allowed) -> GraphModule:
+    __tracebackhide__ = True
     if not isinstance(prepared, GraphModule):
         raise InputError(f"cannot quantize a {type(prepared).__name__}. Pass what prepare() returned.")
     provenance = provenance_of(prepared)
+    log = CalibrationLog.close(prepared)
     if provenance is None:
         signature = Signature([torch.ones(x.shape, dtype=x.dtype) for x in queries.inputs(prepared)])
         return quantize.convert(prepared, signature.calibration(calibration, (), same_shapes=True))
@@ -68,11 +68,12 @@ def convert(stages: Stages, prepared: GraphModule, calibration: Iterable[Any]) -
             captured = rewrite(Scene(dataclasses.replace(captured, graph=captured.original), config))
             prepared = quantize.prepare(copy_graph(captured.graph), config)
         quantized = quantize.calibrate(Quantized(captured, config, prepared), calls)
-        widths.check_layers(quantized.graph, config.layers)
-    return quantize.handed_out(quantized)
+        widths.check_quantized(quantized.graph, config, allow_float)
+    quantized.graph.meta[_ALLOW_FLOAT] = allow_float.names
+    return quantize.handed_out(log.added_to(quantized) if log else quantized)
 
 
-def lower(stages: Stages, module: Any, inputs: Any, **arguments: Any) -> tuple[Program, dict[str, Method]]:
+def lower(stages: Stages, module: Any, inputs: Any, **arguments: Any) -> Program:
     __tracebackhide__ = True
     inputs = inputs_to_lower(module, inputs)
     modules = module if isinstance(module, Mapping) else {"forward": module}
@@ -84,10 +85,11 @@ def lower(stages: Stages, module: Any, inputs: Any, **arguments: Any) -> tuple[P
     }
     if any(dims.values()):
         options.setdefault("dynamic_shapes", dims)
-    methods = {
-        name: Method(each, by_method[name], arguments | {"lowering_options": _of_one_method(options, name, modules)})
-        for name, each in modules.items()
-    }
+    origins = {}
+    for name, each in modules.items():
+        allow_float = each.meta.get(_ALLOW_FLOAT, ()) if isinstance(each, GraphModule) else ()
+        own = {"lowering_options": _of_one_method(options, name, modules), "allow_float": allow_float}
+        origins[name] = Origin(each, by_method[name], provenance_of(each), arguments | own)
     try:
         source = LoweringInput(module, inputs, options)
         program = stages.lower(
@@ -95,31 +97,48 @@ def lower(stages: Stages, module: Any, inputs: Any, **arguments: Any) -> tuple[P
         )
     except (LoweringError, NotDelegated) as error:
         with contextlib.suppress(Exception):  # the error then stands as it is
-            _explain_a_lowering(error, stages, list(methods.values()))
+            _explain_a_lowering(error, stages, list(origins.values()))
         raise
     widths.check_program(program, stages.precision)
-    return program, methods
+    return with_origins(program, origins)
 
 
-def verify(
-    stages: Stages, program: Program, made_of: Method | None, graph: GraphModule | None, **arguments: Any
-) -> Result:
-    """`graph` is the fake-quantized module, if the user has given it."""
+def verify(stages: Stages, program: Program, graph: GraphModule | None, **arguments: Any) -> Result:
+    """Run a program and judge it. `graph` is the fake-quantized module, if the user has given it."""
     __tracebackhide__ = True
-    if graph is None and made_of and isinstance(made_of.module, GraphModule) and stages.precision.weight_bits:
-        graph = made_of.module
+    origin: Origin | None = program.origins.get(arguments["method"])
+    provenance = provenance_of(graph)
     if graph is not None:
         widths.check_module(graph, stages.precision)
-    own = made_of is not None and made_of.module is (graph or arguments["module"])
-    task = _task(stages, graph, {**arguments, **(made_of.arguments if made_of and own else {})})
-    if not own:
-        task = dataclasses.replace(task, waiver=Waiver.LOWERED_ELSEWHERE)
+    elif origin and isinstance(origin.module, GraphModule) and (origin.quantized or stages.precision.weight_bits):
+        graph = origin.module
+        provenance = origin.quantized
+    if origin and origin.module is (graph or arguments["module"]):
+        task = _task(stages, graph, provenance, _with_those_of(origin, arguments))
+    else:
+        task = dataclasses.replace(_task(stages, graph, provenance, arguments), waiver=Waiver.LOWERED_ELSEWHERE)
     lab = lab_for(task, stages)
-    quantized = _quantized(task, graph)
+    if provenance:
+        lab.job(program, task.method, task.calls)  # it names an input that does not fit, where the graph would crash
+    if not program.masks.get(task.method):  # it may have been lowered elsewhere
+        masks = masks_of(provenance.captured.model, provenance.captured) if provenance else masks_of(task.module)
+        if masks:
+            program = dataclasses.replace(program, masks=program.masks | {task.method: masks})
+    check_masks(program.masks.get(task.method, {}), task.calls)
+    quantized = _quantized(task, graph, provenance)
     stages.attempt.captured(quantized.captured)
     with explaining(stages, None, task.scene(quantized.captured)):
         expectation = stages.expect(task, quantized)
     return verify_program(task, stages, lab, program, quantized, expectation)
+
+
+def _with_those_of(origin: Origin, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments with which the program was made, and those of this call. What either allows is allowed."""
+    allowed = {
+        name: Allowed.of(origin.arguments.get(name, ()), arguments[name]).names
+        for name in ("allow_cpu", "allow_inexact")
+    }
+    return {**arguments, **origin.arguments, **allowed}
 
 
 def _of_one_method(options: Mapping[str, Any], method: str, methods: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,9 +148,8 @@ def _of_one_method(options: Mapping[str, Any], method: str, methods: Mapping[str
     return {name: value for name, value in own.items() if value is not None}
 
 
-def _task(stages: Stages, graph: object, arguments: Mapping[str, Any]) -> Task:
-    """What `prepare` was given holds for the later stages too."""
-    provenance = provenance_of(graph)
+def _task(stages: Stages, graph: object, provenance: Quantized | None, arguments: Mapping[str, Any]) -> Task:
+    """The Task of a later stage, for which the arguments of the earlier ones still hold."""
     shapes = None if graph else (arguments.get("lowering_options") or {}).get("dynamic_shapes")
     task = stages.task(**arguments, dynamic_shapes=shapes, any_shapes=True)
     if not provenance:
@@ -142,8 +160,8 @@ def _task(stages: Stages, graph: object, arguments: Mapping[str, Any]) -> Task:
     )
 
 
-def _quantized(task: Task, graph: GraphModule | None) -> Quantized:
-    if provenance := provenance_of(graph):
+def _quantized(task: Task, graph: GraphModule | None, provenance: Quantized | None) -> Quantized:
+    if provenance:
         dims = provenance.captured.dims or task.lowering_options.get("dynamic_shapes")
         captured = provenance.captured
         if provenance.config.qat:  # training has changed the weights since then
@@ -162,14 +180,15 @@ def _quantized(task: Task, graph: GraphModule | None) -> Quantized:
     return quantized
 
 
-def _explain_a_lowering(error: QnnError, stages: Stages, methods: list[Method]) -> None:
+def _explain_a_lowering(error: QnnError, stages: Stages, methods: list[Origin]) -> None:
     """Of several methods, the first that fails in the same way by itself is the one to explain."""
     for method in (each for each in methods if isinstance(each.module, torch.nn.Module)):
-        provenance = provenance_of(method.module)
+        provenance = method.quantized
         with stages.for_trials().call(None) as other:
             task = _task(
                 other,
                 method.module if provenance else None,
+                provenance,
                 {"module": method.module, "inputs": method.inputs, **method.arguments},
             )
             if methods[1:] and not error.timed_out and not _fails_by_itself(other, task, error):

@@ -26,6 +26,8 @@ from pytest_qnn.pipeline.against_emulator import compare
 from pytest_qnn.pipeline.decoding import diverged_at
 from pytest_qnn.pipeline.failing import explained, explaining
 from pytest_qnn.pipeline.head import run_in_float
+from pytest_qnn.pipeline.masks import check_masks
+from pytest_qnn.pipeline.origin import Origin, with_origins
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.records import Program, Result
@@ -36,11 +38,13 @@ from pytest_qnn.toolchain.quantize import Quantized
 
 
 def verify_module(task: Task, stages: Stages, *, is_advice: bool = False) -> Result:
-    """Advice is not worth a compile unless the fake-quantized module passes."""
+    """Capture, quantize, lower, run and judge. Advice is compiled only if its fake-quantized module passes."""
     __tracebackhide__ = True
     lab = lab_for(task, stages)
     quantized, expectation = _on_the_cpu(task, stages, lab)
     captured = quantized.captured
+    origin = Origin.of(task, quantized)
+    check_masks(origin.masks, captured.calls)
     doubtful = expectation.quantized and (is_advice or misses_by_far(expectation, quantized))
     if doubtful and not stages.settings.compile_only and (verdict := forecast(expectation)).blame == "quantization":
         stages.attempt.foresaw(verdict)
@@ -52,7 +56,7 @@ def verify_module(task: Task, stages: Stages, *, is_advice: bool = False) -> Res
     with explaining(stages, lab, task.scene(captured), expectation.trace, quantized):  # noqa: SIM117
         with lowering_ahead(lab, None if task.waiver else expectation.trace):
             program = stages.lower(source, task.compiler, task.allow_cpu)
-    return verify_program(task, stages, lab, program, quantized, expectation)
+    return verify_program(task, stages, lab, with_origins(program, {task.method: origin}), quantized, expectation)
 
 
 def _on_the_cpu(task: Task, stages: Stages, lab: Lab | None) -> tuple[Quantized, Expectation]:
@@ -69,7 +73,8 @@ def verify_program(
     __tracebackhide__ = True
     result = stages.attempt.concluded(_unrun(stages, program, quantized.captured))
     if stages.settings.compile_only:
-        return result
+        notes = stages.hold_unrun(program, task)
+        return stages.attempt.concluded(dataclasses.replace(result, notes=result.notes + notes))
     failure = functools.partial(Failure, scene=task.scene(quantized.captured), quantized=quantized, program=program)
     with stages.shelf.unless_it_fails(program):
         job = lab.job(program, task.method, expectation.calls, expectation.floats)
@@ -94,7 +99,7 @@ def verify_program(
             raise explained(dataclasses.replace(known, notes=result.notes, against_emulator=differences), stages, lab)
         profile, notes = stages.profile(program, job, execution, task.max_latency_ms)
     result = stages.attempt.concluded(dataclasses.replace(result, profile=profile, notes=result.notes + notes))
-    stages.attempt.saved(stages.shelf.keep(stages.attempt.name, task, result, verdict, quantized))
+    stages.shelf.keep(stages.attempt.name, task, result, verdict, quantized, stages.settings)
     return result
 
 
@@ -154,6 +159,7 @@ def _decode(
     stages.attempt.called(calls, task.method)
     execution = task.decoding.on_the_target(lab.job(result.program, task.method, calls), lab, calls, stages.terminal)
     stages.attempt.executed(execution)
+    check_masks(result.program.masks.get(task.method, {}), calls)
     left_at = diverged_at(calls, in_float.calls[: len(calls)])
     result = dataclasses.replace(result, diverged_at=left_at, notes=(*result.notes, describe_path(left_at, len(calls))))
     captured = run_in_float(task, quantized.captured, calls)

@@ -10,21 +10,10 @@ from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.options import pytest_addoption, pytest_load_initial_conftests
 from pytest_qnn.plugin.profiles import Profiles
 from pytest_qnn.plugin.reporting import Reporter
+from pytest_qnn.plugin.saving import Saver
 from pytest_qnn.plugin.state import STATE, PluginState
 
 __all__ = ["pytest_addoption", "pytest_configure", "pytest_load_initial_conftests"]
-
-
-_RUN_NOTHING = (
-    "help",
-    "collectonly",
-    "markers",
-    "showfixtures",
-    "show_fixtures_per_test",
-    "setuponly",
-    "setupplan",
-    "cacheshow",
-)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -33,6 +22,8 @@ def pytest_configure(config: pytest.Config) -> None:
     markers.register(config)
     plugins: dict[str, object] = {"fixtures": fixtures, "markers": markers, "outcomes": outcomes, "seeds": seeds}
     ledger = Ledger(state)
+    if state.runs_tests:
+        plugins["saver"] = Saver(state)
     plugins |= {
         "variants": variants,
         "clock": state.clock,
@@ -43,7 +34,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "profiles": Profiles(state, ledger),
         "reporter": Reporter(state, ledger),
     }
-    if state.settings.report and not (state.is_worker or any(config.getoption(name, None) for name in _RUN_NOTHING)):
+    if state.settings.report and state.runs_tests and not state.is_worker:
         from pytest_qnn.plugin.results import ResultsWriter
 
         plugins["results"] = ResultsWriter(state.settings.report, ledger)

@@ -46,7 +46,11 @@ class Ledger:
         if part := self._crash(report) if crashed else getattr(report, "qnn", None):
             self._pending.setdefault(key, []).append(part | {"golden": getattr(report, "qnn_golden", None)})
         if crashed or report.when == "teardown":
-            self._settle(self._pending.pop(key, []))
+            parts = self._pending.pop(key, [])
+            saved = getattr(report, "qnn_saved", {})
+            for record in (record for each in parts for record in each["records"]):
+                record["saved"] = saved.get(record["name"])
+            self._settle(parts)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None, None, None]:

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import platform
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_qnn.errors import NothingRuns, QnnError, UnsupportedPrecision
 from pytest_qnn.plugin.cases import case_of, parameter, rerun_command, soc_of
-from pytest_qnn.plugin.fixtures import RECORDER, SHELF
+from pytest_qnn.plugin.fixtures import RECORDER
 from pytest_qnn.plugin.markers import UNSUPPORTED, has_known_faults, what_was_fixed
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.records import Outcome, Record, plain
 from pytest_qnn.reports.outcomes import discard_artifacts, junit_properties, outcome_of_pass, section
-from pytest_qnn.reports.saved_files import set_aside
 
 _MESSAGE_LIMIT = 12_000
 _IN_THE_CALL = pytest.StashKey[bool]()  # a report that is made meanwhile is a subtest's
-_SET_ASIDE = pytest.StashKey[list[Path]]()  # the programs that the test had saved in an earlier run
 _SUBTESTS = pytest.StashKey[list[Outcome]]()
 
 
@@ -32,11 +28,6 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     item.user_properties[:] = [each for each in item.user_properties if not str(each[0]).startswith("qnn.")]
     if RECORDER in item.stash:
         del item.stash[RECORDER]
-    settings = item.config.stash[STATE].settings
-    if settings.save_programs and (soc := soc_of(item)):
-        item.stash[_SET_ASIDE] = set_aside(
-            settings.save_programs, case_of(item), soc, settings.artifacts_dir / "superseded"
-        )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -64,13 +55,12 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     recorder = item.stash.get(RECORDER, None)
     records = recorder.unreported() if recorder else []
     outcome = _outcome(item, report, error, records)
-    if outcome == "passed" and not subtest and recorder and recorder.lowered and not recorder.records:
-        outcome = "compiled"
-        records = [recorder.lowered]
-    if report.failed or (report.skipped and not subtest):
-        _withdraw_programs(item, report)
-    for record in records:
-        record.saved = record.saved if record.saved and os.path.exists(record.saved) else None
+    if recorder and report.when == "call" and not subtest:
+        lowered = recorder.unverified.records(recorder.name, len(recorder.records))
+        if outcome == "passed" and lowered and not recorder.records:
+            outcome = "compiled"
+        if report.passed or any(record.stage for record in lowered):  # the gate on cost sets the stage
+            records += lowered
     if outcome != "failed":
         discard_artifacts(records)
     elif isinstance(error, QnnError) and call.excinfo and not item.config.getoption("fulltrace", False):
@@ -103,13 +93,6 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         if record.profile or (record.accuracy and not record.stage):
             report.sections.append((f"qnn: {record.soc}, {record.precision}, {record.target}", section(record)))
     return report
-
-
-def _withdraw_programs(item: pytest.Item, report: pytest.TestReport) -> None:
-    if SHELF in item.stash:
-        item.stash[SHELF].withdraw()
-    if moved := item.stash.get(_SET_ASIDE, []):
-        report.sections.append(("qnn: what this test had saved before is now here", "\n".join(map(str, moved))))
 
 
 def _correct(item: pytest.Item, report: pytest.TestReport, error: BaseException | None, *, spare_strict: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,6 +76,11 @@ def _by_fault(record: dict[str, Any]) -> list[str]:
     return [f"{first}, and {plural(len(rest), 'more op')}" if rest else first for first, *rest in alike.values()]
 
 
+def _sqnr_db(record: dict[str, Any]) -> float:
+    sqnr_db = (record["accuracy"] or {}).get("sqnr_db")
+    return math.inf if sqnr_db is None else float(sqnr_db)
+
+
 def _saved_line(record: dict[str, Any]) -> str:
     figures = record["accuracy"] or {}
     if figures.get("sqnr_db") is None:
@@ -91,7 +97,9 @@ def model_lines(tests: list[Settled], *, whole: bool) -> list[str]:
         for record in records
         if whole and (share := (record["accuracy"] or {}).get("top1_agreement")) is not None
     ]
-    saved = [_saved_line(record) for record in records if record["saved"]]
+    best_first = sorted((record for record in records if record["saved"]), key=_sqnr_db, reverse=True)
+    worst = {record["saved"]: record for record in best_first}  # a program may have been verified several times
+    saved = [_saved_line(worst[path]) for path in sorted(worst)]
     if saved[_NOTES_SHOWN:] and not whole:
         saved[_NOTES_SHOWN:] = [f"... and {len(saved) - _NOTES_SHOWN} more; -v shows all"]
     return list(map(printable, agreed + saved))

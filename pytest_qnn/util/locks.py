@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_qnn.errors import InputError
+
+Stamp = tuple[int, int] | None
+
+
+def stamp_of(path: Path) -> Stamp:
+    """A value that changes whenever someone writes the file again. None if there is no such file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 @contextlib.contextmanager
@@ -21,6 +33,8 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
             held = True
         except BlockingIOError:
             held = False
+        if held and not os.path.samestat(os.fstat(descriptor), os.stat(path)):  # its last holder has removed it
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         yield held
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not do, had a fork copied the descriptor
@@ -43,6 +57,10 @@ def sole_writer(folder: Path) -> Iterator[None]:
 def updating(path: Path) -> Iterator[None]:
     """For reading a file and writing it again. Writing replaces the file, so its folder is what is locked."""
     folder = Path(os.path.realpath(path)).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder):
+    with contextlib.ExitStack() as lock:
+        held = False
+        while not held:
+            folder.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # another run has removed the folder, which was empty
+                held = lock.enter_context(locked(folder))
         yield

@@ -150,7 +150,8 @@ import pathlib, torch
 torch.manual_seed(0)
 MODEL = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Sigmoid(), torch.nn.Linear(32, 10))
 X = torch.randn(120, 1, 16)
-def test_save(export_and_verify): export_and_verify(MODEL, X[0], more_inputs=list(X[1:]), precision="16a8w")
+OPTIONS = {"precision": "16a8w", "calibration": list(X[1:])}
+def test_save(export_and_verify): export_and_verify(MODEL, X[0], more_inputs=list(X[1:]), **OPTIONS)
 def test_wrong(export_and_verify): export_and_verify(lambda x: 2.0**x, X[0], no_diagnosis=True)
 def test_saved(qnn_pipeline):
     (path,) = pathlib.Path("out").glob("*.pte")

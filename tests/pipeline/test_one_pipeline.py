@@ -1,6 +1,10 @@
 """One call, the staged calls and a replay are one pipeline, and say the same."""
 
 import argparse
+import contextlib
+import copy
+import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -96,6 +100,28 @@ def test_each_way_passes_a_healthy_module(qnn_pipeline, monkeypatch, capsys):
         spoil_runs(once, lambda call: (call[0] * 2, *call[1:]))
         qnn_pipeline.export_and_verify(*case, no_diagnosis=True)
     assert replay(caught.value.artifacts) == 0 and "the outputs match" in capsys.readouterr().out
+
+
+def test_a_results_program_is_verified_again_with_its_graph_its_work_arounds_and_its_allowances(qnn_pipeline):
+    model, x = diluted()
+    rewritten = qnn_pipeline.export_and_verify(model, x, workarounds=True)
+    excused = qnn_pipeline.export_and_verify(model, x, allow_inexact={RESIZE})
+    unchecked = qnn_pipeline.export_and_verify(model, x, outputs_only=True)
+    with contextlib.closing(pytest_qnn.Pipeline("SM8750")) as other:
+        again = other.verify(rewritten.program, model, x.flip(-1))
+        assert again.workarounds == rewritten.workarounds and all(layer.checked for layer in again.layers)
+        assert again.accuracy.backend_sqnr_db > 30
+        assert any("allow_inexact accepts it" in note for note in other.verify(excused.program, model, x).notes)
+        with pytest.raises(OutputMismatch, match="nearest-uneven"):
+            other.verify(unchecked.program, model, x, no_diagnosis=True)
+        with pytest.raises(pytest_qnn.InputError, match="and the program takes float32"):
+            other.verify(rewritten.program, model, x[..., :3])
+
+    program = rewritten.program
+    assert copy.deepcopy(program).origins == program.origins
+    assert not dataclasses.replace(program, pte=excused.program.pte).origins
+    stored = pickle.loads(pickle.dumps(program))
+    assert stored == program and "only the outputs" in qnn_pipeline.verify(stored, model, x).notes[0]
 
 
 def test_prepare_takes_workarounds_and_layer_precision(qnn_pipeline):

@@ -73,12 +73,15 @@ def test_the_wrong_kind_of_argument_is_named(qnn_pipeline):
             mistake()
 
 
-def test_quantize_warns_of_ops_left_in_float_and_still_returns(qnn_pipeline):
+def test_an_op_left_in_float_fails_in_stages_as_in_one_call_unless_it_is_allowed(qnn_pipeline):
     model, inputs = lambda x: torch.nn.functional.relu6(x), (torch.randn(4, 8),)
-    with pytest.warns(UserWarning, match="not quantized to 16a8w: aten.relu6.default stayed in float"):
-        graph = qnn_pipeline.quantize(qnn_pipeline.prepare(model, inputs, precision="16a8w"), [inputs])
+    with pytest.raises(QuantizeError, match=r"aten\.relu6\.default stayed in float") as whole:
+        qnn_pipeline.export_and_verify(model, inputs, precision="16a8w", no_diagnosis=True)
+    with pytest.raises(QuantizeError) as in_stages:
+        qnn_pipeline.quantize(qnn_pipeline.prepare(model, inputs, precision="16a8w"), [inputs])
+    assert in_stages.value.message == whole.value.message
+    graph = qnn_pipeline.quantize(qnn_pipeline.prepare(model, inputs), [inputs], allow_float="aten.relu6")
     assert torch.equal(graph(*inputs)[0], model(*inputs))
-    qnn_pipeline.quantize(qnn_pipeline.prepare(model, inputs), [inputs], allow_float="aten.relu6")
 
 
 def test_a_failure_in_quantize_names_the_prepared_precision(qnn_pipeline):

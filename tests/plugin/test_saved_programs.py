@@ -1,4 +1,4 @@
-"""The folder of saved programs holds only what the latest run verified, and each record tells the truth."""
+"""The folder of saved programs changes only when a test has ended, and each record tells the truth."""
 
 import json
 
@@ -10,7 +10,7 @@ from tests.helpers import on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator
 HEAD = """
-import os, pathlib, pytest, torch
+import os, pathlib, signal, time, pytest, torch
 from pytest_qnn import OutputMismatch
 torch.manual_seed(0)
 MODEL, X = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 4)), torch.randn(4, 8)
@@ -22,7 +22,7 @@ NOW = os.environ.get("NOW")
 def save(project, run_pytest, monkeypatch):
     def run(now="", *arguments):
         monkeypatch.setenv("NOW", now)
-        run_pytest("--qnn-save-programs=out", "--qnn-no-diagnosis", *arguments)
+        run.result = run_pytest("--qnn-save-programs=out", "--qnn-no-diagnosis", *arguments)
         records = {path.stem: json.loads(path.read_text()) for path in project.path.glob("out/*.json")}
         assert sorted(path.name for path in project.path.glob("out/**/*.pte")) == sorted(
             f"{name}.pte" for name in records
@@ -32,38 +32,98 @@ def save(project, run_pytest, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("now", ["assert", "before", "teardown", "skip"])
-def test_a_test_that_does_not_pass_has_no_file_and_its_earlier_one_is_kept_aside(project, save, now):
-    project.makepyfile(
-        test_it=HEAD
-        + """
+ENDINGS = """
 @pytest.fixture
-def other():
+def other(how):
+    assert not (NOW and how == "setup")
     yield
-    assert NOW != "teardown"
+    assert not (NOW and how == "teardown")
 
-@pytest.mark.skipif(NOW == "skip", reason="")
-def test_model(export_and_verify, other):
-    assert NOW != "before"
-    export_and_verify(MODEL, X)
-    assert NOW != "assert"
+HOW = "setup before assert teardown subtest xfail skip late_skip same other flaky kill"
 
-def test_model_too(export_and_verify):
-    export_and_verify(MODEL, X)
+@pytest.mark.parametrize("how", HOW.split())
+def test_model(qnn_pipeline, other, how, subtests, request):
+    how = NOW and how
+    assert how != "before"
+    if how == "skip":
+        pytest.skip()
+    qnn_pipeline.export_and_verify(torch.relu if how in ("", "same") else torch.tanh, X)
+    assert how != "assert"
+    assert how != "flaky" or request.node.execution_count > 1
+    with subtests.test():
+        assert how != "subtest"
+    if how == "xfail":
+        pytest.xfail()
+    if how == "late_skip":
+        pytest.skip()
+    if how == "kill":
+        os.kill(os.getpid(), signal.SIGINT if NOW == "interrupt" else signal.SIGKILL)
+        time.sleep(30)
 """
-    )
-    first, second = save()
-    assert save(now, "-k", "not too") == [second]
-    (kept,) = project.path.glob("qnn-artifacts/superseded/*.json")
-    assert json.loads(kept.read_text()) == first and kept.with_suffix(".pte").exists()
+
+
+def hashes(records):
+    return {record["name"].partition("[")[2].removesuffix("]"): record["sha256"] for record in records}
+
+
+def test_a_file_arrives_after_a_pass_and_leaves_after_a_failure_and_nothing_else_changes_it(project, save):
+    project.makepyfile(test_it=HEAD + ENDINGS)
+    before = save()
+    (old,) = set(hashes(before).values())
+    assert len(before) == 12
+    assert save("dry", "--setup-plan") == save("dry", "--setup-only") == before
+    assert save("interrupt", "-k", "kill") == before and save.result.ret == pytest.ExitCode.INTERRUPTED
+
+    after = hashes(save("changed", "-k", "not kill and not flaky", "--qnn-report=report"))
+    assert after.pop("other") != old
+    assert after == dict.fromkeys(["skip", "late_skip", "same", "flaky", "kill"], old)
+    moved = [line.split()[4].rstrip(",") for line in save.result.outlines if line.startswith("moved: ")]
+    assert sorted(moved) == sorted(map(str, project.path.glob("qnn-artifacts/superseded/*.pte"))) and len(moved) == 7
+    save.result.stdout.fnmatch_lines(["kept: *test_model-skip-* is from an earlier run. Its test was skipped."])
+    rows = json.loads((project.path / "report/results.json").read_text())["results"]
+    assert sorted(row["name"].partition("[")[2] for row in rows if row["saved"]) == ["other]", "same]"]
+
+
+@pytest.mark.slow
+def test_a_rerun_and_a_dead_worker_under_xdist(project, save, monkeypatch):
+    project.makepyfile(test_it=HEAD + ENDINGS)
+    before = hashes(save("", "-k", "flaky or kill"))
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:randomly")
+    options = ["-n1", "--max-worker-restart=0", "--reruns=1", "--only-rerun=AssertionError"]
+    after = hashes(save("changed", "-k", "flaky or kill", *options))
+    assert after["kill"] == before["kill"] and after["flaky"] != before["flaky"]
+    save.result.stdout.fnmatch_lines(["saved: *flaky*", "moved: *flaky*, since its test has saved another program."])
+
+
+def test_a_file_whose_test_is_gone_is_reported_and_one_that_cannot_be_saved_fails_its_test(project, save):
+    test = "def test_{}(export_and_verify, qnn_precision): export_and_verify(torch.relu, X)\n".format
+    project.makepyfile(test_it=HEAD + test("kept") + test("renamed"), test_moved=HEAD + test("moved"))
+    before = save("", "--qnn-precision=16a8w")
+
+    def stale(*arguments):
+        after = save("", *arguments)
+        assert all(record in after for record in before)
+        return [line.split()[5].rstrip(",") for line in save.result.outlines if line.startswith("stale: ")]
+
+    (project.path / "test_moved.py").unlink()
+    project.makepyfile(test_it=HEAD + test("kept") + test("new"))
+    assert stale("test_it.py::test_new") == ["test_moved.py::test_moved[16a8w]"]
+    assert stale("-k", "new") == ["test_moved.py::test_moved[16a8w]", "test_it.py::test_renamed[16a8w]"]
+
+    (theirs,) = project.path.glob("out/test_new-8a8w-*.json")
+    theirs.write_text('{"name": "mine"}')
+    save("", "-k", "new and 8a8w")
+    save.result.stdout.fnmatch_lines(["InputError: *.json was not saved by pytest-qnn, and would*", "SM8750: 1 failed"])
+    assert save.result.ret == 1 and theirs.read_text() == '{"name": "mine"}'
 
 
 def test_a_record_has_the_real_precision_and_the_calibration_and_no_former_one_stays(project, save, capsys):
     project.makepyfile(
         test_it=HEAD
         + """
-def test_model(export_and_verify):
-    export_and_verify(MODEL, X, **({"layer_precision": {"1": "16a8w"}, "calibration": [X, X]} if NOW else {}))
+def test_model(qnn_pipeline):
+    options = {"layer_precision": {"1": "16a8w"}, "calibration": [X, X]} if NOW else {}
+    qnn_pipeline.verify(qnn_pipeline.export_and_verify(MODEL, X, **options).program, MODEL, X * 0.9)
 
 def test_saved(qnn_pipeline):
     (path,) = pathlib.Path("out").glob("*.pte")
@@ -72,6 +132,7 @@ def test_saved(qnn_pipeline):
     )
     (plain,) = save()
     assert (plain["precision"], plain["calibration"]["source"]) == ("8a8w", "the verified calls")
+    assert [(each["calls"], each["new_calls"]) for each in (plain, *plain["also_verified"])] == [(1, 0), (1, 1)]
     (mixed,) = save("mixed")
     assert (mixed["precision"], mixed["base_precision"], mixed["ops_checked"]) == ("16a+8a8w", "8a8w", True)
     assert mixed["calibration"] == {"source": "calibration", "batches": 2, "observer": "MinMaxObserver"}
@@ -81,13 +142,13 @@ def test_a_program_of_several_methods_is_saved_once_and_only_if_each_has_passed(
     project.makepyfile(
         test_it=HEAD
         + """
-@pytest.mark.parametrize("order", ["ab", "aw", "wa"])
+@pytest.mark.parametrize("order", ["ab", "abw", "wab", "a"])
 def test_methods(qnn_pipeline, order):
-    modules = {"a": MODEL, "b": torch.nn.Tanh(), "w": torch.nn.Sigmoid()}
-    program = qnn_pipeline.lower(modules, X, precision="fp16")
+    modules = {"a": MODEL, "b": torch.nn.ReLU(), "w": torch.nn.Sigmoid()}
+    program = qnn_pipeline.lower({name: modules[name] for name in "ab"}, X, precision="fp16")
     for name in order:
         try:
-            qnn_pipeline.verify(program, modules[name.replace("w", "b")], X, method=name)
+            qnn_pipeline.verify(program, modules[name], X, method=name.replace("w", "b"))
         except OutputMismatch:
             pass
 """
@@ -98,6 +159,8 @@ def test_methods(qnn_pipeline, order):
         "a",
         ["b"],
     )
+    save.result.stdout.fnmatch_lines(["not saved: *test_methods[[]a] for SM8750: Its method 'b' was not verified.*"])
+    assert save.result.stdout.str().count("\nsaved: ") == 1
 
 
 def test_foreign_files_in_a_failures_folder_and_among_a_runs_outputs_stay(project, run_pytest, capsys):

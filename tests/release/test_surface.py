@@ -179,6 +179,7 @@ def test_fixtures_markers_short_flags_and_junit_properties(project, run_pytest):
         "    for _ in range(2): export_and_verify(torch.relu, torch.linspace(-1, 1, 8))"
     )
     flags = ["--soc", "SM8750", "--profile", "--qnn-precision=8a8w", "--qnn-extended", "--strict-markers"]
+    flags.append("--qnn-save-baseline=baseline.json")
     run_pytest(*flags, "--junitxml=junit.xml").assert_outcomes(passed=1)
     found = {each.get("name") for each in ElementTree.parse(project.path / "junit.xml").iter("property")}
     assert {f"qnn.{name}{suffix}" for name in PROPERTIES.split() for suffix in ("", ".2")} <= found

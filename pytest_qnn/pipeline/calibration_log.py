@@ -1,0 +1,72 @@
+"""Noting the inputs with which a user calibrates or trains a prepared module by calling it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from pytest_qnn.graph.batches import in_the_examples_size
+from pytest_qnn.graph.tensors import Tensors, dense_copy
+from pytest_qnn.toolchain.quantize import Quantized, _hash
+
+_LOG = "qnn_calibration_log"
+
+
+class CalibrationLog:
+    """A hash of each call. A copy of the module shares its log."""
+
+    def __init__(self, prepared: GraphModule, example: Tensors) -> None:
+        self._example = example
+        self._seen: set[int] = set()
+        self._in_a_call = False
+        self._is_complete = True
+        prepared.register_forward_pre_hook(self._start_a_call, with_kwargs=True)
+        prepared.register_forward_hook(self._end_a_call, always_call=True)
+        for node in prepared.graph.find_nodes(op="call_module", sort=False):
+            prepared.get_submodule(node.target).register_forward_pre_hook(self._note_an_observation)
+        prepared.meta[_LOG] = self
+
+    @staticmethod
+    def close(prepared: GraphModule) -> CalibrationLog | None:
+        """End the log of a module that is about to be converted, and return it."""
+        log: CalibrationLog | None = prepared.meta.get(_LOG)
+        if log is None:
+            return None
+        for part in prepared.modules():  # a handle would reach the hooks of only one copy
+            for hooks in (part._forward_pre_hooks, part._forward_hooks):
+                for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is log]:
+                    del hooks[key]
+        if not log._seen and any(map(_has_a_range, prepared.modules())):  # its ranges were loaded from a file
+            log._is_complete = False
+        return log
+
+    def added_to(self, quantized: Quantized) -> Quantized:
+        """`quantized` with these calls among its calibration data. If some were missed, that data is unknown."""
+        if not self._is_complete:
+            return dataclasses.replace(quantized, calibration=None)
+        return dataclasses.replace(quantized, seen={*quantized.seen, *self._seen})
+
+    def _start_a_call(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tensors = tuple(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+        if len(tensors) == len(self._example) and not torch.compiler.is_compiling():
+            batch = tuple(dense_copy(x.detach().cpu()) for x in tensors)
+            self._seen.update(map(_hash, [batch, *in_the_examples_size(batch, self._example)]))
+            self._in_a_call = True
+
+    def _end_a_call(self, *_: object) -> None:
+        self._in_a_call = False
+
+    def _note_an_observation(self, *_: object) -> None:
+        """`forward`, and a copy of the module, pass by the module's own hooks, but not by those of its observers."""
+        self._is_complete &= self._in_a_call
+
+    def __deepcopy__(self, memo: object) -> CalibrationLog:
+        return self
+
+
+def _has_a_range(observer: torch.nn.Module) -> bool:
+    low = getattr(observer, "min_val", None)
+    return isinstance(low, torch.Tensor) and bool(low.isfinite().any())

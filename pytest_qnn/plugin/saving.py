@@ -1,0 +1,148 @@
+"""Updating a test's files once it has ended, where it ran, and telling of that in the summary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from pytest_qnn.errors import QnnError
+from pytest_qnn.plugin.cases import case_of, soc_of
+from pytest_qnn.plugin.fixtures import SHELF
+from pytest_qnn.plugin.state import PluginState
+from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.records import Record, Soc, plain
+from pytest_qnn.reports.saved_files import Candidate, SavedPrograms, Update
+from pytest_qnn.util.tables import printable
+
+_LINES_SHOWN = 20
+
+
+@dataclass
+class _RunningTest:
+    """A test with the reports of its phases and subtests so far."""
+
+    item: pytest.Item
+    soc: Soc
+    reports: list[pytest.TestReport] = field(default_factory=list)
+
+    @property
+    def outcome(self) -> str:
+        """ "passed", "failed", "skipped", or "rerun" for an attempt that does not count. An xfail has failed."""
+        if any(str(report.outcome) == "rerun" for report in self.reports):
+            return "rerun"
+        if any(report.failed for report in self.reports):
+            return "failed"
+        calls = [report for report in self.reports if report.when == "call"]  # the subtests come first
+        if calls and calls[-1].passed:
+            return "passed"
+        return "failed" if calls and hasattr(calls[-1], "wasxfail") else "skipped"
+
+
+class Saver:
+    def __init__(self, state: PluginState) -> None:
+        self._state = state
+        self._programs = SavedPrograms.of(state.settings, state.config.rootpath)
+        self._running: _RunningTest | None = None
+        self._lines: list[str] = []
+        self._modules: set[str] = set()  # those that were collected
+        self._tests: set[str] = set()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        soc = soc_of(item)
+        self._running = _RunningTest(item, soc) if soc else None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # no plugin has counted the report yet, or sent it to the controller
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
+        if test := self._running:
+            test.reports.append(report)
+            if report.when == "teardown":
+                self._running = None
+                self._end(test, report)
+        self._lines += getattr(report, "qnn_saving", [])
+        return (yield)
+
+    def _end(self, test: _RunningTest, teardown: Any) -> None:
+        candidates = []
+        if SHELF in test.item.stash:
+            candidates = test.item.stash[SHELF].take()
+            del test.item.stash[SHELF]
+        try:
+            update = self._update(test, candidates)
+        except QnnError as error:
+            self._fail(test, teardown, f"{type(error).__name__}: {error.message}")
+            return
+        if update.saved or update.lines:
+            teardown.qnn_saved = plain(update.saved)
+            teardown.qnn_saving = plain(update.lines)
+
+    def _update(self, test: _RunningTest, candidates: list[Candidate]) -> Update:
+        if self._programs is None or test.outcome == "rerun":
+            return Update()
+        if test.outcome == "passed":
+            return self._programs.after_a_pass(case_of(test.item), test.soc, candidates)
+        if test.outcome == "failed":
+            return self._programs.after_a_failure(case_of(test.item), test.soc)
+        return self._programs.after_a_skip(case_of(test.item), test.soc)
+
+    def _fail(self, test: _RunningTest, teardown: Any, message: str) -> None:
+        """Make an error of the test's teardown, unless it has one."""
+        if teardown.failed:
+            teardown.qnn_saving = [message]
+            return
+        teardown.outcome = "failed"
+        teardown.longrepr = message
+        part = next(report.qnn for report in reversed(test.reports) if hasattr(report, "qnn"))
+        record = Record(test.soc.name, part["records"][0]["precision"], self._state.settings.target)
+        teardown.qnn = part | plain({"outcome": "failed", "message": message, "records": [record], "subtest": False})
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if self._programs and report.passed and report.nodeid.endswith(".py"):
+            self._modules.add(report.nodeid)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if self._programs:
+            self._tests.add(plain(_at_any_precision(case_of(item))))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._state.is_worker:
+            collected = [plain(sorted(self._modules)), sorted(self._tests)]
+            getattr(session.config, "workeroutput")["qnn_collected"] = collected  # noqa: B009
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        modules, tests = getattr(node, "workeroutput", {}).get("qnn_collected", ((), ()))
+        self._modules.update(modules)
+        self._tests.update(tests)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._programs is None or self._state.is_worker:
+            return
+        lines = [*self._lines, *self._stale_lines(self._programs)]
+        moves = [line for line in lines if line.startswith("moved: ")]  # no later run could show these again
+        others = [line for line in lines if not line.startswith("moved: ")]
+        if len(others) > _LINES_SHOWN and terminalreporter.verbosity <= 0:
+            others[_LINES_SHOWN:] = [f"... and {len(others) - _LINES_SHOWN} more on saved programs; -v shows all"]
+        for line in moves + others:
+            terminalreporter.write_line(printable(line), yellow=True)
+
+    def _stale_lines(self, programs: SavedPrograms) -> list[str]:
+        """A test is gone if its file is, or if that file was collected whole and without it."""
+        config = self._state.config
+        collects_whole_files = not (config.getoption("lf", False) or any("::" in str(path) for path in config.args))
+        lines = []
+        for path, test in programs.tests().items():
+            module = test.partition("::")[0]
+            is_missing = collects_whole_files and module in self._modules and _at_any_precision(test) not in self._tests
+            if is_missing or not (config.rootpath / module).exists():
+                lines.append(f"stale: {path} was saved by {test}, which no longer exists. Delete it and its record.")
+        return lines
+
+
+def _at_any_precision(test: str) -> str:
+    """The id without its precision, since another run may ask for other precisions."""
+    return re.sub(rf"(?<=[\[-])(?:{'|'.join(PRECISIONS)})(?=[\]-])", "", test)

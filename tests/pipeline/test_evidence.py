@@ -1,0 +1,93 @@
+"""A program is saved only on evidence, and its masks are held to 0 and 1. These tests use it as a script does."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from pytest_qnn import InputError, OutputMismatch, Pipeline
+from tests.helpers import on_sm8750_emulator
+
+pytestmark = on_sm8750_emulator
+with torch.random.fork_rng():
+    torch.manual_seed(0)
+    MODEL = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).eval()
+    X = torch.randn(4, 8)
+NEW = X * 0.9
+
+
+@pytest.fixture
+def pipeline(clean_environment, tmp_path):
+    folders = {"save_programs": tmp_path / "out", "artifacts_dir": tmp_path}
+    with contextlib.closing(Pipeline("SM8750", no_diagnosis=True, **folders)) as pipeline:
+        yield pipeline
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return lambda: sorted(tmp_path.glob("out/*.pte"))
+
+
+def test_a_quantized_graph_needs_a_new_input_which_a_later_call_may_bring(pipeline, saved, tmp_path, capsys):
+    program = pipeline.export_and_verify(MODEL, X, more_inputs=[X / 2]).program
+    pipeline.verify(program, MODEL, X / 2)
+    assert not saved() and capsys.readouterr().err.count("only on inputs that also calibrated it. Pass other") == 2
+    pipeline.verify(program, MODEL, NEW)
+    (path,) = saved()
+    assert path.read_bytes() == program.pte and "not saved" not in capsys.readouterr().err
+
+    with pytest.raises(InputError):
+        pipeline.verify(program, MODEL, NEW[:2])
+    assert saved() == [path]
+    with pytest.raises(OutputMismatch):
+        pipeline.verify(program, lambda x: -MODEL(x), NEW)
+    (aside,) = tmp_path.glob("superseded/*.pte")
+    assert not saved() and aside.read_bytes() == program.pte and str(aside) in capsys.readouterr().err
+
+
+def test_a_call_that_the_plugin_added_is_no_evidence(pipeline, saved):
+    result = pipeline.export_and_verify(MODEL, torch.ones(4, 8), calibration=[torch.ones(4, 8), X * 3])
+    assert any("also checked on" in note for note in result.notes) and not saved()
+
+
+@pytest.mark.parametrize(("module", "precision"), [(torch.tanh, "8a8w"), (MODEL, "fp16"), (MODEL, "fp16a8w")])
+def test_one_op_and_a_graph_without_calibration_need_no_new_input(pipeline, saved, module, precision):
+    pipeline.export_and_verify(module, X, precision=precision)
+    assert len(saved()) == 1
+
+
+@pytest.mark.parametrize("qat", [False, True])
+def test_calling_a_prepared_module_calibrates_it(pipeline, saved, qat):
+    prepared = pipeline.prepare(MODEL, X, qat=qat)
+    prepared(torch.cat([X / 2, X]))
+    quantized = pipeline.quantize(prepared)
+    quantized(NEW)
+    program = pipeline.lower(quantized, X)
+    pipeline.verify(program, MODEL, X)
+    assert not saved()
+    pipeline.verify(program, MODEL, NEW)
+    assert len(saved()) == 1
+
+
+@pytest.mark.parametrize("how", ["forward", "copy", "checkpoint"])
+def test_no_input_is_new_if_the_calibration_was_not_seen(pipeline, saved, how, capsys):
+    prepared = pipeline.prepare(MODEL, X)
+    if how == "checkpoint":
+        other = pipeline.prepare(MODEL, X)
+        other(X)
+        prepared.load_state_dict(other.state_dict())
+    else:
+        prepared = copy.deepcopy(prepared) if how == "copy" else prepared
+        prepared.forward(X)
+    pipeline.verify(pipeline.lower(pipeline.quantize(prepared, [X / 2]), X), MODEL, X)
+    assert not saved() and "data that the plugin did not see" in capsys.readouterr().err
+
+
+def test_a_program_whose_ops_were_not_checked_needs_outputs_only(pipeline, saved, capsys):
+    pte = pipeline.lower(MODEL[0], X, precision="fp16").pte
+    pipeline.verify(pte, MODEL[0], X)
+    assert not saved() and "pass outputs_only=True" in capsys.readouterr().err
+    pipeline.verify(pte, MODEL[0], X, outputs_only=True)
+    assert len(saved()) == 1
