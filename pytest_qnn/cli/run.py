@@ -52,6 +52,8 @@ def main(options: argparse.Namespace) -> int:
         replay = None  # what it expects belongs to the test's own inputs
     if replay and replay.case.error == NotDelegated.__name__:
         raise replay.stored_error("right outputs would not make the test pass, since ops of its program are on the CPU")
+    if replay and replay.caveat:
+        print(f"note: {replay.caveat}")
     try:
         outputs = _run(options, pte, replay)
     except ExecutionError as error:
@@ -61,7 +63,8 @@ def main(options: argparse.Namespace) -> int:
     if replay and (failure := replay.error_for(outputs)):
         raise failure
     if replay and replay.expectation:
-        print("the outputs match the test's references; a replay does not check each op")
+        which = "the outputs of these calls" if replay.caveat else "the outputs"
+        print(f"{which} match the test's references; a replay does not check each op")
     else:
         print("the outputs were not compared with anything")
     return 0

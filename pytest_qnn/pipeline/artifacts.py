@@ -14,19 +14,20 @@ from pytest_qnn import errors
 from pytest_qnn.accuracy import checks
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.floors import Tolerances
-from pytest_qnn.accuracy.judging import Run, judge
+from pytest_qnn.accuracy.judging import Run, Verdict, judge
 from pytest_qnn.diagnosis.diagnosing import diagnose
 from pytest_qnn.diagnosis.findings import Failure
 from pytest_qnn.diagnosis.render import render
-from pytest_qnn.errors import Blame, InputError, OutputMismatch, QnnError, summarize
+from pytest_qnn.errors import Blame, ExecutionError, InputError, OutputMismatch, QnnError, summarize
 from pytest_qnn.graph.tensors import Tensors, identical
-from pytest_qnn.records import Culprit, Fault, Program, plain
-from pytest_qnn.targets.base import Execution
-from pytest_qnn.util.failure_folder import remove_failure
+from pytest_qnn.pipeline.kept_calls import calls_to_keep
+from pytest_qnn.records import Culprit, Fault, Program, TargetName, plain
+from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.toolchain.pte import read_method
+from pytest_qnn.util.failure_folder import CASE_FILE, replacing_failure
 from pytest_qnn.util.files import read_document_as, read_text, write_document
 
-CASE_FILE = "case.json"
-_VERSION = 3
+_VERSION = 4
 _CHECKS = {kind.__name__: kind for kind in (checks.Steps, checks.Sqnr, checks.Cosine, checks.Close)}
 _FIX = "Run the test again."
 
@@ -66,6 +67,9 @@ class Case:
     error: str | None = None  # the name of its class
     culprit: Culprit | None = None
     faults: tuple[Fault, ...] = ()
+    target: TargetName | None = None
+    calls: int | None = None  # how many the test made
+    kept: tuple[int, ...] | None = None  # the numbers of those in the folder. None: all
 
 
 @dataclass
@@ -74,14 +78,20 @@ class Artifacts:
 
     soc: str
     precision: str
+    target: TargetName = "emulator"
     method: str = "forward"
     calls: Sequence[Tensors] = ()
     program: Program | None = None
     expectation: Expectation | None = None
     execution: Execution | None = None
+    answered: int = 0  # how many calls of a run that has not ended the target has answered
+    verdict: Verdict | None = None
     extra_files: dict[str, bytes] = field(default_factory=dict)
 
     def save(self, folder: Path, error: QnnError) -> None:
+        """Replace the folder's earlier failure. Each file of a call has that call's number in the test."""
+        answered = self.answered if isinstance(error, ExecutionError) and not self.verdict else None
+        kept = calls_to_keep(len(self.calls), self.verdict, answered, has_state=self._has_state())
         tensors = {"input": self.calls, "target": self.execution.outputs if self.execution else ()}
         if expectation := self.expectation:
             tensors |= {
@@ -89,9 +99,9 @@ class Artifacts:
                 "quantized": expectation.quantized or (),
                 "parts": expectation.parts,
             }
-        lines = [
-            " ".join(f"input_{call}_{at}.pt" for at in range(len(xs))) + "\n" for call, xs in enumerate(self.calls)
-        ]
+        lines = [" ".join(f"input_{call}_{at}.pt" for at in range(len(self.calls[call]))) + "\n" for call in kept]
+        # A run that failed while decoding has other calls than the references are for.
+        can_be_judged = expectation and not expectation.tasks and len(expectation.floats) == len(self.calls)
         logs = [item.log for item in (self.program, self.execution, error) if item]
         texts = {
             "error.txt": error.message + "\n",
@@ -104,38 +114,54 @@ class Artifacts:
             soc=self.soc,
             precision=self.precision,
             method=self.method,
-            verdict=_rule_of(expectation) if expectation and not expectation.tasks else None,
+            verdict=_rule_of(expectation, kept) if expectation and can_be_judged else None,
             blame=error.blame if isinstance(error, OutputMismatch) and self.execution else None,
             error=type(error).__name__,
             culprit=error.culprit,
             faults=error.faults,
+            target=self.target,
+            calls=len(self.calls),
+            kept=tuple(kept),
         )
-        remove_failure(folder)
-        if foreign := [path for name in (*files, CASE_FILE) if (path := folder / name).exists()]:
-            raise InputError(f"{foreign[0].name} there was not written by pytest-qnn")
-        write_document(folder / CASE_FILE, "case", _VERSION, plain(case))
-        for name, data in files.items():
-            if data or name == "log.txt":
-                (folder / name).write_bytes(data)
-        for kind, calls in tensors.items():
-            for call, each in enumerate(calls):
-                for index, tensor in enumerate(each):
-                    with (folder / f"{kind}_{call}_{index}.pt").open("xb") as file:
-                        torch.save(tensor.contiguous(), file)
+        with replacing_failure(folder):
+            if foreign := [path for name in (*files, CASE_FILE) if (path := folder / name).exists()]:
+                raise InputError(f"{foreign[0].name} there was not written by pytest-qnn")
+            write_document(folder / CASE_FILE, "case", _VERSION, plain(case))
+            for name, data in files.items():
+                if data or name == "log.txt":
+                    (folder / name).write_bytes(data)
+            for kind, calls in tensors.items():
+                for call in (call for call in kept if call < len(calls)):
+                    _save_tensors(calls[call], folder, f"{kind}_{call}")
+
+    def _has_state(self) -> bool:
+        if not (self.program and self.program.pte):
+            return False
+        try:
+            return Job(self.program.pte, read_method(self.program.pte, self.method), (), self.program.soc).has_state
+        except InputError:  # the method cannot be run at all
+            return False
 
 
-def _rule_of(expectation: Expectation) -> _Rule:
+def _save_tensors(tensors: Tensors, folder: Path, prefix: str) -> None:
+    """Each is copied, since `torch.save` would write all of a larger tensor that it is a view of."""
+    for index, tensor in enumerate(tensors):
+        with (folder / f"{prefix}_{index}.pt").open("xb") as file:
+            torch.save(tensor.clone(memory_format=torch.contiguous_format), file)
+
+
+def _rule_of(expectation: Expectation, kept: Sequence[int]) -> _Rule:
     scale = expectation.tolerances
     return _Rule(
-        calls=len(expectation.floats),
+        calls=len(kept),
         outputs=len(expectation.floats[0]),
         quantized=expectation.quantized is not None,
         steps=list(expectation.steps),
         scale=_Scale(scale.activation_bits, scale.weight_bits, scale.depth, scale.blockwise),
         parts=bool(expectation.parts),
         checks=[{"kind": type(check).__name__, **dataclasses.asdict(check)} for check in expectation.checks],
-        added=expectation.added,
-        made_up=expectation.made_up,
+        added=sum(call not in expectation.given for call in kept),
+        made_up=sum(call >= len(expectation.floats) - expectation.made_up for call in kept),
     )
 
 
@@ -149,6 +175,18 @@ class Replay:
             self.expectation = self._expectation(rule) if (rule := self.case.verdict) else None
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(f"{folder / CASE_FILE} is damaged ({summarize(error)}). {_FIX}") from None
+
+    @property
+    def caveat(self) -> str:
+        """What a reader must know if the folder has only some of the test's calls."""
+        kept = self.case.kept
+        if kept is None or len(kept) == self.case.calls:
+            return ""
+        numbers = f"0 to {kept[-1]}" if len(kept) > 1 and kept[-1] == len(kept) - 1 else ", ".join(map(str, kept))
+        return (
+            f"the folder keeps {len(kept)} of the test's {self.case.calls} calls ({numbers}), and the replay numbers "
+            "them from 0. Only the test judges all of them together"
+        )
 
     def stored_error(self, introduction: str) -> QnnError:
         case = self.case
@@ -187,7 +225,8 @@ class Replay:
         return expectation
 
     def _load(self, kind: str, calls: int, outputs: int, *, missing_ok: bool = False) -> list[Tensors]:
-        paths = ((self._folder / f"{kind}_{call}_{index}.pt" for index in range(outputs)) for call in range(calls))
+        numbers = range(calls) if self.case.kept is None else self.case.kept
+        paths = ((self._folder / f"{kind}_{call}_{index}.pt" for index in range(outputs)) for call in numbers)
         return [tuple(load_tensor(path) for path in call if path.exists() or not missing_ok) for call in paths]
 
 

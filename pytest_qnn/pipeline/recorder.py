@@ -63,18 +63,25 @@ class Attempt:
         self._record.cached = cached
         self._note_the_cost()
 
+    def answered(self, calls: int) -> None:
+        """The target has answered so many more calls of a run."""
+        self._artifacts.answered += calls
+
     def executed(self, execution: Execution) -> None:
+        self._artifacts.answered = 0
         self._artifacts.execution = execution
         self._record.device = execution.device
         self._record.host_cpu = execution.host_cpu
 
     def judged(self, verdict: Verdict) -> None:
         self._artifacts.expectation = verdict.expectation
+        self._artifacts.verdict = verdict
         self._record.accuracy = verdict.accuracy
         self._record.ops_checked = verdict.ops_checked
 
     def foresaw(self, verdict: Verdict) -> None:
         """Nothing has run, so there is no figure of the target's."""
+        self._artifacts.verdict = verdict
         if verdict.accuracy:
             self._record.accuracy = Accuracy(quantization_sqnr_db=verdict.accuracy.quantization_sqnr_db)
 
@@ -142,7 +149,7 @@ class Recorder:
         __tracebackhide__ = True
         name = f"{self.name} #{len(self.records) + 1}" if self.records else self.name
         record = Record(soc.name, precision.name, target, name)
-        artifacts = Artifacts(soc, precision.name)
+        artifacts = Artifacts(soc, precision.name, target)
         if reason := precision.missing_on(soc):
             record.stage = UnsupportedPrecision.stage
             self.records.append(record)

@@ -157,7 +157,12 @@ def _decode(
     assert task.decoding
     calls = [task.signature.example]
     stages.attempt.called(calls, task.method)
-    execution = task.decoding.on_the_target(lab.job(result.program, task.method, calls), lab, calls, stages.terminal)
+    job = lab.job(result.program, task.method, calls)
+    try:
+        execution = task.decoding.on_the_target(job, lab, calls, stages.terminal)
+    except ExecutionError:
+        stages.attempt.answered(len(calls) - 1)
+        raise
     stages.attempt.executed(execution)
     check_masks(result.program.masks.get(task.method, {}), calls)
     left_at = diverged_at(calls, in_float.calls[: len(calls)])

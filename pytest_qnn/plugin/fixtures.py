@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import pytest
@@ -48,6 +49,12 @@ def _scope_needed(metafunc: pytest.Metafunc, name: str) -> Any:
     """That of the widest fixture that uses it. A wider one would make pytest order the tests by SoC."""
     definitions = [each for some in metafunc._arg2fixturedefs.values() for each in some]
     return max(["function", *(each.scope for each in definitions if name in each.argnames)], key=_SCOPES.index)
+
+
+def failure_folder_of(item: pytest.Item) -> Path:
+    """The name ends in a hash, since different ids can look alike once they are made safe for a file name."""
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", item.name).strip("-")[:120]
+    return item.config.stash[STATE].settings.artifacts_dir / f"{name}-{zlib.crc32(ascii(item.nodeid).encode()):08x}"
 
 
 def _only(request: pytest.FixtureRequest, kind: str, values: tuple[str, ...]) -> str:
@@ -100,13 +107,9 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
     from pytest_qnn.pipeline.stages import Stages
     from pytest_qnn.util.progress import progress
 
-    # Different ids can look alike once they are made safe for a file name.
-    folder = (
-        re.sub(r"[^A-Za-z0-9_.-]+", "-", item.name).strip("-")[:120] + f"-{zlib.crc32(ascii(item.nodeid).encode()):08x}"
-    )
     item.stash[RECORDER] = recorder = Recorder(
         name=case_of(item),
-        folder=state.settings.artifacts_dir / folder,
+        folder=failure_folder_of(item),
         rerun=rerun_command(item),
         on_start=lambda precision: markers.mark_faults(item, precision),
     )

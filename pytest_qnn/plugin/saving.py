@@ -1,21 +1,24 @@
-"""Updating a test's files once it has ended, where it ran, and telling of that in the summary."""
+"""Updating a test's saved programs and its failure's folder once it has ended, and telling of that in the summary."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import pytest
 
 from pytest_qnn.errors import QnnError
 from pytest_qnn.plugin.cases import case_of, soc_of
-from pytest_qnn.plugin.fixtures import SHELF
+from pytest_qnn.plugin.fixtures import SHELF, failure_folder_of
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Record, Soc, plain
 from pytest_qnn.reports.saved_files import Candidate, SavedPrograms, Update
+from pytest_qnn.util.failure_folder import failures_of, remove_failure
+from pytest_qnn.util.locks import Stamp
 from pytest_qnn.util.tables import printable
 
 _LINES_SHOWN = 20
@@ -27,11 +30,12 @@ class _RunningTest:
 
     item: pytest.Item
     soc: Soc
+    earlier_failures: dict[Path, Stamp]  # the folders that it had when it started
     reports: list[pytest.TestReport] = field(default_factory=list)
 
     @property
-    def outcome(self) -> str:
-        """ "passed", "failed", "skipped", or "rerun" for an attempt that does not count. An xfail has failed."""
+    def outcome(self) -> Literal["passed", "failed", "skipped", "rerun"]:
+        """An attempt that is to be rerun does not count, and an expected failure is a failure."""
         if any(str(report.outcome) == "rerun" for report in self.reports):
             return "rerun"
         if any(report.failed for report in self.reports):
@@ -54,7 +58,7 @@ class Saver:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         soc = soc_of(item)
-        self._running = _RunningTest(item, soc) if soc else None
+        self._running = _RunningTest(item, soc, failures_of(failure_folder_of(item))) if soc else None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # no plugin has counted the report yet, or sent it to the controller
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
@@ -67,6 +71,9 @@ class Saver:
         return (yield)
 
     def _end(self, test: _RunningTest, teardown: Any) -> None:
+        if test.outcome == "passed":
+            for folder, stamp in test.earlier_failures.items():
+                remove_failure(folder, stamp, self._state.settings.target)
         candidates = []
         if SHELF in test.item.stash:
             candidates = test.item.stash[SHELF].take()

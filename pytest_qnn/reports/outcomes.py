@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -120,9 +119,7 @@ def discard_artifacts(records: list[Record]) -> None:
     """For a test that expected its errors, and has no use for their folders."""
     for record in records:
         if record.artifacts:
-            with contextlib.suppress(OSError):
-                remove_failure(Path(record.artifacts))
-                Path(record.artifacts).parent.rmdir()
+            remove_failure(Path(record.artifacts))
             record.artifacts = None
 
 
