@@ -120,6 +120,8 @@ class Program:
         return max(map(self.cost_of, self.traffic or [""]), key=lambda cost: cost.traffic_bytes or 0)
 
     def cost_of(self, method: str) -> Cost:
+        if not self.partitions:  # nothing of it runs on HTP
+            return Cost(len(self.pte), 0, 0, 0, 0)
         return Cost(len(self.pte), **self.traffic.get(method, {}))
 
 
@@ -280,7 +282,7 @@ class Record:
     cost: Cost | None = None
     profile: Profile | None = None
     baseline: str | None = None  # how the profile, or the cost, compared
-    compared: bool | None = None  # False if the baseline has no like entry
+    compared: bool | None = None  # False if the baseline has no entry to compare it with
     saved: str | None = None  # the .pte that --qnn-save-programs wrote
     baseline_p50_ms: float | None = None
     culprit: Culprit | None = None

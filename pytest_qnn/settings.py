@@ -35,6 +35,7 @@ PERFORMANCE_MODES = (
 )
 COUNTS = ("traffic", "size")
 STATISTICS = ("min", "p50", "p90", "mean", *COUNTS)
+DEFAULT_THRESHOLD = "p50:10%"
 
 
 def _words(value: Any, separators: str = r"[,\s]+") -> tuple[str, ...]:
@@ -178,15 +179,20 @@ class Settings:
         None, _path, "FILE", "where profiles are written (default: profile.json in the artifacts folder)"
     )
     save_baseline: Path | None = _setting(None, _path, "FILE", "add this run's latencies and costs to a baseline")
-    baseline: Path | None = _setting(None, _path, "FILE", "fail tests that got worse than in this baseline")
-    max_slowdown: str = _setting("p50:10%", _threshold, "STAT:N%", "what may grow, and by how much: p50, traffic, size")
+    baseline: Path | None = _setting(None, _path, "FILE", "fail unless every program is in this baseline, and no worse")
+    max_slowdown: str | None = _setting(
+        None,
+        _threshold,
+        "STAT:N%",
+        f"what may grow, and by how much: p50, traffic, size (default: {DEFAULT_THRESHOLD})",
+    )
 
     save_programs: Path | None = _setting(None, _path, "DIR", "keep each verified .pte here, with a record of its test")
 
     no_cache: bool = _flag("neither read nor write the cache of compiled programs")
     cache_dir: Path | None = _setting(None, _path, "DIR", "the cache (default: ~/.cache/pytest-qnn/programs)")
     cache_size: float = _setting(2048.0, _number(float, 0), "MB", "the cache's size limit")
-    no_speedups: bool = _flag("lower through ExecuTorch's unpatched path, sharing nothing between SoCs")
+    no_speedups: bool = _flag("lower without the patches that only save time, sharing nothing between SoCs")
 
     update_golden: bool = _flag("record what qnn_golden is given instead of comparing it")
     golden_dir: Path = _setting(Path("golden"), _path, "DIR", "where goldens are kept")
@@ -202,12 +208,19 @@ class Settings:
 
     @property
     def profiling(self) -> bool:
-        gates_time = self.baseline is not None and not self.gates_a_count
-        return self.profile or gates_time or self.save_baseline is not None
+        return self.profile or self.gates_time or (self.save_baseline is not None and not self.compile_only)
+
+    @property
+    def threshold(self) -> str:
+        return self.max_slowdown or DEFAULT_THRESHOLD
+
+    @property
+    def gates_time(self) -> bool:
+        return self.baseline is not None and not self.gates_a_count
 
     @property
     def gates_a_count(self) -> bool:
-        return self.baseline is not None and parse_threshold(self.max_slowdown)[0] in COUNTS
+        return self.baseline is not None and parse_threshold(self.threshold)[0] in COUNTS
 
     @property
     def warnings(self) -> list[str]:
@@ -307,6 +320,28 @@ def override(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     return dataclasses.replace(settings, **{names[name]: _parse(names[name], changes[name]) for name in changes})
 
 
+def check_threshold(settings: Settings, source: str) -> None:
+    """Refuse a threshold that would compare nothing. `source` names where it was set.
+
+    A run that saves the baseline is excused, or a project with a standing threshold could never make one.
+    """
+    if settings.max_slowdown and not (settings.baseline or settings.save_baseline):
+        raise InputError(
+            f"{source} sets the threshold {settings.max_slowdown}, but there is no baseline to compare with. Name one "
+            f"with --qnn-baseline=FILE, {variable_of('baseline')} or the ini key qnn_baseline; "
+            "--qnn-save-baseline=FILE makes one."
+        )
+    _check_timeable(settings)
+
+
+def _check_timeable(settings: Settings) -> None:
+    if settings.compile_only and settings.gates_time:
+        raise InputError(
+            f"--qnn-compile-only times nothing, so the threshold {settings.threshold} would compare nothing. "
+            "Gate on a count, such as --qnn-max-slowdown=traffic:5%."
+        )
+
+
 def _parse(name: str, value: Any, spell: Callable[[str], str] = flag_of) -> Any:
     try:
         return FIELDS[name].metadata["parse"](value)
@@ -315,6 +350,7 @@ def _parse(name: str, value: Any, spell: Callable[[str], str] = flag_of) -> Any:
 
 
 def _check_conflicts(settings: Settings) -> None:
+    _check_timeable(settings)
     if settings.compile_only and (settings.device or settings.profiling):
         raise InputError("--qnn-compile-only runs nothing, so it cannot go with a device or with profiling. Drop one.")
     if settings.compile_only and settings.save_programs:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_qnn import InputError
+from pytest_qnn.plugin.options import read_settings
 from pytest_qnn.settings import FIELDS, resolve
 from pytest_qnn.socs import HTP_VERSIONS, SOCS, htp_versions
 from pytest_qnn.toolchain.loading import load_toolchain
@@ -67,3 +68,19 @@ def test_the_soc_table_is_the_backends():
         soc.name: (soc.value, i.htp_info.htp_arch, i.htp_info.vtcm_size_in_mb) for soc, i in _soc_info_table.items()
     }
     assert {name: (soc.qnn_id, soc.htp, soc.vtcm_mb) for name, soc in SOCS.items()} == theirs
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["save_programs = shipped  # what we ship", "report = out ; for CI", "device = R5C #lab", "timeout = 60 # seconds"],
+)
+def test_a_comment_after_an_ini_value_is_refused(pytester, line):
+    pytester.makeini(f"[pytest]\nqnn_{line}")
+    with pytest.raises(InputError, match=f"qnn_{line.split()[0]} .* Move the comment to a line of its own"):
+        read_settings(pytester.parseconfig("-p", "no:xdist", "-p", "no:html"))
+
+
+def test_a_hash_in_a_toml_string_is_no_comment(pytester):
+    pytester.makepyprojecttoml('[tool.pytest.ini_options]\nqnn_golden_dir = "build #2"  # a comment')
+    settings, _ = read_settings(pytester.parseconfig("-p", "no:xdist", "-p", "no:html"))
+    assert settings.golden_dir.name == "build #2"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
+import signal
 import sys
 from collections.abc import Sequence
 
 from pytest_qnn.cli import coverage, doctor, etdump, faults, fuzz, report, run, socs, suite, watch
+from pytest_qnn.cli.streams import drop_output, ignoring_closed_pipes
 from pytest_qnn.errors import InputError, QnnError, SetupError
 
 
@@ -27,12 +28,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     own = 1 if words and words[0] in for_pytest and words[1:] not in (["-h"], ["--help"]) else len(words)
     options = parser.parse_args(words[:own], argparse.Namespace(rest=words[own:]))
+    if words[0] in for_pytest:  # pytest takes the streams over, and `watch` has no end but its reader's
+        return _status_of(options)
+    with ignoring_closed_pipes():
+        return _status_of(options)
+
+
+def _status_of(options: argparse.Namespace) -> int:
     try:
         status: int = options.main(options)
         sys.stdout.flush()
-    except BrokenPipeError:  # `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+    except BrokenPipeError:  # the command did not finish, so it has no verdict
+        drop_output(sys.stdout)
+        return 128 + signal.SIGPIPE
     except (QnnError, OSError) as error:
         print(f"pytest-qnn: {type(error).__name__}: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError | SetupError | OSError) else 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import textwrap
 
+from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.errors import InputError
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.socs import DEFAULT_SOC, FLAGSHIPS
@@ -42,6 +43,7 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
+@mkldnn_off_on_amd()
 def _script(typed: str) -> str:
     from pytest_qnn.faults.catalogue import CATALOGUE
     from pytest_qnn.faults.entry import SEEN_IN

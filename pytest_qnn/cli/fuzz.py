@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
+from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.errors import InputError
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.settings import resolve_arguments
@@ -55,7 +56,7 @@ def main(options: argparse.Namespace) -> int:
             sources = [options.source] if options.source else _SOURCES
             work = batches(sources, precisions, options.batch, journal, settings.seed)
             worker = Worker(soc, given, settings.seed, catalogue=not options.no_catalogue)
-            with contextlib.suppress(KeyboardInterrupt):
+            with contextlib.suppress(KeyboardInterrupt), mkldnn_off_on_amd():
                 search(worker, work, journal, workers, options.minutes * 60)
         lines, new = summarize(journal, catalogue=not options.no_catalogue)
     print(f"{soc}, on the {settings.target}", *lines, sep="\n")

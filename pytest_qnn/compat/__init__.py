@@ -1,8 +1,8 @@
 """Every reach into the internals of torch, torchao and ExecuTorch, and the one version check.
 
-`block_scales`, `internals` and `quiet` hold what is needed on any release, and `internal` says what a release lacks.
+`block_scales`, `internals`, `mkldnn` and `quiet` hold what any release needs, and `internal` says what one lacks.
 `speedups`, `retracing` and `partition` hold the patches, each of which applies only if `probes.is_on` says so.
-This module, `probes` and `quiet` do not import torch.
+This module, `mkldnn`, `probes` and `quiet` do not import torch.
 """
 
 from __future__ import annotations

@@ -82,6 +82,11 @@ def encoding_bits(node: Node) -> int | None:
     return int(attributes[keys.most] - attributes[keys.least]).bit_length() if attributes else None
 
 
+def has_block_encoding(node: Node) -> bool:
+    """An encoding holds the arguments of the op that quantizes, and only those that work in blocks take a size."""
+    return bool({"block_size", "group_size"} & set(node.meta.get(annotation_keys().encoding) or ()))
+
+
 def is_bypassed(node: Node) -> bool:
     return bool(node.meta.get(annotation_keys().bypassed))
 

@@ -19,6 +19,7 @@ from unittest import mock
 
 import torch
 
+from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.compat.probes import Speedup, is_on
 from pytest_qnn.compat.quiet import quiet
 
@@ -98,6 +99,7 @@ def decode_ahead(specs: Any) -> None:
 
 
 @functools.cache
+@mkldnn_off_on_amd()
 def warm_up() -> None:
     """Do the first lowering's imports and table building here, or every child would do them again."""
     # Nothing that it makes is used, so on a release where it fails, only time is lost.

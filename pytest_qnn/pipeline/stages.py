@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from pytest_qnn.accuracy.expectation import Expectation
+from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.errors import InputError, QnnError
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured
@@ -23,10 +24,10 @@ from pytest_qnn.pipeline.saved import Shelf
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.pipeline.timing import Timer, budget_notes, hold_to_its_cost, hold_to_limits
 from pytest_qnn.precision import DEFAULT_PRECISION, PRECISIONS, Precision, find_precision
-from pytest_qnn.profiling.baseline import Entries, Entry, group_of
+from pytest_qnn.profiling.baseline import Entries, Entry, find_entry
 from pytest_qnn.profiling.layers import layer_names
 from pytest_qnn.records import Profile, Program, Soc
-from pytest_qnn.settings import Settings, override, resolve_arguments
+from pytest_qnn.settings import Settings, check_threshold, override, resolve_arguments
 from pytest_qnn.socs import find_soc
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain import widths
@@ -55,16 +56,19 @@ class Stages:
     @classmethod
     def standalone(cls, soc: str, given: Mapping[str, object]) -> Stages:
         settings = resolve_arguments({"soc": find_soc(soc), **given})
-        if settings.baseline or settings.save_baseline:
-            raise InputError("baselines are keyed by test, so they need pytest. Compare `result.profile` yourself.")
+        if settings.baseline or settings.save_baseline or settings.max_slowdown:
+            raise InputError(
+                "baselines are keyed by test, so they and max_slowdown need pytest. Compare `result.profile` yourself."
+            )
         recorder = Recorder(folder=settings.artifacts_dir / settings.soc[0] if "artifacts_dir" in given else None)
         shelf = Shelf(settings.save_programs)
         return cls(soc=settings.soc[0], settings=settings, session=Session(settings), recorder=recorder, shelf=shelf)
 
     def for_trials(self, settings: Settings | None = None) -> Stages:
         """For trying out advice: they record nothing, measure nothing, and look for no culprit."""
-        off = {"against_emulator": False, "profile": False, "baseline": None, "save_baseline": None}
-        settings = dataclasses.replace(settings or self.settings, no_diagnosis=True, **off)  # type: ignore[arg-type]
+        off: dict[str, Any] = {"against_emulator": False, "profile": False}
+        off |= dict.fromkeys(("baseline", "save_baseline", "max_slowdown"))
+        settings = dataclasses.replace(settings or self.settings, no_diagnosis=True, **off)
         return dataclasses.replace(self, settings=settings, recorder=Recorder(), shelf=Shelf())
 
     @contextlib.contextmanager
@@ -74,10 +78,12 @@ class Stages:
         """The stages for one call of a public function, recorded as one attempt."""
         __tracebackhide__ = True
         own = override(self.settings, settings or {})
+        if own.max_slowdown != self.settings.max_slowdown:
+            check_threshold(own, "the argument max_slowdown")
         wanted = self.precision if precision is None else find_precision(precision)
         recording = self.recorder.attempt(self.soc, wanted, own.target, self.expects, whole=whole)
         # Export and lowering cannot work with inference tensors, and both draw random numbers.
-        with recording as attempt, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        with recording as attempt, torch.inference_mode(False), torch.random.fork_rng(devices=[]), mkldnn_off_on_amd():
             yield dataclasses.replace(self, settings=own, precision=wanted, attempt=attempt, started=time.monotonic())
 
     def task(self, **arguments: Any) -> Task:
@@ -126,18 +132,20 @@ class Stages:
         with self.progress("profiling"):
             timer = Timer(self.session.target, job, self.settings, outputs, layer_names(program.htp_nodes))
             measured = hold_to_limits(timer, before, max_latency_ms, self.attempt)
-        if self.settings.gates_a_count:
-            hold_to_its_cost(program.cost_of(job.method.name), before, self.settings, self.attempt)
+        self._hold_to_its_cost(program, job.method.name)
         return measured
 
     def hold_unrun(self, program: Program, task: Task) -> tuple[str, ...]:
         """Hold a program that is only compiled to its cost. The notes say which limits could not be applied."""
-        if self.settings.gates_a_count:
-            hold_to_its_cost(program.cost_of(task.method), self._baseline_entry(), self.settings, self.attempt)
+        self._hold_to_its_cost(program, task.method)
         return budget_notes(task.max_latency_ms, self.settings)
 
+    def _hold_to_its_cost(self, program: Program, method: str) -> None:
+        if self.settings.gates_a_count:
+            hold_to_its_cost(program.cost_of(method), method, self._baseline_entry(), self.settings, self.attempt)
+
     def _baseline_entry(self) -> Entry | None:
-        return self.baseline.get(group_of(self.soc, self.settings.target), {}).get(self.attempt.name)
+        return find_entry(self.baseline, self.soc, self.attempt.name, self.settings)
 
     def compiler(self, options: Mapping[str, Any] | None = None) -> CompilerConfig:
         return CompilerConfig.of(self.soc, self.precision, options, shared_buffer=self.settings.shared_buffer)

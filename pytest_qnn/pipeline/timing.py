@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from pytest_qnn.pipeline.recorder import Attempt
 from pytest_qnn.profiling import baseline, latency
 from pytest_qnn.profiling.dump import ETDump, ETDumpError
 from pytest_qnn.profiling.layers import Names, by_layer
-from pytest_qnn.records import Cost, Profile, plain
+from pytest_qnn.records import Cost, Profile, Record, plain
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.base import Execution, Job, Target
 from pytest_qnn.toolchain import nativelog
@@ -103,18 +103,43 @@ def budget_notes(budget_ms: float | None, settings: Settings) -> tuple[str, ...]
     """A note if there is a budget and no device. The emulator's time says nothing about a budget."""
     if budget_ms is None or settings.device:
         return ()
-    return (f"max_latency_ms was not applied: the budget of {budget_ms:g} ms needs a device.",)
+    return (f"{baseline.UNAPPLIED_BUDGET}: the budget of {budget_ms:g} ms needs a device",)
 
 
-def hold_to_its_cost(cost: Cost, before: baseline.Entry | None, settings: Settings, attempt: Attempt) -> None:
-    saved = Cost(**before["cost"]) if before and before["cost"] else None
-    comparison = baseline.compare_costs(cost, saved, settings.max_slowdown) if before else baseline.ABSENT
+def hold_to_its_cost(
+    cost: Cost, method: str, before: baseline.Entry | None, settings: Settings, attempt: Attempt
+) -> None:
+    comparison = baseline.compare(baseline.entry_of(None, {}, plain(cost), method), before, settings.threshold)
     attempt.compared(comparison)
     if comparison.slower:
-        raise LatencyError(
-            f"the program costs more than its baseline: {comparison.text}.\n"
-            "If that is to be expected, run again with --qnn-save-baseline in place of --qnn-baseline."
-        )
+        raise _too_costly([(method, comparison)])
+
+
+def hold_unverified(records: Sequence[Record], entries: baseline.Entries, settings: Settings) -> None:
+    """Gate the methods that a test has only lowered. A gate on time asks only for those that the baseline timed."""
+    grown = []
+    for record in records:
+        before = baseline.find_entry(entries, record.soc, record.name, settings)
+        if settings.gates_time and not (before and before["p50_ms"] is not None):
+            continue
+        now = baseline.entry_of(None, {}, plain(record.cost), record.method)
+        comparison = baseline.compare(now, before, settings.threshold)
+        record.baseline = comparison.text
+        record.compared = comparison.slower is not None
+        if comparison.slower:
+            record.stage = LatencyError.stage
+            grown.append((record.method, comparison))
+    if grown:
+        raise _too_costly(grown)
+
+
+def _too_costly(grown: Sequence[tuple[str | None, baseline.Comparison]]) -> LatencyError:
+    lines = [
+        f"{'the program' if method == 'forward' else f'the method {method}'} costs more than its baseline: {each.text}."
+        for method, each in grown
+    ]
+    advice = "If that is to be expected, run again with --qnn-save-baseline in place of --qnn-baseline."
+    return LatencyError("\n".join([*lines, advice]))
 
 
 def hold_to_limits(
@@ -122,26 +147,26 @@ def hold_to_limits(
 ) -> tuple[Profile | None, tuple[str, ...]]:
     """The profile, if one is wanted, and any notes. It raises if the program is over its budget or its baseline."""
     settings = timer.settings
-    budget_ms = budget_ms if settings.device else None  # the emulator's time says nothing about a budget
+    notes = budget_notes(budget_ms, settings)
+    budget_ms = budget_ms if settings.device else None
     if not (settings.profiling or budget_ms):
-        return None, ()
+        return None, notes
     for number in range(_MEASUREMENTS):
         if number and settings.device:
             time.sleep(_COOLING_SECONDS)
         profile = timer.time(before).profile
-        now = baseline.entry_of(plain(profile), versions())
-        gated = settings.baseline and not settings.gates_a_count
-        comparison = baseline.compare(now, before, settings.max_slowdown) if gated else None
+        now = baseline.entry_of(plain(profile), versions(), None, timer.job.method.name)
+        comparison = baseline.compare(now, before, settings.threshold) if settings.gates_time else None
         complaint = f"slower than its baseline: {comparison.text}" if comparison and comparison.slower else None
         if budget_ms and profile.p50_ms > budget_ms:
             complaint = f"over its budget: p50 is {profile.p50_ms:.3f} ms, and max_latency_ms is {budget_ms:g}"
         if complaint is None:
             break
-    notes: tuple[str, ...] = ()
     try:
         profile = counted.profile if (counted := timer.count_cycles(profile)) else profile
     except Uncounted as error:
-        attempt.noted(notes := (str(error),))
+        notes += (str(error),)
+        attempt.noted(notes)
     attempt.profiled(profile, comparison)
     if complaint is None:
         return profile, notes

@@ -65,6 +65,7 @@ def rerun_command(item: pytest.Item, *extra: str, from_the_root: bool = False) -
         "save_programs",
         "profile_json",
         "update_golden",
+        *([] if settings.baseline else ["max_slowdown"]),  # only a run that saves a baseline may have it alone
     )
     from_the_environment = from_environment()
     for name in FIELDS:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Generator, Iterable
+from pathlib import Path
 from typing import Any, Protocol
 
 import pytest
@@ -14,7 +16,7 @@ from pytest_qnn.plugin.markers import has_known_faults
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.records import Program, Result, Soc
 from pytest_qnn.reports.golden_store import GoldenStore, key_of, lines_of
-from pytest_qnn.reports.goldens import Lines
+from pytest_qnn.reports.goldens import Lines, is_golden
 from pytest_qnn.reports.outcomes import Settled
 
 _SEEN = pytest.StashKey[dict[str, Lines]]()
@@ -55,6 +57,13 @@ class Goldens:
                 pytest.fail(complaint, pytrace=False)
 
         return check
+
+    def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
+        """A golden is named after its test file, so it matches pytest's pattern for doctests."""
+        patterns = config.getoption("doctestglob", None) or ["test*.txt"]
+        if any(fnmatch.fnmatch(collection_path.name, each) for each in patterns) and is_golden(collection_path):
+            return True
+        return None
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if "qnn_golden" in getattr(item, "fixturenames", ()):

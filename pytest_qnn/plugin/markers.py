@@ -16,7 +16,7 @@ from pytest_qnn.plugin.state import STATE
 from pytest_qnn.precision import find_precision
 from pytest_qnn.records import Soc
 from pytest_qnn.reports.xfails import excuses
-from pytest_qnn.settings import Settings, override
+from pytest_qnn.settings import Settings, check_threshold, override
 from pytest_qnn.socs import htp_versions
 from pytest_qnn.util.names import choose
 
@@ -62,6 +62,19 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             _apply(item, settings)
         except InputError as error:
             raise pytest.UsageError(f"{item.nodeid}: {error}") from None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """Only now is it known which tests will run, and only their thresholds need a baseline."""
+    if not session.config.stash[STATE].runs_tests:
+        return
+    for item in session.items:
+        if item.get_closest_marker("qnn_settings") and soc_of(item) and not item.get_closest_marker("skip"):
+            try:
+                check_threshold(settings_for(item), "its qnn_settings marker")
+            except InputError as error:
+                raise pytest.UsageError(f"{item.nodeid}: {error}") from None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ _BORROWED = {
 }
 # Borrowed flags that were typed, but belong to another plugin or a conftest; each with its setting.
 FOREIGN_FLAGS = pytest.StashKey[dict[str, str]]()
+_NO_COMMENTS = "pytest keeps a comment after a value as part of that value. Move the comment to a line of its own."
 
 
 def _add(parser: pytest.Parser, name: str, flag: str, note: str = "") -> None:
@@ -79,8 +81,8 @@ def _flags(args: list[str]) -> set[str]:
     return {str(arg).partition("=")[0] for arg in args}
 
 
-def read_settings(config: pytest.Config) -> tuple[Settings, bool]:
-    """The settings, and whether the user gave any."""
+def read_settings(config: pytest.Config) -> tuple[Settings, dict[str, str]]:
+    """The settings; and for each that the user gave, the flag, variable or ini key that gave it."""
     flags = {name: config.getoption(f"qnn_{name}") for name in FIELDS}
     ini = {name: _ini(config, name) for name in FIELDS}
     here = Path(config.invocation_params.dir)
@@ -89,11 +91,28 @@ def read_settings(config: pytest.Config) -> tuple[Settings, bool]:
         Layer(from_environment(), here, variable_of),
         Layer(ini, config.rootpath, "the ini key qnn_{}".format),
     )
-    return resolve(*layers), any(value is not None for layer in layers for value in layer.values.values())
+    sources = {
+        name: layer.spell(name)
+        for layer in reversed(layers)
+        for name, value in layer.values.items()
+        if value is not None
+    }
+    return resolve(*layers), sources
 
 
 def _ini(config: pytest.Config, name: str) -> Any:
     try:
-        return config.getini(f"qnn_{name}")
+        value = config.getini(f"qnn_{name}")
     except (TypeError, ValueError, pytest.UsageError, Warning) as error:  # a warning, under `-W error`
-        raise InputError(f"the ini key qnn_{name} cannot be read: {error}") from None
+        hint = f" {_NO_COMMENTS}" if _has_a_comment(config, str(error)) else ""
+        raise InputError(f"the ini key qnn_{name} cannot be read: {error}.{hint}") from None
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    if _has_a_comment(config, text):
+        raise InputError(f"the ini key qnn_{name} has the value {text!r}. {_NO_COMMENTS}")
+    # So that `-o qnn_baseline=` lets a project that names its baseline in the ini file save it again.
+    return None if name == "baseline" and value == "" else value
+
+
+def _has_a_comment(config: pytest.Config, text: str) -> bool:
+    is_ini = config.inipath is not None and config.inipath.suffix != ".toml"
+    return is_ini and bool(re.search(r"(?:^|\s)[#;]", text))

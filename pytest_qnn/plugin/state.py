@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_qnn.errors import QnnError
+from pytest_qnn.errors import InputError, QnnError
 from pytest_qnn.plugin.clock import Clock
 from pytest_qnn.plugin.options import read_settings
 from pytest_qnn.profiling.baseline import baseline_for
 from pytest_qnn.records import Soc
-from pytest_qnn.settings import resolve
+from pytest_qnn.settings import check_threshold, resolve
 from pytest_qnn.socs import DEFAULT_SOC, parse_socs
 from pytest_qnn.util.files import refuse_foreign
 
@@ -46,6 +46,7 @@ class PluginState:
         self.devices: dict[str, str] = {}  # SoCs by serial
         self.passed_over: list[str] = []
         self.baseline: dict[str, Any] = {}
+        self.sources: dict[str, str] = {}  # where each setting was given; only the controller knows
         try:
             if told:
                 self.devices = told["devices"]
@@ -53,7 +54,9 @@ class PluginState:
                 self.settings = resolve((told["settings"], config.rootpath))
                 self.configured = True
             else:
-                self.settings, self.configured = read_settings(config)
+                self.settings, self.sources = read_settings(config)
+                self.configured = bool(self.sources)
+                self._check_threshold()
                 self._check_setup()
                 self.baseline = baseline_for(self.settings, self.socs)
                 if self.settings.profile_json:
@@ -111,6 +114,16 @@ class PluginState:
             "devices": self.devices,
             "baseline": self.baseline,
         }
+
+    def _check_threshold(self) -> None:
+        if not (self.runs_tests and self.settings.max_slowdown):
+            return
+        check_threshold(self.settings, self.sources["max_slowdown"])
+        if self.config.getoption("qnn_max_slowdown") and not self.settings.baseline:
+            raise InputError(
+                "--qnn-save-baseline only saves, so --qnn-max-slowdown would compare nothing. "
+                "Add --qnn-baseline=FILE, or drop the threshold."
+            )
 
     def _check_setup(self) -> None:
         """Asking for a SoC or a device where QNN cannot run is an error; merely having QNN tests is not."""

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.records import Cost, plain
-from pytest_qnn.settings import Settings, parse_threshold
+from pytest_qnn.settings import COUNTS, Settings, parse_threshold
 from pytest_qnn.util.files import read_document_as, write_document
 from pytest_qnn.util.locks import updating
 from pytest_qnn.util.names import byte_size
 
-_VERSION = 1
+_VERSION = 2
+UNAPPLIED_BUDGET = "max_latency_ms was not applied"  # the start of a note
 Entry = Mapping[str, Any]
 # By "SoC/target", then by test.
 Entries = dict[str, dict[str, Entry]]
@@ -22,21 +23,26 @@ Entries = dict[str, dict[str, Entry]]
 
 @dataclasses.dataclass
 class _Entry:
-    min_ms: float
-    p50_ms: float
-    p90_ms: float
-    mean_ms: float
-    iqr_ms: float
-    iterations: int
-    level: int
+    """The times are None for a program that was not run."""
+
+    min_ms: float | None
+    p50_ms: float | None
+    p90_ms: float | None
+    mean_ms: float | None
+    iqr_ms: float | None
+    iterations: int | None
+    level: int | None
     device: str | None
     thermal: str | None
     toolchain: dict[str, str]
     cost: Cost | None = None
+    method: str | None = None  # version 1 names none
 
     def __post_init__(self) -> None:
-        if min(self.min_ms, self.p50_ms, self.p90_ms, self.mean_ms, self.iqr_ms) < 0:
-            raise ValueError("a time is negative")
+        times = [self.min_ms, self.p50_ms, self.p90_ms, self.mean_ms, self.iqr_ms]
+        given = [time for time in times if time is not None]
+        if given and (len(given) < len(times) or min(given) < 0):
+            raise ValueError("a time is missing or negative")
 
 
 @dataclasses.dataclass
@@ -50,16 +56,31 @@ class Comparison(NamedTuple):
     p50_ms: float | None = None  # the baseline's
 
 
-ABSENT = Comparison(None, "not compared: it is not in the baseline")
+def _not_compared(reason: str) -> Comparison:
+    return Comparison(None, f"not compared: {reason}")
 
 
 def group_of(soc: str, target: str) -> str:
     return f"{soc}/{target}"
 
 
-def entry_of(profile: Mapping[str, Any], toolchain: Mapping[str, str], cost: object = None) -> Entry:
-    known = {**profile, "toolchain": toolchain, "cost": cost}
-    return {field.name: known[field.name] for field in dataclasses.fields(_Entry)}
+def entry_of(
+    profile: Mapping[str, Any] | None, toolchain: Mapping[str, str], cost: Mapping[str, Any] | None, method: str | None
+) -> Entry:
+    known = {**(profile or {}), "toolchain": toolchain, "cost": cost, "method": method}
+    return {field.name: known.get(field.name) for field in dataclasses.fields(_Entry)}
+
+
+def find_entry(entries: Entries, soc: str, name: str, settings: Settings) -> Entry | None:
+    found = [entries[group][name] for group in _groups_for(entries, soc, settings) if name in entries[group]]
+    return found[0] if found else None
+
+
+def _groups_for(entries: Entries, soc: str, settings: Settings) -> list[str]:
+    """A time belongs to its target. A cost is the compiler's, so another target's serves if the own one has none."""
+    own = group_of(soc, settings.target)
+    others = [group for group in entries if group != own and group.startswith(group_of(soc, ""))]
+    return [group for group in (own, *(others if settings.gates_a_count else ())) if group in entries]
 
 
 def read_baseline(path: Path) -> Entries:
@@ -79,10 +100,10 @@ def baseline_for(settings: Settings, socs: Iterable[str]) -> Entries:
     if not settings.baseline:
         return {}
     entries = read_baseline(settings.baseline)
-    if missing := [group for soc in socs if (group := group_of(soc, settings.target)) not in entries]:
+    if missing := [group_of(soc, settings.target) for soc in socs if not _groups_for(entries, soc, settings)]:
         raise InputError(
             f"{settings.baseline} has figures for {', '.join(entries) or 'nothing'}, and none for "
-            f"{', '.join(missing)}. Record them first, with --qnn-save-baseline."
+            f"{', '.join(missing)}. Record them first, with --qnn-save-baseline in place of --qnn-baseline."
         )
     return entries
 
@@ -91,6 +112,8 @@ def save_baseline(path: Path, fresh: Entries) -> None:
     """Entries of other tests, SoCs and targets stay."""
     with updating(path):
         entries = read_baseline(path) if path.exists() else {}
+        for group, tests in fresh.items():
+            _renew_costs(entries, group, tests)
         merged = {
             group: dict(sorted((entries.get(group, {}) | fresh.get(group, {})).items()))
             for group in sorted(entries | fresh)
@@ -98,21 +121,49 @@ def save_baseline(path: Path, fresh: Entries) -> None:
         write_document(path, "baseline", _VERSION, {"entries": merged})
 
 
+def _renew_costs(entries: Entries, group: str, fresh: Mapping[str, Entry]) -> None:
+    """A compile-only run makes the programs that the other targets run, so neither may keep an outdated cost."""
+    soc, _, target = group.partition("/")
+    for other, tests in entries.items():
+        other_soc, _, other_target = other.partition("/")
+        if other_soc != soc or "compile-only" not in (target, other_target):
+            continue
+        for name in tests.keys() & fresh.keys():
+            if tests[name]["method"] in (None, fresh[name]["method"]):
+                tests[name] = {**tests[name], "cost": fresh[name]["cost"], "method": fresh[name]["method"]}
+            else:  # its times are another method's too
+                del tests[name]
+
+
 def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
+    """Compare the figure that `threshold` names. Both the gate in pytest and `report --compare` come here."""
+    if before is None:
+        return _not_compared("it is not in the baseline")
+    statistic, share = parse_threshold(threshold)
+    method = now.get("method")
+    earlier = before.get("method")
+    if method and earlier and method != earlier:
+        return _not_compared(f"the earlier figure is of the method {earlier}, and this one of {method}")
+    # Releases that named no method gave all of a program's methods the traffic of `forward`, or else the highest.
+    if statistic == "traffic" and not earlier and method not in (None, "forward"):
+        return _not_compared(f"the earlier figure is from a release that did not count the method {method} by itself")
+    rule = _compare_costs if statistic in COUNTS else _compare_times
+    return rule(now, before, statistic, share)
+
+
+def _compare_times(now: Entry, before: Entry, statistic: str, share: float) -> Comparison:
     """Slower means beyond the threshold by more than the noise: the two interquartile ranges together.
 
     A noisy run cannot hide behind its own spread if even its fastest iteration is too slow.
     """
-    if before is None:
-        return ABSENT
-    if before["level"] != now["level"]:
-        return Comparison(None, f"not compared: the baseline is of profile level {before['level']}")
-    statistic, share = parse_threshold(threshold)
     new = now[f"{statistic}_ms"]
     old = before[f"{statistic}_ms"]
+    if old is None or new is None:
+        return _not_compared(f"{'the earlier run' if old is None else 'this run'} did not time it")
+    if before["level"] != now["level"]:
+        return _not_compared(f"it was timed at profile level {before['level']}, and now at {now['level']}")
     noise = now["iqr_ms"] + before["iqr_ms"]
-    change = f"{new / old - 1:+.0%}" if old else "up"
-    text = f"{statistic} {old:.3f} -> {new:.3f} ms ({change}; allowed +{share:.0%} and {noise:.3f} ms of noise)"
+    text = f"{statistic} {old:.3f} -> {new:.3f} ms ({_growth(old, new, share)} and {noise:.3f} ms of noise)"
     old_tools = before["toolchain"]
     if changed := [f"{k} {old_tools.get(k)} -> {v}" for k, v in now["toolchain"].items() if old_tools.get(k) != v]:
         text += f"; the toolchain changed: {', '.join(changed)}"
@@ -127,15 +178,28 @@ def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
     return Comparison(slower, text, before["p50_ms"])
 
 
-def compare_costs(now: Cost | None, before: Cost | None, threshold: str) -> Comparison:
+def _compare_costs(now: Entry, before: Entry, statistic: str, share: float) -> Comparison:
     """The counts repeat exactly, so there is no noise to allow for."""
-    statistic, share = parse_threshold(threshold)
-    old, new = (getattr(cost, f"{statistic}_bytes", None) for cost in (before, now))
-    if old is None or new is None:
-        lacking = "the earlier run has" if old is None else "the compiler gave"
-        return Comparison(None, f"not compared: {lacking} no {statistic} for it")
-    change = f"{new / old - 1:+.0%}" if old else "up"
-    text = f"{statistic} {byte_size(old)} -> {byte_size(new)} ({change}; allowed +{share:.0%})"
-    if now and before and now.spill_bytes and before.spill_bytes == 0:
-        text += f"; it now spills {byte_size(now.spill_bytes)} out of VTCM"
+    cost, earlier = (Cost(**entry["cost"]) if entry["cost"] else None for entry in (now, before))
+    new = getattr(cost, f"{statistic}_bytes", None)
+    old = getattr(earlier, f"{statistic}_bytes", None)
+    if cost is None:
+        return _not_compared(f"this run has no {statistic} for it")
+    if new is None:
+        return _not_compared("the compiler counted no traffic for it, so only its size can be gated")
+    if earlier is None or old is None:
+        return _not_compared(f"the earlier run has no {statistic} for it")
+    text = f"{statistic} {byte_size(old)} -> {byte_size(new)} ({_growth(old, new, share)})"
+    if cost.spill_bytes and earlier.spill_bytes == 0:
+        text += f"; it now spills {byte_size(cost.spill_bytes)} out of VTCM"
     return Comparison(new > old * (1 + share), text)
+
+
+def _growth(old: float, new: float, share: float) -> str:
+    """Such as "+0.52%; allowed +0.4%"."""
+    if old:
+        percent = 100 * (new / old - 1)
+        change = f"{percent:+.0f}%" if abs(percent) >= 100 else f"{round(percent, 4):+.3g}%"
+    else:
+        change = "up" if new else "+0%"
+    return f"{change}; allowed +{100 * share:g}%"

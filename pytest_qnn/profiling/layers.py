@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_qnn.records import HtpNode
+from pytest_qnn.util.names import with_method
 
 OVERHEAD = "(inputs, outputs and layout)"
 _OPS_KEPT = 20
@@ -66,7 +67,8 @@ def to_trace(profiles: Iterable[Mapping[str, Any]], earlier: Iterable[dict[str, 
     events = list(earlier)
     for track, profile in enumerate(profiles, 1 + sum(event.get("ph") == "M" for event in events)):
         where = f"device {profile['device']}" if profile["device"] else "emulator, not device latency"
-        title = f"{profile['name']} on {profile['soc']} ({where}; shares, not a timeline)"
+        name = with_method(profile["name"], profile.get("method"))
+        title = f"{name} on {profile['soc']} ({where}; shares, not a timeline)"
         events.append({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": title}})
         start = 0.0
         total = sum(profile["layer_cycles"].values())

@@ -41,6 +41,8 @@ class Golden:
     def parse(cls, text: str, path: Path) -> Golden:
         lines = [(number, line.rstrip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
         header = re.fullmatch(_HEADER + "([0-9]{1,9})", lines[0][1]) if lines else None
+        if not header and lines and lines[0][1].startswith("<<<<<<<"):
+            raise InputError(f"{path} starts with a conflict marker. Resolve any merge conflict in it.")
         if not header:
             raise InputError(f"{path} is not a golden: it does not start with '{_HEADER}{_VERSION}'. Restore it.")
         check_version(path, int(header[1]), _VERSION)
@@ -81,9 +83,9 @@ class Golden:
 
 
 def is_golden(path: Path) -> bool:
-    """The folder may hold other people's files too."""
+    """The folder may hold other people's files too. A merge conflict may begin before the header."""
     try:
-        return read_text(path, "golden").lstrip().startswith(_HEADER)
+        return path.is_file() and bool(re.match(rf"\s*(?:<{{7}}.*\n)?{_HEADER}", read_text(path, "golden")))
     except InputError:
         return False
 

@@ -35,6 +35,7 @@ def render(results: Results, changes: list[Change] | None = None, earlier: Seque
     columns: dict[str, Iterable[Any]] = {
         **{name: [getattr(row, name) for row in rows] for name in ("name", "soc", "precision", "target", "outcome")},
         "heading": _headings(rows),
+        "method": (None if row.method == "forward" else row.method for row in rows),
         "toolchain": (row.toolchain for row in rows),
         "device": (row.device for row in rows),
         "outputs_only": (row.ops_checked is False for row in rows),

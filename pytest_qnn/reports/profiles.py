@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_qnn.profiling.baseline import Entries, entry_of, group_of, save_baseline
+from pytest_qnn.profiling.baseline import UNAPPLIED_BUDGET, Entries, entry_of, group_of, save_baseline
 from pytest_qnn.records import Cost
+from pytest_qnn.reports.outcomes import Settled
 from pytest_qnn.socs import SOCS
 from pytest_qnn.util.files import (
     parse_as,
@@ -19,14 +20,14 @@ from pytest_qnn.util.files import (
     write_document,
 )
 from pytest_qnn.util.locks import updating
-from pytest_qnn.util.names import byte_size
+from pytest_qnn.util.names import byte_size, plural, with_method
 from pytest_qnn.util.tables import printable, table
 
 _VERSION = 1
 _ROWS_SHOWN = 30
 _MODELS_SHOWN = 5
 _FEW_LAYERS = 2
-# A record that has a profile or was held to a baseline, with its test's toolchain.
+# A record that has a profile or a cost, with its test's toolchain and whether that test failed.
 Profiled = dict[str, Any]
 
 
@@ -40,9 +41,25 @@ class _Trace:
     traceEvents: list[dict[str, Any]]
 
 
-def profiled_in(test: dict[str, Any]) -> list[Profiled]:
-    measured = (record for record in test["records"] if record["profile"] or record["compared"] is not None)
-    return [record | {"toolchain": test["toolchain"]} for record in measured]
+def measured_in(tests: list[Settled], *, every_cost: bool) -> list[Profiled]:
+    """The records that were profiled or held to a baseline. With `every_cost`, so are those that were only lowered."""
+
+    def is_measured(record: dict[str, Any]) -> bool:
+        costed = every_cost and record["cost"] and not record["stage"]
+        return bool(costed or record["profile"] or record["compared"] is not None)
+
+    measured = [
+        record | {"toolchain": part["toolchain"], "test_failed": test.outcome == "failed"}
+        for test in tests
+        for part in test.parts
+        for record in part["records"]
+        if is_measured(record)
+    ]
+    return sorted(measured, key=lambda record: (record["name"], record["soc"]))
+
+
+def _label(record: Profiled) -> str:
+    return with_method(record["name"].rpartition("/")[2], record["method"])
 
 
 def latency_table(profiled: list[Profiled], *, on_device: bool, whole: bool) -> list[str]:
@@ -51,7 +68,7 @@ def latency_table(profiled: list[Profiled], *, on_device: bool, whole: bool) -> 
     figures = ("min", "p50", "p90", "mean", "stdev", "load", "accelerator", "framework")
     rows = [
         [
-            record["name"].rpartition("/")[2],
+            _label(record),
             record["soc"],
             f"{record['profile']['device']} ({record['profile']['thermal']})" if on_device else "emulator",
             *(record["profile"][f"{name}_ms"] for name in figures),
@@ -65,13 +82,13 @@ def latency_table(profiled: list[Profiled], *, on_device: bool, whole: bool) -> 
         cycles = record["profile"]["layer_cycles"]
         dearest = sorted(cycles, key=cycles.get, reverse=True)[: _FEW_LAYERS + 1]
         shares = ", ".join(f"{layer} {cycles[layer] / sum(cycles.values()):.0%}" for layer in dearest)
-        lines.append(printable(f"slowest layers of {record['name'].rpartition('/')[2]} on {record['soc']}: {shares}"))
+        lines.append(printable(f"slowest layers of {_label(record)} on {record['soc']}: {shares}"))
     return lines
 
 
 def cost_table(records: list[Profiled], *, whole: bool) -> list[str]:
     """A test's SoCs stand together. Those that spill come first, and then those with the most traffic."""
-    costs = [(r["name"].rpartition("/")[2], r["soc"], Cost(**r["cost"])) for r in records if r["cost"]]
+    costs = [(_label(r), r["soc"], Cost(**r["cost"])) for r in records if r["cost"]]
     worst: dict[str, tuple[int, int]] = {}
     for name, _, cost in costs:
         worst[name] = min(worst.get(name, (0, 0)), (-(cost.spill_bytes or 0), -(cost.traffic_bytes or 0)))
@@ -93,17 +110,24 @@ def describe_spill(soc: str, cost: Cost) -> str:
 
 
 def baseline_lines(records: list[Profiled], *, whole: bool) -> list[str]:
-    held = sorted((r for r in records if r["baseline"]), key=lambda record: record["stage"] is None)
-    lines = [printable(f"baseline: {r['name']} on {r['soc']}: {r['baseline']}") for r in held]
-    lines = lines[: None if whole else _ROWS_SHOWN]
-    if uncompared := sum(record["compared"] is False for record in records):
-        lines.append(f"warning: {uncompared} of {len(records)} programs were not compared with the baseline")
+    """Those that have grown come first, and then those that were not compared."""
+    held = sorted((r for r in records if r["baseline"]), key=lambda record: (not record["stage"], record["compared"]))
+    lines = [printable(f"baseline: {with_method(r['name'], r['method'])} on {r['soc']}: {r['baseline']}") for r in held]
+    if len(lines) > _ROWS_SHOWN and not whole:
+        lines[_ROWS_SHOWN:] = [f"... and {len(lines) - _ROWS_SHOWN} more; -v shows all"]
     return lines
+
+
+def budget_lines(tests: list[Settled]) -> list[str]:
+    """The notes say which tests these are, but a long run shows only its first notes."""
+    notes = [note for test in tests for record in test.records for note in record["notes"]]
+    count = sum(note.startswith(UNAPPLIED_BUDGET) for note in notes)
+    return [f"warning: {UNAPPLIED_BUDGET} to {plural(count, 'program')}, since this run has no device"] if count else []
 
 
 def write_profiles(path: Path, profiled: list[Profiled], started_ns: int) -> str:
     """The file is replaced, but what another run has put there since this one started stays."""
-    shared = ("name", "soc", "precision", "baseline", "toolchain", "cost")
+    shared = ("name", "soc", "precision", "method", "baseline", "toolchain", "cost")
     profiles = [{name: record[name] for name in shared} | record["profile"] for record in profiled]
     with updating(path):
         if _written_since(started_ns, path, "pytest-qnn profiles"):
@@ -129,11 +153,15 @@ def _written_since(moment_ns: int, path: Path, mark: str) -> bool:
     return path.is_file() and path.stat().st_mtime_ns > moment_ns and starts_with_mark(path, mark)
 
 
-def add_to_baseline(path: Path, profiled: list[Profiled]) -> str:
+def add_to_baseline(path: Path, measured: list[Profiled]) -> str:
+    """A regression, or the program of a test that failed in any other way, must not become the new normal."""
     fresh: Entries = {}
-    for record in profiled:
-        if record["stage"] is None:  # a regression must not become the new normal by accident
+    for record in measured:
+        if not (record["stage"] or record["test_failed"]):
             group = fresh.setdefault(group_of(record["soc"], record["target"]), {})
-            group[record["name"]] = entry_of(record["profile"], record["toolchain"], record["cost"])
-    save_baseline(path, fresh)
-    return f"baseline: {sum(map(len, fresh.values()))} saved in {path}"
+            group[record["name"]] = entry_of(record["profile"], record["toolchain"], record["cost"], record["method"])
+    if fresh:
+        save_baseline(path, fresh)
+    line = f"baseline: {sum(map(len, fresh.values()))} saved in {path}"
+    left_out = sum(record["test_failed"] for record in measured)
+    return f"{line}; {left_out} left out, since a test that failed is never saved" if left_out else line

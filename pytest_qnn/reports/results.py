@@ -1,4 +1,4 @@
-"""`results.json`: one record per verified module, or per test that verified none."""
+"""`results.json`: one record per verified module, per method that was only lowered, or per test that has neither."""
 
 from __future__ import annotations
 
@@ -111,9 +111,12 @@ def write_results(folder: Path, rows: list[Row], *, complete: bool) -> None:
     write_document(folder / FILE, "results", _VERSION, content, indent=1 if len(rows) < _READ_BY_PEOPLE else None)
 
 
-def read_results(sources: Iterable[Path], on_row: Callable[[], object] = lambda: None) -> Results:
-    """Each source is a report folder, or its `results.json`."""
+def file_of(source: Path) -> Path:
+    """A source is a report folder, or its `results.json`."""
+    return source / FILE if source.is_dir() else source
 
+
+def read_results(sources: Iterable[Path], on_row: Callable[[], object] = lambda: None) -> Results:
     def as_a_row(found: dict[str, Any]) -> Any:
         """At once, so that a large file is never held as dicts too. What is damaged stays a dict."""
         if "outcome" in found and "test" in found:
@@ -123,8 +126,7 @@ def read_results(sources: Iterable[Path], on_row: Callable[[], object] = lambda:
         return found
 
     merged = Results([], [])
-    paths = (source / FILE if source.is_dir() else source for source in sources)
-    for path in {path.resolve(): path for path in paths}.values():
+    for path in {path.resolve(): path for path in map(file_of, sources)}.values():
         if not path.exists():
             raise InputError(f"{path} does not exist. Run pytest with --qnn-report=DIR, and pass that folder.")
         document = read_document(path, "results", _VERSION, as_a_row)

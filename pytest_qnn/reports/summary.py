@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pytest_qnn.reports.changes import KINDS, Change
 from pytest_qnn.reports.results import OUTCOMES, Results, Row
 from pytest_qnn.toolchain.sdk import describe_versions
-from pytest_qnn.util.tables import csv_text
+from pytest_qnn.util.tables import csv_text, printable
 
 # A job page takes at most 1 MiB.
 _LISTED = 50
@@ -23,6 +23,7 @@ def markdown(results: Results, changes: list[Change] | None) -> str:
     toolchains = dict.fromkeys(describe_versions(row.toolchain) for row in rows if row.toolchain)
     parts = ["## QNN results", *(f"Toolchain: {as_text(toolchain)}" for toolchain in toolchains)]
     parts += [f"**Incomplete run:** {as_text(source)}" for source in results.incomplete]
+    parts += [f"**Not compared:** {as_text(change.detail)}" for change in changes or () if not change.name]
     parts.append(_table(["target", "SoC", *present], ([*at, *(counts[*at, o] for o in present)] for at in places)))
     if failed := [[r.name, r.soc, r.target, r.message] for r in rows if r.outcome == "failed"]:
         parts += _listing("Failed", failed)
@@ -30,7 +31,7 @@ def markdown(results: Results, changes: list[Change] | None) -> str:
     if noted := [[r.name, r.soc, r.target, note] for r in passed for note in r.notes]:
         parts += _listing("Passed, with a note", noted)
     for kind in KINDS:
-        if some := [change[1:] for change in changes or () if change.kind == kind]:
+        if some := [change[1:] for change in changes or () if change.kind == kind and change.name]:
             parts += _listing(f"Since the earlier run: {kind}", some)
     if changes == []:
         parts.append("Nothing changed since the earlier run.")
@@ -39,8 +40,9 @@ def markdown(results: Results, changes: list[Change] | None) -> str:
 
 def csv(rows: Iterable[Row]) -> str:
     plain = ("name", "op", "soc", "precision", "target", "device", "outcome", "stage", "partitions")
+    others = ("ops", "sqnr_db", "latency_p50_ms", "toolchain", "message", "notes", "size_bytes", "traffic_bytes")
     return csv_text(
-        [*plain, "ops", "sqnr_db", "latency_p50_ms", "toolchain", "message", "notes", "size_bytes", "traffic_bytes"],
+        [*plain, *others, "method"],
         (
             [
                 *(getattr(row, name) for name in plain),
@@ -52,6 +54,7 @@ def csv(rows: Iterable[Row]) -> str:
                 "\n".join(row.notes),
                 row.cost and row.cost.size_bytes,
                 row.cost and row.cost.traffic_bytes,
+                row.method,
             ]
             for row in rows
         ),
@@ -60,7 +63,7 @@ def csv(rows: Iterable[Row]) -> str:
 
 def as_text(value: object) -> str:
     """One line that Markdown shows as it is: no markup, links or mentions."""
-    line = str(value).strip().partition("\n")[0].replace("\r", " ")[:200]
+    line = printable(str(value).strip().partition("\n")[0].replace("\r", " ")[:200])
     return re.sub(r"[!#$&*:<>@\[\\\]_`|~]|(?<=www)\.", lambda match: f"&#{ord(match[0])};", line)
 
 

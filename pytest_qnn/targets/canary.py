@@ -6,6 +6,7 @@ import functools
 
 import torch
 
+from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import PRECISIONS
@@ -22,6 +23,7 @@ _SECONDS_TO_LOWER = 600
 
 
 @functools.cache
+@mkldnn_off_on_amd()
 def known_good(soc: Soc, speed_up: bool) -> Job:
     load_toolchain(speed_up)
     captured = Captured.unrun(torch.sigmoid, Signature(torch.linspace(-4, 4, 64)))

@@ -23,6 +23,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.compat.quiet import TRACE_LOGGER
 from pytest_qnn.errors import summarize
 from pytest_qnn.toolchain.nativelog import BUILDER_WARNING
@@ -142,7 +143,8 @@ class Child:
             while True:
                 request = pickle.loads(pipe.recv_bytes())
                 try:
-                    answer = pickle.dumps((True, serve(request)))
+                    with mkldnn_off_on_amd():
+                        answer = pickle.dumps((True, serve(request)))
                 except BaseException as error:  # ExecuTorch's saver, for one, calls exit()
                     traceback.print_exc()
                     answer = pickle.dumps((False, summarize(error)))

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pytest_qnn.compat import refuse_an_old_executorch
+from pytest_qnn.compat.mkldnn import host_is_amd
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import SetupError, summarize
 from pytest_qnn.toolchain.sdk import find_sdk
@@ -90,9 +91,11 @@ def load_toolchain(speedups: bool = True) -> None:
         with quiet(), _muted_stdout():
             for name in _MODULES:
                 importlib.import_module(name)
-            _guard_amd_convolutions(speedups)
             from pytest_qnn.compat.internals import annotation_keys
+            from pytest_qnn.compat.speedups import tell_cpu_vendor
 
+            if speedups:
+                tell_cpu_vendor(host_is_amd())
             annotation_keys()  # asked first in a lowering child, their absence would pass for a fault of the module
     except (ImportError, AttributeError, OSError) as error:
         raise SetupError(
@@ -116,16 +119,3 @@ def _mute_native_errors() -> None:
     libc.fopen.restype = ctypes.c_void_p
     if null := libc.fopen(os.fsencode(os.devnull), b"w"):
         ctypes.c_void_p.in_dll(libc, "stderr").value = null
-
-
-def _guard_amd_convolutions(speedups: bool) -> None:
-    """Eager convolutions can crash in MKLDNN on AMD hosts, and the float reference runs before any lowering."""
-    import torch
-
-    from pytest_qnn.compat.speedups import tell_cpu_vendor
-
-    is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    if is_amd and not torch.backends.flags_frozen():
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    if speedups:
-        tell_cpu_vendor(is_amd)

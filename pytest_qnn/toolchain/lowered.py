@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from pytest_qnn.compat.internals import encoding_bits, exported_from, is_bypassed
+from pytest_qnn.compat.internals import encoding_bits, exported_from, has_block_encoding, is_bypassed
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph import queries
 from pytest_qnn.records import CpuNode, HtpNode, Program, Soc, Widths
@@ -17,7 +17,7 @@ _PLUMBING = ("executorch_call_delegate", "alloc")
 
 
 def describe_edge(manager: Any) -> dict[str, Any]:
-    """The facts about a partitioned EdgeProgramManager that a Program carries."""
+    """The facts about a partitioned EdgeProgramManager that a Program carries, and whether it has `block_weights`."""
     methods = {name: list(manager.exported_program(name).graph_module.modules()) for name in sorted(manager.methods)}
     children = [child for some in methods.values() for child in some]
     delegated = _delegated(children)
@@ -31,6 +31,11 @@ def describe_edge(manager: Any) -> dict[str, Any]:
         "widths": {name: _widths(_delegated(some)) for name, some in methods.items()},
         "cpu_nodes": tuple(dict.fromkeys(map(cpu_node, on_cpu))),
         "htp_nodes": tuple(map(_htp_node, delegated)),
+        "block_weights": any(
+            has_block_encoding(node)
+            for delegate in filter(_is_delegate, children)
+            for node in delegate.original_module.graph.nodes
+        ),
     }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from pytest_qnn.compat import retracing, speedups
 from pytest_qnn.compat.quiet import quiet
-from pytest_qnn.errors import LoweringError, QnnError
+from pytest_qnn.errors import LoweringError, QnnError, SetupError
 from pytest_qnn.graph.capture import is_captured
 from pytest_qnn.records import CpuNode, Program
 from pytest_qnn.toolchain import lowered, nativelog
@@ -41,6 +41,8 @@ class Lowering:
         log = self._shown(log)
         if isinstance(facts, Raised):
             self.child.close()
+            if facts.of_the_setup:
+                raise SetupError(facts.text)
             raise _error(facts.text, log).blaming(facts.source or None)
         if not self.kept:
             self.child.close()

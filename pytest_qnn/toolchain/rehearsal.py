@@ -8,6 +8,7 @@ import gc
 import torch
 
 from pytest_qnn.compat import speedups
+from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import QnnError
 from pytest_qnn.graph.capture import Captured
@@ -19,6 +20,7 @@ from pytest_qnn.toolchain.lower import CompilerConfig
 from pytest_qnn.toolchain.quantize import QuantConfig, quantize
 
 
+@mkldnn_off_on_amd()
 def rehearse() -> None:
     """The tensors are too small for torch to start its threads, which a fork would wait for in vain."""
     toolchain_fingerprint()

@@ -40,6 +40,7 @@ class Request:
 class Raised(NamedTuple):
     text: str
     source: str  # the name of the node that was being worked on, in the module that was lowered, if that is known
+    of_the_setup: bool = False  # the toolchain is at fault, whatever the module
 
 
 class _Stopped(BaseException):
@@ -48,11 +49,18 @@ class _Stopped(BaseException):
 
 def serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
     padded = []
-    with padded_block_scales(lambda node: padded.append(lowered.cpu_node(node).layer)), compiling_verbosely():
+    patch = padded_block_scales(lambda node: padded.append(lowered.cpu_node(node).layer))
+    with patch as padding, compiling_verbosely():
         facts = _serve(recipe, request)
+    if isinstance(facts, Raised):
+        return facts
+    # Of a file that a recipe returns, only the precision tells.
+    block_weights = facts.pop("block_weights", bool(facts["pte"]) and request.compiler.precision.blockwise)
+    if block_weights and not padding.applied:
+        return Raised(padding.complaint(), "", of_the_setup=True)
     # A builder is called twice for each op, and only one of the two nodes knows its layer.
     layers = tuple(dict.fromkeys(filter(None, padded))) or tuple(padded[:1])
-    return facts if isinstance(facts, Raised) else facts | {"padded_layers": layers}
+    return facts | {"padded_layers": layers}
 
 
 def _serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:

@@ -24,6 +24,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def with_method(name: str, method: str | None) -> str:
+    """A result's name, with its method unless that is the usual one."""
+    return name if method in (None, "forward") else f"{name} ({method})"
+
+
 def byte_size(count: float) -> str:
     """Such as "6.3 MB", in powers of 1,000."""
     size, unit = next(((size, unit) for size, unit in ((1e9, "GB"), (1e6, "MB")) if count >= size), (1e3, "kB"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -18,11 +19,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int 
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A spreadsheet would run a cell that starts like a formula, so such a cell gets a leading apostrophe."""
+    """A spreadsheet would run a cell that starts like a formula, so such a cell gets a leading apostrophe.
+
+    Control characters other than line ends and tabs are escaped, since many readers stop at a NUL.
+    """
 
     def inert(value: object) -> object:
-        risky = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in tuple("\t\r"))
-        return f"'{value}" if risky else value
+        if not isinstance(value, str):
+            return value
+        text = re.sub(r"[^\t\r\n]+", lambda match: printable(match[0]), value)
+        risky = text.lstrip()[:1] in tuple("=+-@") or text[:1] in tuple("\t\r")
+        return f"'{text}" if risky else text
 
     text = io.StringIO()
     csv.writer(text).writerows([header, *([inert(value) for value in row] for row in rows)])

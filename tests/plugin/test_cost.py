@@ -49,7 +49,8 @@ def test_a_change_that_spills_fails_the_gate_only_on_the_soc_with_less_vtcm(proj
     capsys.readouterr()
     assert main(["report", "new", "--compare", "old", "--max-slowdown", "traffic:5%", "--max-sqnr-drop=99"]) == 1
     assert "costlier: test_it.py::test_it (SSG2115P" in (printed := capsys.readouterr().out) and "SM8750" not in printed
-    assert main(["report", "new", "--compare", "new", "--max-slowdown", "size:0%"]) == 0
+    shutil.copytree("new", "same")
+    assert main(["report", "new", "--compare", "same", "--max-slowdown", "size:0%"]) == 0
 
 
 def test_a_gate_with_no_counts_to_compare_with_fails(project, run_pytest, capsys):

@@ -103,3 +103,17 @@ def test_two_modules_never_share_a_golden(golden, project, run_pytest):
 def test_a_dict_is_refused(project, run_pytest):
     project.makepyfile("def test_it(qnn_golden): qnn_golden({'scale': '0.1'})")
     run_pytest("--qnn-update-golden").stdout.fnmatch_lines(["*InputError*lines of text, not dict*"])
+
+
+@pytest.mark.parametrize("conflict_at", [0, 3], ids=["header", "body"])
+def test_a_golden_is_no_doctest(project, run_pytest, conflict_at):
+    project.makepyfile(test_it="def test_it(qnn_golden): qnn_golden(['a line'])")
+    run_pytest("--qnn-update-golden")
+    golden = project.path / "golden/test_it.txt"
+    lines = golden.read_text().splitlines()
+    lines[conflict_at] = f"<<<<<<< ours\n{lines[conflict_at]}\n=======\n{lines[conflict_at]}\n>>>>>>> theirs"
+    golden.write_text("\n".join(lines))
+    (project.path / "golden/test_mine.txt").write_text(">>> 1 + 1\n2\n")
+    result = run_pytest()
+    result.assert_outcomes(failed=1, passed=1)
+    result.stdout.fnmatch_lines(["*Resolve any merge conflict*"])

@@ -76,8 +76,7 @@ def test_a_gate_that_saw_no_profile_fails(project, run_pytest):
     for flag in ("--qnn-baseline=base.json", "--qnn-save-baseline=base.json"):
         result = run_pytest(flag)
         assert (result.ret, "no test was profiled" in result.stdout.str()) == (1, True)
-    result = run_pytest("--qnn-max-slowdown=p50:5%", "--qnn-profile-json=new.json")
-    result.stdout.fnmatch_lines(["*checks nothing without --qnn-baseline*", "*wrote nothing. Add --profile*"])
+    run_pytest("--qnn-profile-json=new.json").stdout.fnmatch_lines(["*wrote nothing. Add --profile*"])
     run_pytest("--qnn-profile-json=base.json").stderr.fnmatch_lines(["*base.json holds something else*"])
 
 
@@ -97,8 +96,17 @@ def test_a_budget_applies_on_devices_only(rig, project, run_pytest):
             export_and_verify(torch.relu, torch.linspace(-1, 1, 12).view(3, 4), max_latency_ms=1e-6)
         """
     )
-    run_pytest().assert_outcomes(passed=1)
+    for flags in ([], ["--qnn-compile-only"]):
+        result = run_pytest(*flags)
+        result.assert_outcomes(passed=1)
+        result.stdout.fnmatch_lines(
+            [
+                "note: *test_it: max_latency_ms was not applied: the budget of 1e-06 ms needs a device",
+                "warning: max_latency_ms was not applied to 1 program, since this run has no device",
+            ]
+        )
     result = run_pytest("--device", rig.add().serial)
+    assert "not applied" not in result.stdout.str()
     result.stdout.fnmatch_lines(
         ["*LatencyError*over its budget*", "*device 127.0.0.1:*, thermal light; 100 runs after 10*"]
     )
@@ -109,7 +117,7 @@ def test_a_budget_applies_on_devices_only(rig, project, run_pytest):
     [
         ("{", "is damaged"),
         ("[]", "not a pytest-qnn baseline"),
-        ('{"format": "pytest-qnn baseline", "version": 2}', "Upgrade pytest-qnn"),
+        ('{"format": "pytest-qnn baseline", "version": 3}', "Upgrade pytest-qnn"),
         (
             '{"format": "pytest-qnn baseline", "version": 1, "entries": {"a": {"b": {}}}}',
             "is damaged at entries.a.b.min_ms: Field required",

@@ -52,7 +52,8 @@ def test_comparing(edited, report):
         quantized["profile"]["p50_ms"] += 1000
         return [pad | {"outcome": "passed"}, power, quantized, fp16 | {"outcome": "failed", "message": "it crashed"}]
 
-    assert report("v79", "--compare", "v79") == (0, "0 broke, 0 less accurate, 0 slower, 0 fixed, 0 no longer run\n")
+    unchanged = report(edited("same", list), "--compare", "v79")
+    assert unchanged == (0, "0 broke, 0 less accurate, 0 slower, 0 fixed, 0 no longer run\n")
     status, printed = report(edited("later", later), "--compare", "v79")
     assert status == 1
     assert [line.partition(" (")[0].replace("test_it.py::test_", "") for line in printed.splitlines()[:-1]] == [
@@ -125,7 +126,9 @@ def test_each_module_of_a_test_has_its_own_outcome(project, run_pytest):
 def test_a_module_that_a_worker_cannot_import_makes_the_run_incomplete(project, run_pytest, report):
     project.makepyfile(test_good="def test_it(qnn_soc): pass", test_bad="import nowhere")
     run_pytest("-n1", "--qnn-report=out")
-    status, printed = report("out", "--compare", "out")
+    status, printed = report("out", "-o", "merged")
+    assert (status, "did not reach its end" in printed) == (0, True)
+    status, printed = report("merged", "--compare", "out")
     assert (status, "did not reach its end" in printed) == (1, True)
 
 

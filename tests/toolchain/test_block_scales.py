@@ -5,6 +5,7 @@ import ctypes
 import pytest
 import torch
 
+from pytest_qnn import SetupError
 from pytest_qnn.cases.marks import known
 from tests.helpers import on_sm8750_emulator
 
@@ -38,3 +39,21 @@ def test_a_verdict_does_not_depend_on_what_the_heap_holds(export_and_verify, qnn
     model = torch.nn.Sequential(torch.nn.Linear(64, 32))
     result = export_and_verify(model, torch.randn(16, 64), layer_precision=layers, no_cache=True)
     assert result.accuracy.backend_sqnr_db > 33
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "problem"),
+    [
+        ("_BUILDS_ENCODING", "renamed", "it lacks NodeVisitor.renamed"),
+        ("_BUILDS_ENCODING", "make_qnn_per_channel_config", "never called"),
+        ("_SCALES", "renamed", "gives no renamed"),
+    ],
+    ids=["gone", "unused", "another-layout"],
+)
+def test_a_patch_that_cannot_be_applied_fails_only_block_weights(export_and_verify, monkeypatch, name, value, problem):
+    monkeypatch.setattr(f"pytest_qnn.compat.block_scales.{name}", value)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 32, bias=False))
+    x = torch.randn(16, 64)
+    with pytest.raises(SetupError, match=f"block weights.*could not be applied.*{problem}"):
+        export_and_verify(model, x, precision="16a8w", layer_precision={"0": "16a4w_block"}, no_cache=True)
+    export_and_verify(model, x, precision="16a4w", no_cache=True, outputs_only=True)

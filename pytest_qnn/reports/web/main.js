@@ -85,6 +85,7 @@ function drawAttention() {
     const keyOf = ({ name, soc, target }) => `${target} ${soc} ${name}`, results = group(data.results, keyOf);
     const counts = [...group(data.changes, (each) => each.kind)].map(([kind, some]) => `${some.length} ${kind}`);
     listing("changes", `Since the earlier run: ${counts.join(", ") || "no change"}`, data.changes, (each) => {
+      if (!each.name) return element("li", {}, element("b", {}, each.kind), " ", each.detail);
       const [result] = (results.get(keyOf(each)) ?? []).sort(worstFirst), label = element("b", {}, each.kind);
       return result ? item(result, label, each.detail) : item(each, label, each.detail, addressOf({ target: each.target, search: each.name.split("[")[0] }));
     });

@@ -18,6 +18,7 @@ function drawTable(about, head, rows) {
   byId("grid").replaceChildren(element("thead", { hidden: !rows.length }, element("tr", {}, ...head)), element("tbody", {}, ...rows));
 }
 
+const methodOf = (result) => (result.method ? ` (${result.method})` : "");
 const titles = (...texts) => texts.map((title) => element("th", { scope: "col" }, title));
 
 function drawLatency(view, results, limit) {
@@ -38,7 +39,7 @@ function drawLatency(view, results, limit) {
   });
   const count = rowsShown(limit, profiled.findIndex((result) => result.name === view.test && cellOf(result) === view.cell));
   const rows = profiled.slice(0, count).map((result) => element("tr", { className: result.too_slow ? "slower" : "" },
-    rowName(result.name, element("a", { href: addressOfResult(result, view) }, shortName(result.name))),
+    rowName(result.name, element("a", { href: addressOfResult(result, view) }, shortName(result.name) + methodOf(result))),
     ...columns.slice(1).map(([, [, value, format = String]]) => element("td", {}, value(result) === undefined ? "–" : format(value(result))))));
   const about = view.target === "device" ? "The time of one call on the device." : "The time of one call on the emulator. It is not device latency.";
   drawTable(profiled.length ? about : "No result here was profiled. Run pytest with --profile, or change the filters.", head, rows);
@@ -58,7 +59,7 @@ function drawCosts(view, results, limit) {
   };
   const count = rowsShown(limit, tests.findIndex(([name]) => name === view.test));
   const rows = tests.slice(0, count).map(([name, some]) =>
-    element("tr", {}, rowName(name, shortName(name)), ...socs.map((soc) => cell(some.find((result) => result.soc === soc)))));
+    element("tr", {}, rowName(name, shortName(name) + methodOf(some[0])), ...socs.map((soc) => cell(some.find((result) => result.soc === soc)))));
   const about = "The DDR traffic of one call, as the compiler counts it. A program spills when its tensors do not fit in VTCM, HTP's own memory.";
   drawTable(tests.length ? about : "No result here has a compiled program.", titles("Test", ...socs.map((soc) => `${soc} (${vtcmOf.get(soc)} MB of VTCM)`)), rows);
   return [count, tests.length];
