@@ -120,7 +120,12 @@ class Stages:
     def run(self, job: Job) -> Execution:
         doing = f"running on the {self.settings.target}"
         with self.progress(doing), bar(doing, len(job.calls), self.terminal) as advance:
-            execution = self.session.target.run(dataclasses.replace(job, on_calls=advance), self.settings)
+
+            def on_calls(count: int) -> None:
+                advance(count)
+                self.attempt.answered(count)
+
+            execution = self.session.target.run(dataclasses.replace(job, on_calls=on_calls), self.settings)
         self.attempt.executed(execution)
         return execution
 
