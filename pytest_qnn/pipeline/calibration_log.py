@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from pytest_qnn.graph.batches import in_the_examples_size
-from pytest_qnn.graph.tensors import Tensors, dense_copy
-from pytest_qnn.toolchain.quantize import Quantized, _hash
+from pytest_qnn.graph.tensors import RawTensor, Tensors, dense_copy
+from pytest_qnn.toolchain.quantize import Quantized, calibrate
 
 _LOG = "qnn_calibration_log"
 
@@ -22,6 +23,7 @@ class CalibrationLog:
         self._example = example
         self._seen: set[int] = set()
         self._in_a_call = False
+        self._is_paused = False
         self._is_complete = True
         prepared.register_forward_pre_hook(self._start_a_call, with_kwargs=True)
         prepared.register_forward_hook(self._end_a_call, always_call=True)
@@ -30,28 +32,25 @@ class CalibrationLog:
         prepared.meta[_LOG] = self
 
     @staticmethod
-    def close(prepared: GraphModule) -> CalibrationLog | None:
-        """End the log of a module that is about to be converted, and return it."""
+    def of(prepared: GraphModule) -> CalibrationLog | None:
         log: CalibrationLog | None = prepared.meta.get(_LOG)
-        if log is None:
-            return None
-        for part in prepared.modules():  # a handle would reach the hooks of only one copy
-            for hooks in (part._forward_pre_hooks, part._forward_hooks):
-                for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is log]:
-                    del hooks[key]
-        if not log._seen and any(map(_has_a_range, prepared.modules())):  # its ranges were loaded from a file
-            log._is_complete = False
         return log
 
-    def added_to(self, quantized: Quantized) -> Quantized:
-        """`quantized` with these calls among its calibration data. If some were missed, that data is unknown."""
-        if not self._is_complete:
+    def calibrate(self, prepared: Quantized, batches: Iterable[Tensors]) -> Quantized:
+        """Calibrate and convert. The logged calls are calibration data too; if some were missed, that is unknown."""
+        was_loaded = not self._seen and any(map(_has_a_range, prepared.graph.modules()))
+        self._is_paused = True  # a copy of the module has other batches
+        try:
+            quantized = calibrate(prepared, batches)
+        finally:
+            self._is_paused = False
+        if was_loaded or not self._is_complete:
             return dataclasses.replace(quantized, calibration=None)
         return dataclasses.replace(quantized, seen={*quantized.seen, *self._seen})
 
     def _start_a_call(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tensors = tuple(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
-        if len(tensors) == len(self._example) and not torch.compiler.is_compiling():
+        if len(tensors) == len(self._example) and not (self._is_paused or torch.compiler.is_compiling()):
             batch = tuple(dense_copy(x.detach().cpu()) for x in tensors)
             self._seen.update(map(_hash, [batch, *in_the_examples_size(batch, self._example)]))
             self._in_a_call = True
@@ -61,10 +60,15 @@ class CalibrationLog:
 
     def _note_an_observation(self, *_: object) -> None:
         """`forward`, and a copy of the module, pass by the module's own hooks, but not by those of its observers."""
-        self._is_complete &= self._in_a_call
+        self._is_complete &= self._in_a_call or self._is_paused
 
     def __deepcopy__(self, memo: object) -> CalibrationLog:
         return self
+
+
+def _hash(batch: Tensors) -> int:
+    """As `Quantized.seen` has it."""
+    return hash(tuple(map(RawTensor.of, batch)))
 
 
 def _has_a_range(observer: torch.nn.Module) -> bool:

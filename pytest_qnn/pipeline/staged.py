@@ -54,7 +54,6 @@ def convert(stages: Stages, prepared: GraphModule, calibration: Iterable[Any], a
     if not isinstance(prepared, GraphModule):
         raise InputError(f"cannot quantize a {type(prepared).__name__}. Pass what prepare() returned.")
     provenance = provenance_of(prepared)
-    log = CalibrationLog.close(prepared)
     if provenance is None:
         signature = Signature([torch.ones(x.shape, dtype=x.dtype) for x in queries.inputs(prepared)])
         return quantize.convert(prepared, signature.calibration(calibration, (), same_shapes=True))
@@ -67,10 +66,11 @@ def convert(stages: Stages, prepared: GraphModule, calibration: Iterable[Any], a
         if captured.original and not (config.qat or holds_for(captured, calls)):  # `prepare` saw only its example
             captured = rewrite(Scene(dataclasses.replace(captured, graph=captured.original), config))
             prepared = quantize.prepare(copy_graph(captured.graph), config)
-        quantized = quantize.calibrate(Quantized(captured, config, prepared), calls)
+        log = CalibrationLog.of(prepared)
+        quantized = (log.calibrate if log else quantize.calibrate)(Quantized(captured, config, prepared), calls)
         widths.check_quantized(quantized.graph, config, allow_float)
     quantized.graph.meta[_ALLOW_FLOAT] = allow_float.names
-    return quantize.handed_out(log.added_to(quantized) if log else quantized)
+    return quantize.handed_out(quantized)
 
 
 def lower(stages: Stages, module: Any, inputs: Any, **arguments: Any) -> Program:
@@ -119,6 +119,7 @@ def verify(stages: Stages, program: Program, graph: GraphModule | None, **argume
         task = dataclasses.replace(_task(stages, graph, provenance, arguments), waiver=Waiver.LOWERED_ELSEWHERE)
     lab = lab_for(task, stages)
     if provenance:
+        _refuse_another_order(task.signature, provenance.captured.signature)
         lab.job(program, task.method, task.calls)  # it names an input that does not fit, where the graph would crash
     if not program.masks.get(task.method):  # it may have been lowered elsewhere
         masks = masks_of(provenance.captured.model, provenance.captured) if provenance else masks_of(task.module)
@@ -130,6 +131,15 @@ def verify(stages: Stages, program: Program, graph: GraphModule | None, **argume
     with explaining(stages, None, task.scene(quantized.captured)):
         expectation = stages.expect(task, quantized)
     return verify_program(task, stages, lab, program, quantized, expectation)
+
+
+def _refuse_another_order(given: Signature, captured: Signature) -> None:
+    """The program takes its tensors by position, so keywords in another order would swap them."""
+    if given.names != captured.names and sorted(given.names) == sorted(captured.names):
+        raise InputError(
+            f"the inputs come in the order {', '.join(given.names)}, and the program takes them as "
+            f"{', '.join(captured.names)}. Give them in that order."
+        )
 
 
 def _with_those_of(origin: Origin, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -63,6 +63,7 @@ def test_calling_a_prepared_module_calibrates_it(pipeline, saved, qat):
     prepared = pipeline.prepare(MODEL, X, qat=qat)
     prepared(torch.cat([X / 2, X]))
     quantized = pipeline.quantize(prepared)
+    assert not quantized._forward_pre_hooks
     quantized(NEW)
     program = pipeline.lower(quantized, X)
     pipeline.verify(program, MODEL, X)

@@ -73,6 +73,13 @@ def test_the_wrong_kind_of_argument_is_named(qnn_pipeline):
             mistake()
 
 
+def test_keywords_in_another_order_than_the_programs_are_refused(qnn_pipeline):
+    module, inputs = lambda a, b: a - b, {"a": torch.randn(8), "b": torch.randn(8)}
+    program = qnn_pipeline.export_and_verify(module, inputs, precision="fp16").program
+    with pytest.raises(InputError, match="Give them in that order"):
+        qnn_pipeline.verify(program, module, dict(reversed(inputs.items())))
+
+
 def test_an_op_left_in_float_fails_in_stages_as_in_one_call_unless_it_is_allowed(qnn_pipeline):
     model, inputs = lambda x: torch.nn.functional.relu6(x), (torch.randn(4, 8),)
     with pytest.raises(QuantizeError, match=r"aten\.relu6\.default stayed in float") as whole:

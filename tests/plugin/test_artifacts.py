@@ -81,7 +81,7 @@ def spoiling(call, *, crash=False):
 
 
 @on_sm8750_emulator
-@pytest.mark.parametrize("kind", ["output", "task", "state"])
+@pytest.mark.parametrize("kind", ["output", "task", "state", "crash"])
 def test_a_folder_keeps_the_calls_that_show_the_failure(export_and_verify, kind, tmp_path, capsys):
     first, *others = calls = torch.rand(100, 4, 8).unbind()
     module = Sum() if kind == "state" else torch.relu
