@@ -10,6 +10,8 @@ import transformers as hf
 from timm.models import byobnet, efficientnet, regnet
 from torch import nn
 
+CALIBRATION_CALLS = 64
+
 _LAYER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
 _TEXT = _LAYER | {"vocab_size": 200, "max_position_embeddings": 40}
 _DECODER = _TEXT | {"num_key_value_heads": 2, "head_dim": 8, "use_cache": False, "pad_token_id": 0}
@@ -182,7 +184,7 @@ ZOO = {
 
 
 def make(name: str) -> tuple[nn.Module, Any, list[Any]]:
-    """The module, its inputs, and eight other calls to calibrate on."""
+    """The module, its inputs, and other calls to calibrate on."""
     torch.manual_seed(0)
     _, build, call, _ = ZOO[name]
     module = build().eval()
@@ -196,4 +198,4 @@ def make(name: str) -> tuple[nn.Module, Any, list[Any]]:
             norm.weight.uniform_(0.5, 1.5)
         if norms:
             module(torch.cat([call() for _ in range(16)]))
-    return module.eval(), call(), [call() for _ in range(8)]
+    return module.eval(), call(), [call() for _ in range(CALIBRATION_CALLS)]

@@ -9,13 +9,14 @@ import json
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import harness
 from benchmarks.architectures import ZOO, make
-from pytest_qnn import Pipeline, QnnError
+from pytest_qnn import Pipeline, Program, QnnError
 from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.util.files import write_atomically
 from tests.helpers import pasted
@@ -45,7 +46,11 @@ At 8a8w, {passed} pass as they are. Of the {failed} that fail, {advised} get a `
 @functools.cache
 def _pipeline() -> Pipeline:
     torch.set_num_threads(1)
-    return Pipeline(SOC)
+    return Pipeline(SOC, save_programs=_saved_folder())
+
+
+def _saved_folder() -> Path:
+    return FOLDER / "programs"
 
 
 def _tested(name: str, **options: Any) -> dict[str, Any]:
@@ -60,7 +65,24 @@ def _tested(name: str, **options: Any) -> dict[str, Any]:
             found["pasted"] = _tested(name, **options | pasted(error), no_cache=True, no_diagnosis=True)
         return found
     found = {"workarounds": sorted({fault.id for fault in result.workarounds}), "db": result.accuracy.sqnr_db}
+    if options["precision"] in PRECISIONS:
+        found["new_inputs"] = _on_new_inputs(name, module, result.program)
     return found | ({} if result.partitions == 1 else {"error": f"it has {result.partitions} partitions"})
+
+
+def _on_new_inputs(name: str, module: torch.nn.Module, program: Program) -> str:
+    """What `verify` of the saved file says of four new calls. A text has no padding, or more than any before."""
+    torch.manual_seed(1)
+    calls = [ZOO[name].call() for _ in range(4)]
+    for call, length in zip(calls, (12, 5, 3, 2), strict=True):
+        if isinstance(call, dict) and "attention_mask" in call:
+            call["attention_mask"] = (torch.arange(12)[None] < length).long()
+    saved = next(path for path in _saved_folder().glob("*.pte") if path.read_bytes() == program.pte)
+    try:
+        _pipeline().verify(saved, module, calls[0], more_inputs=calls[1:], no_diagnosis=True)
+    except QnnError as error:
+        return error.message
+    return "passes"
 
 
 def try_one(name: str, precision: str) -> None:
@@ -97,10 +119,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--precision", action="append", choices=_ALL)
+    parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
     cases = [(name, each) for name in options.names or ZOO for each in options.precision or _ALL]
     cases = [case for case in cases if options.names or not (FOLDER / f"{'-'.join(case)}.json").exists()]
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
         for future in [pool.submit(try_one, *case) for case in cases]:
             future.result()
     paths = {(name, each): FOLDER / f"{name}-{each}.json" for name in ZOO for each in _ALL}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -17,6 +18,7 @@ SQNR_LIMIT_DB = 200.0
 # HTP has no infinity: at fp16, a value beyond this saturates.
 FP16_LARGEST = 65504
 MASK = -1e8  # nobody computes with a value below this; it stands for minus infinity
+_ENOUGH_FOR_A_SPREAD = 16  # values
 
 
 def with_masks_restored(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
@@ -69,13 +71,23 @@ class Difference:
         self.peak = float(np.abs(self.want).max())
         self._signal = float(np.square(self.want).sum())
         self._noise = float(np.square(self.error).sum())
+        self._offset = 0.0  # the part of the signal that does not count
         if beside:
             self.peak = beside.peak
             self._signal = max(self._signal, beside.rms**2 * want.size)
 
+    def without_a_large_offset(self) -> Difference:
+        """The same, with a common offset counting as signal only up to three times the values' spread."""
+        spread = float(self.want.var()) * self.want.size
+        if self.want.size < _ENOUGH_FOR_A_SPREAD or not 0 < 10 * spread < self._signal:
+            return self
+        other = copy.copy(self)
+        other._offset = self._signal - 10 * spread
+        return other
+
     @property
     def sqnr_db(self) -> float:
-        return _decibels(self._signal, self._noise)
+        return _decibels(self._signal - self._offset, self._noise)
 
     @property
     def rms(self) -> float:

@@ -13,10 +13,12 @@ from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.accuracy.trace import Trace, evaluate
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.masks import mask_inputs
 from pytest_qnn.graph.tensors import Tensors
 
 _CALLS_SCANNED = 8
 _TRIES = 3
+CALLS_WITH_STATE = 3  # the first writes it, the second reads that, and the third reads what a read led to
 _CLIPPED_DB = 6
 _NONZERO = -1
 # A tensor with one of its dims, along which it varies; or with _NONZERO.
@@ -35,15 +37,16 @@ def exercise(trace: Trace, batches: Iterable[Tensors]) -> Exercise:
     given = trace.captured.calls
     watched = {node for node in queries.input_dependent(graph, state=True) if node.users and node.op != "get_attr"}
     first = [(node, trace.floats[node]) for node in watched]
-    if (covered := _features(first)) == _features(first, wanted=True):
-        return Exercise()
+    covered = _features(first)
     stateful = trace.has_state
+    if covered == _features(first, wanted=True) and not stateful:
+        return Exercise()
 
-    def take(call: Tensors, before: Sequence[Tensors]) -> bool:
+    def take(call: Tensors, before: Sequence[Tensors], *, anyway: bool = False) -> bool:
         """A call in which the float module fails, or gives NaN where it did not, is no safe one."""
         with contextlib.suppress(RuntimeError, IndexError):
             *_, found = _scan(graph, [*before, call] if stateful else [call], watched)
-            if found.features - covered and (found.finite or not all_finite):
+            if (anyway or found.features - covered) and (found.finite or not all_finite):
                 covered.update(found.features)
                 return True
         return False
@@ -60,23 +63,29 @@ def exercise(trace: Trace, batches: Iterable[Tensors]) -> Exercise:
             chosen.append(number)
     added: list[Tensors] = []
     history = list(given) if stateful else []
+
+    def lacks_calls() -> bool:
+        return stateful and len(given) + len(added) < CALLS_WITH_STATE
+
     for batch in batches:
-        if take(batch, [*history, *added]):
+        if take(batch, [*history, *added], anyway=lacks_calls()):
             added.append(batch)
     lifelike = len(added)
 
     inputs = graph.graph.find_nodes(op="placeholder")
     plain = [at for at, node in enumerate(inputs) if node in watched and _is_plain(node, given[-1][at], covered)]
+    masks = mask_inputs(trace.captured.model, trace.captured.signature)
     generator = torch.Generator().manual_seed(0)
     for _ in range(_TRIES if plain else 0):
-        call = _varied(given[-1], plain, generator)
+        call = _varied(given[-1], plain, masks, generator)
         if take(call, [*history, *added]):
-            _refuse_ranges_of_zero(trace, call, plain)
+            _refuse_ranges_of_zero(trace, call, [at for at in plain if at not in masks or not given[-1][at].any()])
             added.append(call)
             break
     _refuse_constant_inputs(trace, [at for at in plain if not any(node is inputs[at] for node, _ in covered)], covered)
-    if stateful and take(given[-1], [*history, *added]):  # what reads the state has seen only its first value
-        added.append(given[-1])
+    for _ in range(CALLS_WITH_STATE - 1 if stateful else 0):  # what reads the state may have seen only its first value
+        if take(given[-1], [*history, *added], anyway=lacks_calls()):
+            added.append(given[-1])
     return Exercise([*chosen, *range(len(given), len(given) + len(added))], added[:lifelike], added[lifelike:])
 
 
@@ -131,7 +140,7 @@ def _is_plain(node: Node, x: torch.Tensor, covered: set[_Feature]) -> bool:
     return bool(wanted - covered) and (x.is_floating_point() or wanted.isdisjoint(covered))
 
 
-def _varied(call: Tensors, plain: Sequence[int], generator: torch.Generator) -> Tensors:
+def _varied(call: Tensors, plain: Sequence[int], masks: Sequence[int], generator: torch.Generator) -> Tensors:
     """A constant varies towards zero, since a calibrated range always reaches zero. Zeros take other inputs' range."""
     floats = [x.nan_to_num(0, 0, 0) for x in call if x.is_floating_point()]
     largest = min((float(x.abs().max()) for x in floats if x.any()), default=0)
@@ -142,11 +151,22 @@ def _varied(call: Tensors, plain: Sequence[int], generator: torch.Generator) -> 
             return x.flatten()[share.flatten().argsort()].view_as(x)
         if x.is_floating_point():
             return ((x if x.any() else x + largest) * (1 - share / 2)).half().to(x.dtype).where(x.abs() < 6e4, x)
-        if x.dtype == torch.bool:
-            return share > 0.3
         return (x.double() * (share + 0.25).clamp(max=1)).round().to(x.dtype)
 
-    return tuple(vary(x) if at in plain else x for at, x in enumerate(call))
+    varied = list(call)
+    for position in plain:
+        x = call[position]
+        is_a_switch = x.dtype == torch.bool or x.any() or not x.is_floating_point()  # float zeros are added to scores
+        varied[position] = _padded(x, generator) if position in masks and is_a_switch else vary(x)
+    return tuple(varied)
+
+
+def _padded(mask: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """The mask with the end of each row inverted, as padding does."""
+    rows = torch.atleast_1d(mask.squeeze())
+    size = rows.shape[-1]
+    kept = torch.randint(size // 3 or 1, max(2, 2 * size // 3 + 1), (*rows.shape[:-1], 1), generator=generator)
+    return rows.where(torch.arange(size) < kept, rows.logical_not().to(rows.dtype)).view_as(mask)
 
 
 def _refuse_constant_inputs(trace: Trace, constant: Sequence[int], covered: set[_Feature]) -> None:

@@ -41,7 +41,6 @@ ACTIVATIONS_16 = Floor(30, "dB", "outputs with 16-bit activations or weights", "
 WEIGHTS_8 = Floor(25, "dB", "outputs with 8-bit weights", "one linear leaves 49 dB")
 WEIGHTS_4 = Floor(12, "dB", "outputs with 4-bit weights", "one linear leaves 23 dB")
 WEIGHTS_2 = Floor(5, "dB", "outputs with 2-bit weights", "one linear leaves 9.5 dB")
-DEPTH = Floor(10, "dB less", "at most, for the outputs of n ops: 5 log10(n)", "ResNet-50 at 8a8w is left with 27 dB")
 ADDED_UP = Floor(25, "dB", "outputs whose error the ops explain", "ResNet-50 at fp16 reaches 58 dB")
 
 TABLE = [floor for floor in list(globals().values()) if isinstance(floor, Floor)]
@@ -151,15 +150,19 @@ class Tolerances:
         return Rounding(base.steps, floor, against="float" if quantization_db is None else "quantized")
 
     def quantization_rule(self) -> Sqnr:
-        """For the fake-quantized module against float."""
+        """For the fake-quantized module against float, however many ops it has."""
         activations = ACTIVATIONS_8 if self._eight_bits else ACTIVATIONS_16 if self.activation_bits else OP_16
         weights = [floor.limit for bits, floor in _WEIGHTS.items() if (self.weight_bits or 32) <= bits]
-        floor = min([activations.limit, *weights]) - min(DEPTH.limit, _added_db(self.depth) / 2)
-        return Sqnr(max(3, round(floor)))
+        return Sqnr(min([activations.limit, *weights]))
 
     def soundness_rule(self) -> Sqnr:
         """For the target against float, when every op is right and only their rounding adds up."""
         return Sqnr(min(ADDED_UP.limit, self.quantization_rule().db - 3))
+
+    @property
+    def output_floor_db(self) -> float:
+        """What a right program must keep of float's outputs."""
+        return self.quantization_rule().db if self.quantized else self.soundness_rule().db
 
     def of_one_op(self) -> Tolerances:
         """For the outputs of a graph whose ops were measured, so that no floor needs to guess at their errors."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
@@ -13,14 +13,13 @@ from pytest_qnn.accuracy import ties
 from pytest_qnn.accuracy.difference import Difference, pool
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.ops import OpReport
-from pytest_qnn.accuracy.trace import Tap, Trace, evaluate
+from pytest_qnn.accuracy.trace import Cause, Tap, Trace, evaluate
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.kinds import Kind
 from pytest_qnn.graph.tensors import Tensors
 
 # An error beyond this many times the typical one is clipping or a fault, and not rounding.
 _TYPICAL = 5
-_ENOUGH_TO_COUNT = 16
 Choices = dict[Tap, torch.Tensor]
 
 
@@ -28,13 +27,17 @@ def decisions_in(trace: Trace) -> list[Tap]:
     return [tap for tap in trace.taps if ties.decision_of(tap.origin) and ties.decision_of(tap.node)]
 
 
-def follow_ties(
-    expectation: Expectation, outputs: Sequence[Tensors], report: OpReport | None
-) -> tuple[Expectation, list[str]]:
-    """The expectation for a target whose different decisions are all ties, with notes; or else the same one."""
+class Ties(NamedTuple):
+    expectation: Expectation  # with the references following the target, where its other decisions are ties
+    notes: Sequence[str] = ()
+    too_many: Cause | None = None  # an op whose decisions differ too often, or by too much, to be ties
+
+
+def follow_ties(expectation: Expectation, outputs: Sequence[Tensors], report: OpReport | None) -> Ties:
+    """Let the references take the target's decisions, if those that differ from float's are few and near."""
     trace = expectation.trace
     if not (trace and (taps := decisions_in(trace))):
-        return expectation, []
+        return Ties(expectation)
     calls = trace.captured.calls
     graphs = (trace.captured.graph, trace.graph)
     keep = {each for tap in taps for node in (tap.origin, tap.node) for each in (node, *_op(node).all_input_nodes)}
@@ -48,7 +51,7 @@ def follow_ties(
     try:
         floats, values = (evaluate(graph, calls, force, keep) for graph in graphs)
     except (RuntimeError, IndexError):  # wild indices
-        return expectation, []
+        return Ties(expectation)
     notes = []
     differing = set[int]()
     wrong = set[int]()
@@ -58,27 +61,33 @@ def follow_ties(
         if not any(other.values()):
             continue
         slack = _slack(tap, floats, values, expectation, report)
-        total = sum(x.numel() for x in made.values())
         decision = ties.decision_of(tap.origin)
-        ordered = _op(tap.origin) in Kind.ORDERING
-        # If most answers are ties, quantization has left nothing to decide by.
-        if not (slack and decision) or (not ordered and _ENOUGH_TO_COUNT <= total < 2 * sum(other.values())):
-            return expectation, []
+        if not decision:
+            return Ties(expectation)
+        count = ties.tally(decision, [(x, floats[call][tap.origin], floats[call]) for call, x in made.items()])
+        near = all(ties.is_near_in_rank(decision, x, floats[call]) for call, x in made.items() if other[call])
+        if count.differing > count.allowed or not near:
+            why = f"at most {count.allowed} could be ties" if near else "some pick a value that is far from the best"
+            reason = f"{count.differing} of its {count.total} results differ from float's, and {why}"
+            return Ties(expectation, too_many=Cause(tap.op, "quantization", reason))
+        if not slack:
+            return Ties(expectation)
         differing |= {call for call in made if other[call]}
         wrong |= {c for c in made if other[c] and not ties.is_tie(decision, made[c], floats[c], slack[c])}
         notes.append(
-            f"{tap.label}: {sum(other.values())} of {total} results differ from float's, each where the values "
+            f"{tap.label}: {sum(other.values())} of {count.total} results differ from float's, each where the values "
             "behind it lie within rounding of each other"
         )
 
     def merged(old: Sequence[Tensors], new: Sequence[Mapping[Node, Any]], final: Node) -> list[Tensors]:
         return [tuple(new[call][final]) if call in differing - wrong else old[call] for call in range(len(calls))]
 
-    return dataclasses.replace(
+    followed = dataclasses.replace(
         expectation,
         floats=merged(expectation.floats, floats, graphs[0].graph.output_node()),
         quantized=expectation.quantized and merged(expectation.quantized, values, graphs[1].graph.output_node()),
-    ), [] if wrong else notes
+    )
+    return Ties(followed, () if wrong else notes)
 
 
 def _op(node: Node) -> Node:

@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from pytest_qnn.accuracy import ops
 from pytest_qnn.accuracy.allowance import Allowance
+from pytest_qnn.accuracy.cancellation import follow_cancelled
 from pytest_qnn.accuracy.difference import sqnr_db, with_masks_restored
 from pytest_qnn.accuracy.effects import Probe, lost_inputs
 from pytest_qnn.accuracy.expectation import Expectation, form_error
@@ -40,7 +41,7 @@ class Waiver(enum.Enum):
 
     OUTPUTS_ONLY = "outputs_only is set"
     SAVER = "the saver is on"
-    LOWERED_ELSEWHERE = "the program is not what this pipeline's lower() made of this module"
+    LOWERED_ELSEWHERE = "the program is not what lower() or export_and_verify() made of this module in this process"
     NOT_RUN = "the fake-quantized module stands in for the target"
 
 
@@ -102,20 +103,27 @@ def judge(expectation: Expectation, run: Run) -> Verdict:
         return Verdict(expectation, run, "backend", wrong_form=problem)
     trace = expectation.trace
     report, spoiled = _check_ops(expectation, run)
-    expectation, ties = follow_ties(expectation, run.outputs, report)
+    as_given = expectation
+    ties = follow_ties(expectation, run.outputs, report)
     wrong, excused = _wrong_ops(expectation, report)
-    allowance = _allowance(expectation, report, excused) if not wrong else None
-    outputs = wrong_outputs(expectation, run.outputs, allowance)
-
+    expectation = follow_cancelled(ties.expectation, run.outputs)
+    allowance = _allowance(ties.expectation, report, excused) if not wrong else None
+    outputs = wrong_outputs(ties.expectation if expectation.checks else expectation, run.outputs, allowance)
     results = _results(trace, report, run.outputs) if trace else {}
     astray = _astray(expectation, run.outputs, outputs, allowance)
     losses = _losses(expectation, run, results, report, astray)
+    if ties.too_many and outputs and outputs[0].blame == "quantization" and not (losses or wrong):
+        losses = [ties.too_many]
     accepted = [loss for loss in losses if loss.op and expectation.allow_inexact.covers_node(loss.op)]
+    if trace and accepted:  # the variation that such a loss takes away has been accepted with it
+        after = queries.descendants([loss.op for loss in accepted if loss.op])
+        nodes = queries.outputs(trace.captured.graph)
+        outputs = [each for each in outputs if each.variation_db is None or nodes[each.output.index] not in after]
     causes = _in_order([loss for loss in losses if loss not in accepted], wrong)
-    scores = _scores(expectation, run.outputs)
+    scores = _scores(as_given, run.outputs)
     so_far = _so_far(trace, results) if trace else {}
     return Verdict(
-        expectation,
+        ties.expectation if expectation.checks else expectation,
         run,
         blame=_blame(causes, outputs, scores, astray),
         wrong_outputs=outputs,
@@ -124,8 +132,8 @@ def judge(expectation: Expectation, run: Run) -> Verdict:
         unchecked="" if run.waiver else spoiled or _unchecked(expectation, run, report),
         spoiled=bool(spoiled),
         accepted=[*map(_cause_of, excused), *accepted],
-        ties=ties,
-        accuracy=_accuracy(expectation, run.outputs),
+        ties=ties.notes,
+        accuracy=_accuracy(as_given, run.outputs),
         report=report,
         so_far=so_far,
         layers=_layers(trace, report, so_far) if trace else (),

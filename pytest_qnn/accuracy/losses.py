@@ -100,7 +100,7 @@ class Losses:
 
             spoiled = evaluate(graph, calls, with_losses, {final}, trace.floats.__getitem__)[-1][final]
             return any(
-                _HARMFUL_SHARE * _rms_error(got, want) < _rms_error(x, exact)
+                0 < _HARMFUL_SHARE * _rms_error(got, want) < _rms_error(x, exact)
                 for x, exact, got, want in zip(
                     spoiled,
                     trace.floats[final],

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from pytest_qnn.accuracy import floors, ties
-from pytest_qnn.accuracy.difference import FP16_LARGEST, Difference, pool
+from pytest_qnn.accuracy.difference import FP16_LARGEST, Difference, pool, sqnr_db
 from pytest_qnn.accuracy.floors import FP16_SMALLEST, Rounding, op_rule
 from pytest_qnn.accuracy.redo import Redo
 from pytest_qnn.accuracy.taps import Group, plan
@@ -23,6 +23,9 @@ from pytest_qnn.graph.tensors import Tensors, describe
 # A channel or a row may have this many times the noise that the whole result may have.
 _IN_ONE_SLICE = 2
 _SMALLEST_SLICE = 8
+# In a quantized result, a faint slice is wrong if its RMS error is this many steps, and this many times the others'.
+_FAINT_STEPS = 2
+_STANDS_OUT = 4
 _Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]  # each call's result, beside its reference
 
 
@@ -143,9 +146,14 @@ def _judge(group: Group, redo: Redo) -> OpResult:
     complaints: list[OpResult] = []
     for pairs in _comparisons(group, redo):
         difference = Difference(pool(got for got, _ in pairs), pool(want for _, want in pairs), queries.step_of(node))
+        if _is_quantized(node):  # at fp16, an offset does make the rounding coarser
+            difference = difference.without_a_large_offset()
         eased = difference.sqnr_db >= floors.DROPPED_CAP.limit
         complaint = _complaint(Rounding(rule.steps + dropped, rule.db) if eased else rule, difference, pairs)
-        if complaint is None or (not complaints and _is_within_the_terms_rounding(group, difference, pairs, redo)):
+        if complaint and not complaints and _is_within_the_terms_rounding(group, difference, pairs, redo):
+            complaint = None
+        complaint = complaint or _wrong_faint_slice(group, rule.db, dropped, pairs, redo)
+        if complaint is None:
             coarse = _has_a_coarse_curve(group) and not _is_quantized(node)
             doubtful = is_a_pair and coarse and bool(_complaint(op_rule(None), difference, pairs))
             return OpResult(group, difference.sqnr_db, doubtful=doubtful)
@@ -211,14 +219,57 @@ def _wrong_slice(
         return None
     error = (got - want).nan_to_num(0, 0, 0).square()
     power = want.nan_to_num(0, 0, 0).square()
-    for dim in (dim for dim, size in enumerate(want.shape) if size > 1 and want.numel() >= size * _SMALLEST_SLICE):
-        others = [other for other in range(want.dim()) if other != dim]
+    for dim, others in _slicings(want):
         allowed = power.mean(others).clamp(min=whole.rms**2) * _IN_ONE_SLICE**2 * 10 ** (-rule.db / 10)
         allowed = allowed if noise is None else allowed.maximum(noise.square().mean(others))
         wrong = (error.mean(others) > allowed) & (error.amax(others) > within_steps**2)
         if wrong.any():
             return f"index {int(wrong.nonzero()[0])} of dim {dim}"
     return None
+
+
+def _wrong_faint_slice(group: Group, floor_db: float, dropped: int, pairs: _Pairs, redo: Redo) -> str | None:
+    """Hold each channel or row to its own size, so that the large ones do not hide a faint one's error.
+
+    The rounding of the values that it was computed from is no error. A curve comes from a table, whose error does not
+    shrink with the result, so only ops without one are held to this.
+    """
+    if not all(op in Kind.SCALES_WITH_ITS_OPERANDS or op in Kind.CLAMP for op in group.computing):
+        return None
+    node = group.tap.node
+    step = queries.step_of(node)
+    least = (_FAINT_STEPS * len(group.computing) + dropped) * step if step else 2 * FP16_SMALLEST
+    for position, (got, want) in enumerate(pairs):
+        error = (got - want).nan_to_num(0, 0, 0).square()
+        if not error.max() > least**2:
+            continue
+        power = want.nan_to_num(0, 0, 0).square()
+        for dim, others in _slicings(want):
+            allowed = (power.mean(others) * _IN_ONE_SLICE**2 * 10 ** (-floor_db / 10)).clamp(min=least**2)
+            if step:
+                allowed = allowed.clamp(min=_STANDS_OUT**2 * float(error.mean(others).median()))
+            elif (error.mean(others) > allowed).any():
+                allowed = allowed.maximum(_rounding_of_terms(node, position, redo).square().mean(0).mean(others))
+            wrong = (error.mean(others) > allowed).nonzero()
+            if len(wrong):
+                index = int(wrong[0])
+                db = sqnr_db(got.select(dim, index), want.select(dim, index))
+                return f"index {index} of dim {dim} has an SQNR of {db:.1f} dB, which is far more error than rounding"
+    return None
+
+
+def _slicings(x: torch.Tensor) -> Iterator[tuple[int, list[int]]]:
+    """Each dim whose slices are large enough to be judged, with the other dims."""
+    for dim, size in enumerate(x.shape):
+        if size > 1 and x.numel() >= size * _SMALLEST_SLICE:
+            yield dim, [other for other in range(x.dim()) if other != dim]
+
+
+def _rounding_of_terms(node: Node, position: int, redo: Redo) -> torch.Tensor:
+    """A few draws of how far the fp16 rounding of an op's operands may move its result."""
+    exact = redo.plain[position][node]
+    draws = torch.stack([values[position][node] - exact for values in redo.shaken]).double()
+    return draws.where(exact.abs() <= FP16_LARGEST, 0).nan_to_num(0, 0, 0)
 
 
 def _rule(group: Group) -> Rounding:
@@ -297,9 +348,8 @@ def _is_within_the_terms_rounding(group: Group, error: Difference, pairs: _Pairs
         return False
     noises = []
     for position, (got, want) in enumerate(pairs):
-        exact = redo.plain[position][node]
-        draws = torch.stack([values[position][node] - exact for values in redo.shaken]).double() * floors.TERMS.limit
-        noises.append(draws := draws.where(exact.abs() <= FP16_LARGEST, 0).nan_to_num(0, 0, 0))
+        draws = _rounding_of_terms(node, position, redo)
+        noises.append(draws)
         if _wrong_slice(got, want, op_rule(None), error, draws.square().mean(0).sqrt()):
             return False
     noise = pool(noises)

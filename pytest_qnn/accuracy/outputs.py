@@ -14,6 +14,7 @@ from pytest_qnn.accuracy.checks import Check, Close, Sqnr
 from pytest_qnn.accuracy.difference import Difference, pool, with_masks_restored
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.floors import Tolerances
+from pytest_qnn.accuracy.variation import Variation, variation_of
 from pytest_qnn.errors import Blame
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Accuracy
@@ -71,6 +72,7 @@ class WrongOutput(NamedTuple):
     check: Check
     difference: Difference
     whole: Output | None = None  # if it fails over all calls, and `output` is only the worst
+    variation_db: float | None = None  # if it fails only once its offsets are taken away
 
 
 def wrong_outputs(
@@ -81,11 +83,9 @@ def wrong_outputs(
     for index in range(len(outputs[0])):
         whole = Output(expectation, outputs, index, expectation.given)
         found += _in_the_given_calls(expectation, outputs, whole, allowance)
-        # The quantizer was not calibrated for an added call, so there only the backend is judged.
         for call in range(len(expectation.given), len(outputs)):
-            wrong = _in_one_call(expectation, Output(expectation, outputs, index, [call], whole), allowance)
-            if wrong and wrong.blame == "backend":
-                found.append(wrong)
+            added = Output(expectation, outputs, index, [call], whole)
+            found += filter(None, [_in_an_added_call(expectation, added, whole, allowance)])
     return sorted(found, key=lambda wrong: wrong.blame)
 
 
@@ -119,9 +119,51 @@ def _in_the_given_calls(
         kind = next(name for name in ("quantization", "backend", "overall") if getattr(whole, name) is wrong.difference)
         worst = max(each_call(), key=lambda output: getattr(output, kind).rms_error)
         yield wrong._replace(output=worst, difference=getattr(worst, kind), whole=whole if whole.calls[1:] else None)
+    elif wrong := _without_its_offsets(expectation, outputs, whole, allowance):
+        worst = max(each_call(), key=lambda output: output.overall.rms_error)
+        yield wrong._replace(output=worst, difference=worst.overall)
     elif whole.calls[1:]:
         found = (_below_the_floor(output, expectation.tolerances, allowance, whole) for output in each_call(whole))
         yield from filter(None, found)
+
+
+def _in_an_added_call(
+    expectation: Expectation, output: Output, given: Output, allowance: Allowance | None
+) -> WrongOutput | None:
+    """Judge a call that the plugin added. Whatever the checks, it must reach the floor or be near the given calls."""
+    wrong = _in_one_call(expectation, output, allowance)
+    if (wrong and wrong.blame == "backend") or not output.float.is_floating_point():
+        return wrong
+    margin = _MARGIN_FOR_FEW_DB if output.few else _MARGIN_DB
+    floor = expectation.tolerances.output_floor_db - (margin if output.few else 0)
+    needed = Sqnr(max(0, math.floor(min(floor, given.overall.sqnr_db - margin))))
+    if needed.passes(output.overall) or (allowance and allowance.inexact(output.index)):
+        return None
+    if output.quantization and not needed.passes(output.quantization) and output.mostly_rounding:
+        return WrongOutput(output, "quantization", needed, output.quantization)
+    return WrongOutput(output, "quantization" if output.mostly_rounding or wrong else "backend", needed, output.overall)
+
+
+def _without_its_offsets(
+    expectation: Expectation, outputs: Sequence[Tensors], whole: Output, allowance: Allowance | None
+) -> WrongOutput | None:
+    """Hold what varies in an output to the floor, since an offset raises the SQNR and carries no signal."""
+
+    def variation_in(calls: Sequence[Tensors]) -> Variation:
+        return variation_of([(calls[call][whole.index], expectation.floats[call][whole.index]) for call in whole.calls])
+
+    floor = expectation.tolerances.output_floor_db
+    on_target = variation_in(outputs)
+    if on_target.reaches(floor):
+        return None
+    if expectation.quantized and variation_in(expectation.quantized).reaches(floor):
+        floor = expectation.tolerances.soundness_rule().db
+    elif expectation.quantized:
+        allowance = None
+    if on_target.reaches(floor) or (allowance and allowance.inexact(whole.index)):
+        return None
+    needed = Sqnr(on_target.needed(floor))
+    return WrongOutput(whole, "quantization", needed, whole.overall, whole if whole.calls[1:] else None, on_target.db)
 
 
 def _has_the_default_floor(expectation: Expectation, output: Output) -> bool:

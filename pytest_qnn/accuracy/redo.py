@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from pytest_qnn.accuracy.difference import pool
-from pytest_qnn.accuracy.floors import FP16_ROUNDING
+from pytest_qnn.accuracy.floors import FP16_ROUNDING, FP16_SMALLEST, TERMS
 from pytest_qnn.accuracy.taps import twins
 from pytest_qnn.accuracy.ties import decision_of
 from pytest_qnn.accuracy.trace import Trace, evaluate
@@ -83,11 +83,12 @@ class Redo:
 
     @functools.cached_property
     def shaken(self) -> list[Values]:
-        """With each op's inputs off by a random fp16 rounding, which shows how large the terms of a sum are."""
+        """With each op's inputs off by a few random fp16 roundings, which shows how large the terms of a sum are."""
         generator = torch.Generator().manual_seed(0)
 
         def shake(value: torch.Tensor) -> torch.Tensor:
-            return value * (1 + FP16_ROUNDING * torch.randn(value.shape, generator=generator)).to(value.dtype)
+            share = torch.where(value.abs() < FP16_SMALLEST, 1, TERMS.limit * FP16_ROUNDING)  # HTP flushes the smallest
+            return value * (1 + share * torch.randn(value.shape, generator=generator)).to(value.dtype)
 
         def change(node: Node, value: Any, seen: Mapping[Node, Any]) -> Any:
             return shake(value) if _is_given_float(node, value) else value

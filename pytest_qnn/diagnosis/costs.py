@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from pytest_qnn.accuracy.difference import pool, sqnr_db, with_masks_restored
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.simulation import UNROUNDED, Rounded, Simulation
+from pytest_qnn.accuracy.variation import variation_of
 from pytest_qnn.diagnosis.findings import Costs
 from pytest_qnn.graph.layers import is_within
 from pytest_qnn.graph.tensors import Tensors
@@ -20,7 +21,9 @@ _ALIKE_DB = 3
 
 
 class Meter:
-    def __init__(self, quantized: Quantized, expectation: Expectation, lab: Lab) -> None:
+    def __init__(self, quantized: Quantized, expectation: Expectation, lab: Lab, *, centred: bool = False) -> None:
+        """With `centred`, each figure is that of what varies in the outputs."""
+        self._worst_db = _worst_variation_db if centred else _worst_db
         assert expectation.trace
         self.quantized = quantized
         self.simulation = Simulation(quantized)
@@ -32,13 +35,13 @@ class Meter:
         self._calls = [*expectation.trace.calls, *(expectation.calls[call] for call in others)]
 
     def costs(self) -> Costs:
-        """Of each kind of error, over all the given calls."""
+        """Of each kind of error, over all calls."""
         expectation = self.expectation
-        calls = expectation.calls[: len(expectation.given)]
+        calls = expectation.calls
 
         def reached(bits: dict[Rounded, int | None], *, clip: bool = True) -> float:
             self._lab.check_the_time()
-            return _worst_db(self.simulation.run(calls, bits, clip=clip), expectation.floats[: len(calls)])
+            return self._worst_db(self.simulation.run(calls, bits, clip=clip), expectation.floats)
 
         weights = dict.fromkeys(each for each in self.simulation.tensors if each.is_weight)
         activations = [each for each in self.simulation.tensors if not each.is_weight]
@@ -68,7 +71,7 @@ class Meter:
     def alone(self, tensors: Collection[Rounded]) -> float:
         self._lab.check_the_time()
         others = dict.fromkeys(self._in_float.keys() - tensors)
-        return _worst_db(self.simulation.run(self._calls, others), self._best)
+        return self._worst_db(self.simulation.run(self._calls, others), self._best)
 
     def layer_of(self, path: str) -> str:
         """The name under which it is ranked."""
@@ -104,3 +107,9 @@ def _worst_db(outputs: Sequence[Tensors], best: Sequence[Tensors]) -> float:
     pairs = [(pool(got), pool(want)) for got, want in columns]
     floats = [(with_masks_restored(got, want), want) for got, want in pairs if want.is_floating_point()]
     return min(sqnr_db(*pair) for pair in floats or pairs)
+
+
+def _worst_variation_db(outputs: Sequence[Tensors], best: Sequence[Tensors]) -> float:
+    floats = [index for index, want in enumerate(best[0]) if want.is_floating_point()]
+    calls = list(zip(outputs, best, strict=True))
+    return min(variation_of([(got[index], want[index]) for got, want in calls]).db for index in floats)

@@ -93,7 +93,8 @@ def _steps(failure: Failure, lab: Lab | None) -> Iterator[Diagnosis]:
         yield (found := _name(failure, _suspect(failure)))
     meter = None
     if verdict and verdict.blame == "quantization" and verdict.expectation.quantized and failure.quantized:
-        meter = Meter(failure.quantized, verdict.expectation, lab)
+        centred = any(each.variation_db is not None for each in verdict.wrong_outputs[:1])
+        meter = Meter(failure.quantized, verdict.expectation, lab, centred=centred)
     with lab.searching("looking for the culprit"):
         if searched := _search(failure, found.suspect, trace, meter, lab):
             yield (found := _name(failure, searched))
@@ -152,7 +153,8 @@ def _search(failure: Failure, known: Suspect, trace: Trace, meter: Meter | None,
     if verdict is None:
         crashed = isinstance(failure.error, LoweringError | ExecutionError)
         return by_bisection(failure, trace, lab) if crashed and not known.sure else None
-    if meter and known.op and verdict.causes and not verdict.outputs_pass:
+    only_variation = verdict.wrong_outputs and all(each.variation_db is not None for each in verdict.wrong_outputs)
+    if meter and known.op and verdict.causes and not (verdict.outputs_pass or only_variation):
         return quantization.in_place_of(known.op, meter, trace)
     if any(cause.op for cause in verdict.causes) or verdict.wrong_form:
         return None

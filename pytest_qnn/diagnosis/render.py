@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pytest_qnn.accuracy.difference import SQNR_LIMIT_DB, Difference, Mask, as_array
+from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.judging import Verdict, Waiver
 from pytest_qnn.accuracy.outputs import EXACT, Output, WrongOutput
 from pytest_qnn.accuracy.trace import Tap
@@ -14,6 +15,7 @@ from pytest_qnn.diagnosis.findings import Costs, CpuTrial, Diagnosis, Failure, R
 from pytest_qnn.errors import NotDelegated, OutputMismatch, summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.layers import is_within
+from pytest_qnn.graph.masks import input_names, mask_inputs
 from pytest_qnn.graph.source import location, place
 from pytest_qnn.graph.tensors import describe
 from pytest_qnn.records import Culprit, Fault
@@ -56,7 +58,10 @@ def notes_of(verdict: Verdict) -> list[str]:
         notes.insert(0, f"only the outputs were checked, and not each op: {why}")
     if expectation.added:
         source = "varied inputs" if expectation.made_up else "calibration batches"
-        notes.append(f"the given inputs leave some ops unexercised, so the program was also checked on {source}")
+        why = "the given inputs leave some ops unexercised"
+        if expectation.trace and expectation.trace.has_state:
+            why, source = "the module has state", plural(expectation.added, "further call")
+        notes.append(f"{why}, so the program was also checked on {source}")
     if trace := expectation.trace:
         accepted = [f"{place(op, trace.captured.model)}: {reason}" for op, _, reason in verdict.accepted if op]
         if accepted[_SHOWN:]:
@@ -153,7 +158,8 @@ def _name(verdict: Verdict, output: Output) -> str:
 
 def _wrong_output(verdict: Verdict, wrong: WrongOutput, *, measured: bool) -> Iterator[str]:
     """Single elements say little once the cause is `measured`."""
-    output, _, check, difference, whole = wrong
+    output, _, check, difference, whole, variation_db = wrong
+    expectation = verdict.expectation
     offenders = check.offenders(difference)
     if not offenders.any():
         offenders = difference.error > 0
@@ -176,7 +182,39 @@ def _wrong_output(verdict: Verdict, wrong: WrongOutput, *, measured: bool) -> It
     else:
         over = f" over all {len(whole.calls)} calls" if whole else ""
         yield f"measured{over}: {_measured(whole or output, ran)}"
-        yield f"needed: {check!r}"
+        needed = repr(check)
+        if variation_db is not None:
+            yield f"  An offset carries no signal. What varies around the output's offsets keeps {variation_db:.1f} dB."
+            needed += " of what varies"
+        is_the_floor = output.calls[0] in expectation.given and not (expectation.checks or expectation.tasks)
+        if verdict.blame == "quantization" and is_the_floor and expectation.tolerances.depth > 1:
+            needed += ", at any depth. A model that is further from float needs a task check, such as Agreement(0.98)."
+        yield f"needed: {needed}"
+    if verdict.blame == "quantization" and output.calls[0] not in expectation.given:
+        yield _added_call(expectation, output.calls[0])
+
+
+def _added_call(expectation: Expectation, call: int) -> str:
+    """Why the plugin added this call, and what the calibration lacks."""
+    if call in expectation.lifelike:
+        return (
+            "That call is one of the calibration's batches. It was added since the given inputs leave ops unexercised."
+        )
+    if not expectation.trace:
+        return "That call was added to vary the inputs, or to read the module's state back."
+    captured = expectation.trace.captured
+    pairs = zip(expectation.calls[call], expectation.calls[expectation.given[-1]], strict=True)
+    changed = [position for position, (made, given) in enumerate(pairs) if not made.equal(given)]
+    if not changed:
+        lacks = " The calibration lacks the state's later values: give it a run of calls as long as the real ones."
+        return f"That is call {call + 1} in a row, added to read the module's state back." + lacks * bool(
+            expectation.quantized
+        )
+    names = input_names(captured.model, captured.signature)
+    masks = mask_inputs(captured.model, captured.signature)
+    change = " and ".join(f"{names[at]} {'has padding' if at in masks else 'varies'}" for at in changed)
+    lacks = f" The calibration lacks a batch in which {change}: add one to calibration=."
+    return f"In that call {change}, as in none that you gave." + lacks * bool(expectation.quantized)
 
 
 def _bounding_box(mask: Mask) -> str:

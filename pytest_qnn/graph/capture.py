@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import keyword
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,8 @@ from pytest_qnn.graph import queries
 from pytest_qnn.graph.copies import modules_of, private_copy, stored
 from pytest_qnn.graph.inputs import Signature, check_tensor, output_leaves
 from pytest_qnn.graph.kinds import Kind
-from pytest_qnn.graph.running import restored, run_graph
+from pytest_qnn.graph.masks import input_names
+from pytest_qnn.graph.running import left_as_found, restored, run_graph
 from pytest_qnn.graph.tensors import Tensors, dense_copy, dtype_name
 from pytest_qnn.records import Fault
 
@@ -29,6 +30,8 @@ _NOTES = "qnn_notes"
 _OPS = "qnn_ops"
 _SINGLE_OP = "qnn_single_op"
 _CALLS_REPLAYED = 16
+_CALLS_WITH_STATE = 3
+_FAR_AHEAD = 720_720_000  # a multiple of every usual period
 
 
 @dataclass(frozen=True)
@@ -107,12 +110,10 @@ def capture(
     it is known to lower alike, and where strict export fails.
     """
 
-    reached = _buffers_reached(model, signature)
-
     def export(strict: bool, grad: bool = True) -> GraphModule:
         flat = _TensorsOnly(private_copy(model), signature.private())
         example = tuple(map(dense_copy, signature.example))
-        with quiet(), restored(reached), torch.set_grad_enabled(grad):
+        with quiet(), left_as_found(flat.model), torch.set_grad_enabled(grad):
             program = torch.export.export(flat, example, dynamic_shapes=dims and (dims,), strict=strict)
             # A no_grad region becomes a subgraph, which the quantizer does not enter, unless grad is off already.
             if grad and not training and any("set_grad_enabled" in str(node.target) for node in program.graph.nodes):
@@ -125,6 +126,7 @@ def capture(
         raise
     except Exception as error:
         run_eagerly(model, signature, [signature.example])  # a module that cannot run at all is the plainer fault
+        _refuse_unusable_layer_names(model)
         raise ExportError(
             f"torch.export could not capture the module: {summarize(error)}\n"
             "Remove control flow that depends on tensor values, and calls that leave torch."
@@ -140,12 +142,10 @@ def capture(
                 f"the module was exported with strict=False, since strict=True fails ({summarize(error, lines=1)}). "
                 "Ship the saved program, or export it in the same way"
             )
-    written = queries.mutated_roots(module)
-    inputs = zip(signature.names, module.graph.find_nodes(op="placeholder"), strict=False)
-    notes += [f"the module writes to {name}, and the program does not" for name, node in inputs if node in written]
     shared = _take_ownership(module)
-    if not training and written:
+    if not training and queries.mutated_roots(module):
         module = _write_state_last(module, signature.example, dims)
+        notes += _drop_writes_to_inputs(module, input_names(model, signature))
     _mark(module)
     only = queries.only_op(module)
     module.meta[_NOTES] = (*notes, *_layout_notes(model, shared))
@@ -206,7 +206,7 @@ def run_eagerly(
     """
     copied = private_copy(model) if calls else model
     results = []
-    with torch.no_grad(), restored(shared):
+    with torch.no_grad(), restored(shared), left_as_found(copied):
         for call in calls:
             args, kwargs = signature.private().unflatten(map(dense_copy, call))
             try:
@@ -226,39 +226,71 @@ def run_eagerly(
 
 
 def check_state_is_captured(captured: Captured) -> None:
-    """Export drops assignments to plain attributes without a word, and the backend would get the blame."""
-    if len(captured.calls) == 1:
-        return
-    try:
-        # A few calls show hidden state. With dynamic shapes, each has to be seen to fit.
-        replayed = run_graph(captured.graph, captured.calls if captured.dims else captured.calls[:_CALLS_REPLAYED])
-    except RuntimeError as error:
-        raise InputError(
-            f"more_inputs do not fit the captured graph ({summarize(error)}). Keep them within dynamic_shapes."
-        ) from error
-    for outputs, leaves in zip(replayed, captured.eager, strict=False):
-        for got, want in zip(outputs, (leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), strict=True):
-            if (got.double() - want.double()).norm() > 1e-3 * want.double().norm():
-                raise ExportError(
-                    "over these calls the captured graph differs from the module, so it has state that export does "
-                    "not see. Keep state in a registered buffer, and update it in place."
-                )
+    """Refuse a module whose later calls differ from its graph's, as export drops state in Python without a word."""
+    # A few calls show such state. With dynamic shapes, each has to be seen to fit.
+    given = list(captured.calls if captured.dims else captured.calls[:_CALLS_REPLAYED])
+    example = captured.signature.example
+    shuffled = tuple(x.flatten().roll(1).view_as(x) for x in example)
+    further = [shuffled, example, example, example, example]
+    with torch.random.fork_rng(devices=[]):
+        try:
+            replayed = run_graph(captured.graph, given)
+        except RuntimeError as error:
+            raise InputError(
+                f"more_inputs do not fit the captured graph ({summarize(error)}). Keep them within dynamic_shapes."
+            ) from error
+    if len(given) > 1 and not all(map(_same_outputs, replayed, captured.eager)):
+        raise _hidden_state("")
+    _compare_further_calls(captured, [example, *further])
 
 
-def _buffers_reached(model: Any, signature: Signature) -> list[torch.Tensor]:
-    """A function can reach modules that were not copied. Tracing it really does a write such as `count += 1`."""
-    reached: dict[int, torch.Tensor] = {}
+def _compare_further_calls(captured: Captured, calls: Sequence[Tensors]) -> None:
+    """Run the module beside its graph. After three calls, any Python counter is moved far ahead for the rest."""
+    copied = private_copy(captured.model)
+    seed = torch.get_rng_state()
+    results = []
+    counters: list[str] = []
+    with torch.no_grad(), restored(captured.shared), left_as_found(copied) as reachable:
+        for call in calls:
+            if len(results) == _CALLS_WITH_STATE:
+                for counter in reachable.counters():
+                    counters.append(counter.name)
+                    counter.write(_FAR_AHEAD - 2)
+                if not counters:
+                    break
+            args, kwargs = captured.signature.private().unflatten(map(dense_copy, call))
+            try:
+                results.append([dense_copy(x) for x in output_leaves(copied(*args, **kwargs)) if torch.is_tensor(x)])
+            except Exception:  # the calls are none of the user's: a cache may be full, or an input out of its domain
+                break
+    torch.set_rng_state(seed)
+    if not all(map(_same_outputs, run_graph(captured.graph, calls[: len(results)]), results)):
+        raise _hidden_state(", ".join(counters))
 
-    def note(module: torch.nn.Module, _: object) -> None:
-        fresh = {id(each): each for each in module.buffers(recurse=False) if id(each) not in reached}
-        stack.enter_context(restored(list(fresh.values())))
-        reached.update(fresh)
 
-    if not isinstance(model, torch.nn.Module):
-        with contextlib.ExitStack() as stack, contextlib.suppress(InputError):  # that is reported in its turn
-            stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(note))
-            run_eagerly(model, signature, [signature.example])
-    return list(reached.values())
+def _same_outputs(outputs: Tensors, leaves: Sequence[Any]) -> bool:
+    wanted = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if [x.shape for x in outputs] != [x.shape for x in wanted]:
+        return False
+    pairs = ((x.double().nan_to_num(0, 0, 0) for x in pair) for pair in zip(outputs, wanted, strict=True))
+    return all((got - want).norm() <= 1e-3 * want.norm() for got, want in pairs)
+
+
+def _hidden_state(counters: str) -> ExportError:
+    found = f" Each call changes {counters}." if counters else ""
+    return ExportError(
+        "over several calls the captured graph differs from the module, so the module has state that torch.export "
+        f"does not see, such as a plain attribute, a Python counter or a global.{found} Keep state in a registered "
+        "buffer and update it in place, or pass it in and return it."
+    )
+
+
+def _refuse_unusable_layer_names(model: Any) -> None:
+    """torch.fx writes each layer's name into Python source."""
+    for path, _ in (each for module in modules_of(model) for each in module.named_modules()):
+        name = path.rpartition(".")[2]
+        if keyword.iskeyword(name) or not name.isprintable() or {*name} & {*"'\"\\"}:
+            raise ExportError(f"torch.export cannot capture a layer named {name!r}. Rename the layer {path!r}.")
 
 
 def _mark(module: GraphModule) -> None:
@@ -320,7 +352,7 @@ def _folds(constant: Node) -> bool:
 def _write_state_last(module: GraphModule, example: Tensors, dims: tuple[Any, ...] | None) -> GraphModule:
     """Turn in-place ops on inputs and buffers into plain ones, followed by one write per buffer.
 
-    The quantizer mishandles them in place. Writes to inputs are dropped: no runner hands an input back.
+    The quantizer mishandles them in place.
     """
     for node in queries.mutated_roots(module):
         if node.op == "get_attr":  # a function's closure gives constants, and only buffers may change
@@ -337,10 +369,30 @@ def _write_state_last(module: GraphModule, example: Tensors, dims: tuple[Any, ..
     assert isinstance(functional, GraphModule)
     for node in functional.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         node.replace_all_uses_with(node.args[1])
-        if node.args[0].op == "placeholder":
-            functional.graph.erase_node(node)
     functional.recompile()
     return functional
+
+
+def _drop_writes_to_inputs(module: GraphModule, names: Sequence[str]) -> list[str]:
+    """Remove each write to an input, since no runner hands an input back. Its new value must be among the outputs."""
+    notes = []
+    inputs = dict(zip(module.graph.find_nodes(op="placeholder"), names, strict=True))
+    returned = [queries.before_reshapes(node) for node in queries.outputs(module)]
+    for write in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        target, value = write.args[:2]
+        if target not in inputs:
+            continue
+        if queries.before_reshapes(value) not in returned:
+            raise InputError(
+                f"the module writes to its input {inputs[target]}, and a program cannot, so that write would be lost. "
+                "Return the changed tensor as an output. If nothing needs it, use an op that is not in place, or clone "
+                "the input first."
+            )
+        output = returned.index(queries.before_reshapes(value))
+        notes.append(f"the module writes to {inputs[target]}, and the program only returns that as output {output}")
+        module.graph.erase_node(write)
+    module.recompile()
+    return notes
 
 
 def _refuse_training_ops(module: GraphModule) -> None:

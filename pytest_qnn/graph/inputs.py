@@ -26,7 +26,8 @@ _SCALARS = (type(None), bool, int, float, str, torch.SymInt, torch.SymFloat, tor
 _FOR_SEVERAL_SIZES = """
 To ship several sizes, lower one method for each size into one program, with the qnn_pipeline fixture:
   sizes = {"small": small_inputs, "large": large_inputs}
-  quantized = {name: qnn_pipeline.quantize(qnn_pipeline.prepare(model, x), [x]) for name, x in sizes.items()}
+  prepared = {name: qnn_pipeline.prepare(model, x) for name, x in sizes.items()}
+  quantized = {name: qnn_pipeline.quantize(prepared[name], calibration[name]) for name in sizes}
   program = qnn_pipeline.lower(quantized, sizes)
   for name, x in sizes.items():
       qnn_pipeline.verify(program, model, x, method=name)"""

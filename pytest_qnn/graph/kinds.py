@@ -36,6 +36,8 @@ class Kind(enum.Enum):
         "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d add avg_pool1d avg_pool2d avg_pool3d batch_norm "
         "cumsum einsum mean rsub sub sum"
     )
+    # A faint channel of its operands or weights gives a faint result, with an error that is as faint.
+    SCALES_WITH_ITS_OPERANDS = f"{PRODUCT} {SUM} {JOIN} div embedding group_norm instance_norm layer_norm mul rms_norm"
     ATTENTION = "scaled_dot_product_attention"
     BATCH_NORM = (
         "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "

@@ -13,6 +13,7 @@ from pytest_qnn.compat.internals import write_count
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.inputs import output_leaves
+from pytest_qnn.graph.reachable import Reachable
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 
 
@@ -60,3 +61,16 @@ def restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             for tensor, version, before in saved:
                 if write_count(tensor) != version:
                     tensor.copy_(before)
+
+
+@contextlib.contextmanager
+def left_as_found(model: object) -> Iterator[Reachable]:
+    """Undo whatever running `model` changes in the attributes, globals and tensors that it can reach."""
+    reachable = Reachable.of(model)
+    dense = [x for x in reachable.tensors if x.layout == torch.strided and x.device.type == "cpu"]
+    changeable = [x for x in dense if not (isinstance(x, torch.nn.Parameter) or torch.nn.parameter.is_lazy(x))]
+    try:
+        with restored(changeable):
+            yield reachable
+    finally:
+        reachable.restore()

@@ -28,7 +28,8 @@ class Session:
         self, settings: Settings, devices: Mapping[str, str] | None = None, untimed: Untimed = contextlib.nullcontext
     ) -> None:
         """Work that is done once for all tests is done inside `untimed`."""
-        load_toolchain(not settings.no_speedups)
+        self._speed_up = not settings.no_speedups
+        load_toolchain(self._speed_up)
         self.emulator = Emulator()
         self.target = open_target(settings, devices) if settings.device else self.emulator
         if not settings.no_cache:
@@ -64,12 +65,16 @@ class Session:
         compiler.check()
         graph_key = module = None
         if isinstance(source, LoweringInput):
+            for each in source.module.values() if isinstance(source.module, Mapping) else [source.module]:
+                size.refuse_too_many_weights(each)
             module = with_conversions(source.module)
             source = dataclasses.replace(source, module=module)
             source.check()
             # The saver writes to the working directory, which a child that was kept may no longer share.
             graph_key = source_key(source) if builders_are_stock() and not compiler.options.get("saver") else None
-        key = None if settings.no_cache or request.prune else program_key(graph_key, compiler, toolchain_fingerprint())
+        key = None
+        if not (settings.no_cache or request.prune):
+            key = program_key(graph_key, compiler, toolchain_fingerprint(), speed_up=self._speed_up)
         cached = self.cache.get(key) if key else None
         at_once = _has_a_free_core() and not (cached or size.is_heavy(module))
         started = [self.lowerer.start(source, request, graph_key)] if at_once else []

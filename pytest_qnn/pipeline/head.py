@@ -7,12 +7,13 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from pytest_qnn.accuracy.exercise import Exercise, exercise
+from pytest_qnn.accuracy.exercise import CALLS_WITH_STATE, Exercise, exercise
 from pytest_qnn.accuracy.expectation import Expectation, expect
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.faults.rewriting import rewrite
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, capture, check_state_is_captured, run_eagerly
+from pytest_qnn.graph.running import state_of
 from pytest_qnn.graph.spool import Spool
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.graph.training import refuse_training_mode
@@ -64,14 +65,18 @@ def expectation_of(task: Task, quantized: Quantized, *, will_run: bool = True) -
     calibrating = quantized.calibrated_on(captured.calls)
     trace = Trace.of(captured, quantized.graph) if can_be_traced(quantized) else None
     more = exercise(trace, quantized.batches) if trace and will_run else Exercise()
-    if trace and (added := [*more.batches, *more.made_up]):
+    has_state = bool(state_of(captured.graph))
+    if will_run and has_state and not trace:
+        more = Exercise(made_up=[captured.calls[-1]] * (CALLS_WITH_STATE - len(captured.calls)))
+    added = [*more.batches, *more.made_up]
+    if added:
         calls = Spool(itertools.chain(captured.calls, added))
-        if trace.has_state:
+        if has_state:
             eager = run_in_float(task, captured, calls).eager
         else:
             eager = [*captured.eager, *run_in_float(task, captured, added).eager]
         captured = dataclasses.replace(captured, calls=calls, eager=eager)
-        trace = dataclasses.replace(trace, captured=captured)
+        trace = trace and dataclasses.replace(trace, captured=captured)
     return expect(
         captured.eager,
         quantized.graph,

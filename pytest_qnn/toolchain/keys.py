@@ -9,11 +9,11 @@ import inspect
 from collections.abc import Iterable
 from pathlib import Path
 
-from pytest_qnn.compat import block_scales, conversions, retracing, speedups
+from pytest_qnn import compat
 from pytest_qnn.compat.internals import op_builders
 from pytest_qnn.errors import SetupError
 from pytest_qnn.graph.fingerprint import fingerprint, layout
-from pytest_qnn.toolchain import lower, lowered
+from pytest_qnn.toolchain import lower, lowered, nativelog, worker
 from pytest_qnn.toolchain.loading import SOURCE_PACKAGES, SOURCE_SUFFIXES
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 from pytest_qnn.toolchain.sdk import find_sdk, versions
@@ -24,9 +24,13 @@ def source_key(source: LoweringInput) -> str | None:
     return fingerprint([source.module, layout(source.inputs), sorted(source.all_options.items())])
 
 
-def program_key(graph_key: str | None, compiler: CompilerConfig, toolchain: str) -> str | None:
+def program_key(
+    graph_key: str | None, compiler: CompilerConfig, toolchain: str, *, speed_up: bool = True
+) -> str | None:
     options = sorted(compiler.options.items())
-    return graph_key and fingerprint([graph_key, compiler.soc.name, compiler.precision.name, options, toolchain])
+    return graph_key and fingerprint(
+        [graph_key, compiler.soc.name, compiler.precision.name, options, toolchain, speed_up]
+    )
 
 
 @functools.cache
@@ -34,9 +38,8 @@ def toolchain_fingerprint() -> str:
     """Covers the files of ExecuTorch's lowering, so an edit in a source checkout is a new toolchain."""
     folders = [Path(path) for name in SOURCE_PACKAGES for path in importlib.import_module(name).__path__]
     native = Path(importlib.import_module("executorch.runtime").__path__[0]).parent / "lib"
-    ours = [
-        Path(inspect.getfile(module)) for module in (block_scales, conversions, lower, lowered, retracing, speedups)
-    ]
+    ours = [Path(inspect.getfile(module)) for module in (lower, lowered, nativelog, worker)]
+    ours += sorted(Path(compat.__path__[0]).glob("*.py"))
     parts = [hash_tree(folder) for folder in folders]
     parts += [hash_files([*sorted(native.glob("*qnn*.so")), *ours])]
     sdk = find_sdk()  # its build id tells it from any other, and hashing it would take a tenth of a second

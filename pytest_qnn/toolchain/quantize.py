@@ -103,7 +103,7 @@ class Quantized:
         """How many of the calls are among the calibration data."""
         if self.calibration and self.calibration.source == "the verified calls":
             return len(calls)
-        return sum(_hash(call) in self.seen for call in calls) if self.seen else 0
+        return sum(hash_of(call) in self.seen for call in calls) if self.seen else 0
 
     def __deepcopy__(self, memo: object) -> Quantized:
         """It travels in its graph's meta, which passes copy again and again."""
@@ -147,7 +147,7 @@ def calibrate(prepared: Quantized, batches: Iterable[Tensors]) -> Quantized:
 
     def sampled() -> Iterator[Tensors]:
         for batch in batches:
-            seen.append(_hash(batch))
+            seen.append(hash_of(batch))
             if config.calibration is not None:
                 liveliest[:] = sorted([*liveliest, batch], key=_variety, reverse=True)[:_BATCHES_KEPT]
             yield batch
@@ -165,7 +165,7 @@ def calibrate(prepared: Quantized, batches: Iterable[Tensors]) -> Quantized:
     return Quantized(prepared.captured, config, graph, calibration, liveliest, set(seen), weights)
 
 
-def _hash(batch: Tensors) -> int:
+def hash_of(batch: Tensors) -> int:
     return hash(tuple(map(RawTensor.of, batch)))
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ctypes
 
+from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.reachable import Reachable
 
 MOST_OPS = 10_000
 MOST_WEIGHTS = 2_000_000_000
@@ -27,7 +30,11 @@ def refuse_too_many_ops(graph: GraphModule) -> None:
 
 
 def refuse_too_many_weights(module: object) -> None:
-    if isinstance(module, Module) and (count := _weights(module)) > MOST_WEIGHTS:
+    """Count the tensors that a module, a function or a dict of them can reach, before anything is copied."""
+    if isinstance(module, ExportedProgram):
+        module = [module.state_dict, module.constants]
+    count = sum(tensor.numel() for tensor in Reachable.of(module).tensors if not is_lazy(tensor))
+    if count > MOST_WEIGHTS:
         raise InputError(
             f"the module has {count:,} weights, and the limit is {MOST_WEIGHTS:,}, since lowering takes about 30 bytes "
             "of memory for each. Test its blocks one by one."

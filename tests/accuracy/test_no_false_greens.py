@@ -55,8 +55,12 @@ def resize(size=13):
 KIND = {"ones": torch.ones(1, 2, 8, 8), "a_colour": torch.tensor([0.2, 0.9]).view(1, 2, 1, 1).expand(1, 2, 8, 8)}
 
 
-@pytest.mark.parametrize("precision", ["8a8w", "fp16"])
-@pytest.mark.parametrize("kind", KIND)
+def test_a_varied_input_that_the_program_clips_fails_the_test(export_and_verify):
+    with pytest.raises(OutputMismatch, match="The calibration lacks a batch in which input varies"):
+        export_and_verify(resize(16), KIND["a_colour"], precision="8a8w")
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("ones", "8a8w"), ("ones", "fp16"), ("a_colour", "fp16")])
 def test_a_kind_input_is_varied(export_and_verify, kind, precision):
     assert culprit_of(export_and_verify, resize(), KIND[kind], precision=precision) == RESIZE
     result = export_and_verify(resize(16), KIND[kind], precision=precision)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from pytest_qnn import OutputMismatch
+from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.accuracy.ties import decision_of, is_tie
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import capture
@@ -68,9 +69,54 @@ def test_a_label_map_passes_with_its_ties_and_fails_with_one_other_label(export_
 def test_what_follows_a_tie_is_judged_on_the_targets_choice(export_and_verify):
     net, x = scores()
     result = export_and_verify(lambda x: torch.where(net(x) > 0, x[:, :1, 1:-1, 1:-1], -x[:, 1:2, 1:-1, 1:-1]), x)
-    assert "lie within rounding" in result.notes[0] and result.accuracy.sqnr_db > 30
+    assert "lie within rounding" in result.notes[0]
+    exact = torch.where(net(x) > 0, x[:, :1, 1:-1, 1:-1], -x[:, 1:2, 1:-1, 1:-1])
+    assert (
+        result.accuracy.sqnr_db == pytest.approx(sqnr_db(result.outputs[0], exact.detach()))
+        and result.accuracy.sqnr_db < 20
+    )
 
 
 def test_values_that_quantization_has_merged_are_no_ties(export_and_verify):
     with pytest.raises(OutputMismatch, match="blame: quantization"):
         export_and_verify(lambda x: x.argmax(1), torch.rand(64, 8) + 500, no_diagnosis=True)
+
+
+def banned(pick, rows):
+    """The fill makes one step wider than all the other scores."""
+    torch.manual_seed(0)
+    layer, mask = nn.Linear(16, 50), torch.arange(50) >= 45
+    return lambda x: pick((layer(x) * 4).masked_fill(mask, -1e4)), torch.randn(rows, 16)
+
+
+def events():
+    x = (torch.arange(4096) % 800 == 1) * 0.1
+    x[0] = 100
+    return lambda x: x > 0.01, x
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda: banned(lambda y: y.argmax(-1), 8), id="argmax"),
+        pytest.param(lambda: banned(lambda y: y.argmax(-1), 1), id="one_row"),
+        pytest.param(lambda: banned(lambda y: y.topk(3).indices.int() + 0, 8), id="topk"),
+        pytest.param(events, id="five_events_of_six"),
+    ],
+)
+def test_decisions_that_the_precision_has_destroyed_are_no_ties(export_and_verify, make):
+    with pytest.raises(OutputMismatch, match="blame: quantization"):
+        export_and_verify(*make(), no_diagnosis=True)
+
+
+@pytest.mark.parametrize(
+    ("decide", "wrongly"),
+    [(lambda x: x > 0, lambda x: x >= 0), (lambda x: x.argmax(-1), lambda x: 5 - x.flip(-1).argmax(-1))],
+    ids=["greater", "argmax"],
+)
+def test_values_that_are_exactly_equal_are_no_tie(decide, wrongly):
+    decision = decision_of(*queries.outputs(capture(decide, Signature(torch.zeros(4, 6)))[0]))
+    (operand,) = decision.operands
+    values, slack = {operand: torch.zeros(4, 6)}, {operand: torch.ones(4, 6)}
+    assert is_tie(decision, decide(values[operand]), values, slack)
+    assert not is_tie(decision, wrongly(values[operand]), values, slack)

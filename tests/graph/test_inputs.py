@@ -116,7 +116,7 @@ def test_nested_arguments_and_outputs(export_and_verify, qnn_precision):
 
 def test_mutated_buffer_starts_from_the_modules_state(export_and_verify, qnn_precision):
     model, x = Counter(), torch.rand(2, 4)
-    result = export_and_verify(model, (x,))
+    result = export_and_verify(model, (x,), calibration=[x] * 4)
     torch.testing.assert_close(result.outputs[0], (5 + x) * 2, atol=0.1, rtol=0)
     assert torch.equal(model.total, torch.full((2, 4), 5.0))
 
@@ -146,8 +146,10 @@ def test_a_counter_behind_another_object_is_left_alone_and_starts_right(export_a
 def test_mutated_input_is_left_alone(export_and_verify, qnn_precision):
     x = torch.randn(2, 8)
     before = x.clone()
-    result = export_and_verify(lambda x: x.mul_(2).relu(), (x,))
-    assert torch.equal(x, before)
+    with pytest.raises(InputError, match="writes to its input x, and a program cannot"):
+        export_and_verify(lambda x: x.mul_(2).relu(), (x,))
+    result = export_and_verify(lambda x: x.mul_(2).relu_(), (x,))
+    assert torch.equal(x, before) and "only returns that as output 0" in result.notes[0]
     torch.testing.assert_close(result.outputs, ((before * 2).relu(),), atol=0.05, rtol=0)
 
 

@@ -48,7 +48,8 @@ def test_under_inference_mode(export_and_verify):
 def test_a_function_around_a_module(export_and_verify, wrap):
     assert export_and_verify(wrap(conv_norm()), image()).program.delegated_ops == ("aten.convolution.default",)
     state = (model := LooseState()).total
-    export_and_verify(wrap(model), torch.randn(2, 8))
+    with pytest.raises(ExportError, match=r"state that torch\.export does not see"):
+        export_and_verify(wrap(model), torch.randn(2, 8))
     assert model.total is state and not state.any()
 
 

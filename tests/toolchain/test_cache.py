@@ -109,3 +109,8 @@ def test_parallel_writers_and_kills_never_show_half_an_entry(tmp_path):
         writer.kill()
         writer.join()
     assert all(found and found.pte in (programs[0].pte, programs[1].pte) for found in [*seen, cache.get("key")])
+
+
+def test_a_program_that_was_sped_up_has_a_key_of_its_own():
+    compiler = CompilerConfig.of(SOCS["SM8750"], PRECISIONS["fp16"], None, shared_buffer=False)
+    assert program_key("graph", compiler, "") != program_key("graph", compiler, "", speed_up=False)
