@@ -27,7 +27,7 @@ class Match(NamedTuple):
 
 
 def find_matches(scene: Scene) -> list[Match]:
-    """In the graph's order."""
+    """The faults that the ops match, in the graph's order. For any input, only those that have a rewrite are sought."""
     config = scene.config
     found = []
     for node in scene.captured.graph.graph.nodes:
@@ -37,7 +37,8 @@ def find_matches(scene: Scene) -> list[Match]:
             precision = config.precision_at(node).name
             named = [entry for entry in CATALOGUE.values() if names.intersection(entry.ops.split() or [""])]
             named = [entry for entry in named if entry.applies(precision, config.soc.htp)]
-            found += [Match(entry, site) for entry in named if _holds(entry, site)]
+            named = [entry for entry in named if not (scene.any_input and entry.no_rewrite)]
+            found += [Match(entry, site) for entry in named if holds(entry, site)]
     return found
 
 
@@ -47,7 +48,7 @@ def patched_faults(program: Program) -> list[Fault]:
     return [entry.fault(versions(), "aten.linear.default", layer) for layer in program.padded_layers]
 
 
-def _holds(entry: Entry, site: Site) -> bool:
+def holds(entry: Entry, site: Site) -> bool:
     """A predicate is written for the forms that were measured. An empty tensor or a symbolic size is none of them."""
     try:
         return bool(entry.when and entry.when(site))

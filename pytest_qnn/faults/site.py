@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,10 +16,12 @@ from torch.fx import Node, map_arg
 
 from pytest_qnn.accuracy.trace import evaluate
 from pytest_qnn.compat.internals import pytree, schema_of
+from pytest_qnn.faults.bounds import Analysis, Bounds
 from pytest_qnn.graph import norms, queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.constants import constant_nodes
 from pytest_qnn.graph.kinds import Kind, short_name
+from pytest_qnn.graph.masks import is_binary, mask_inputs
 from pytest_qnn.graph.running import state_of
 from pytest_qnn.graph.tensors import Tensors, dtype_name
 from pytest_qnn.toolchain.quantize import QuantConfig, calibration_batches
@@ -52,38 +54,86 @@ class Range(NamedTuple):
 Measure = Callable[["Site"], torch.Tensor]
 
 
+@dataclass
+class Assumptions:
+    """What rewrites have been told beyond what the graph proves."""
+
+    masks: set[int] = field(default_factory=set)  # the positions of the inputs that hold only 0 and 1
+    ranges: bool = False  # whether a calibrated range was used
+
+
 @dataclass(frozen=True, eq=False)
 class Scene:
-    """A module, and how it is to be lowered. `options` are those of the compiler and of the lowering together."""
+    """A module, and how it is to be lowered. `options` are those of the compiler and of the lowering together.
+
+    A diagnosis asks what the test's calls have met, so a range is that of the values seen. Work-arounds ask what any
+    input can meet, and set `any_input`. A quantized float then has its calibrated range, and any other value has the
+    range that the graph proves.
+    """
 
     captured: Captured
     config: QuantConfig
     options: Mapping[str, Any] = field(default_factory=dict)
     one_call: Mapping[Node, Any] | None = None  # its values, in place of the first call's
+    any_input: bool = False
+    assumed: Assumptions = field(default_factory=Assumptions, init=False)
 
     @functools.cached_property
     def values(self) -> Mapping[Node, Any]:
         return self.one_call or evaluate(self.captured.graph, self._calls[:1])[0]
 
+    def value_of(self, node: Node) -> Any:
+        """A node's value in one call. That of a stored constant takes no run of the graph."""
+        if node.op == "get_attr" and not self.one_call and node in self.constants:
+            value = queries.attribute(self.captured.graph, node)
+            return value.detach() if isinstance(value, torch.Tensor) else value
+        return self.values[node]
+
     @functools.cached_property
     def varying(self) -> set[Node]:
-        return queries.input_dependent(self.captured.graph)
+        """The nodes that depend on an input, on state or on chance."""
+        return set(self.captured.graph.graph.nodes) - constant_nodes(self.captured.graph, static=False)
 
     @functools.cached_property
     def constants(self) -> set[Node]:
         return constant_nodes(self.captured.graph, static=self.captured.dims is None)
 
     @functools.cached_property
+    def written(self) -> set[Node]:
+        """The tensors whose memory an op writes to."""
+        return {queries.root(node) for node in self.captured.graph.graph.nodes if queries.writes_to(node)}
+
+    @functools.cached_property
+    def bounds(self) -> Analysis:
+        return Analysis(self.captured.graph, self.constants, self.value_of, ())
+
+    @functools.cached_property
+    def bounds_with_masks(self) -> Analysis:
+        """The bounds if each mask among the inputs holds only 0 and 1, as it does in every call and batch."""
+        captured = self.captured
+        masks = [at for at in mask_inputs(captured.model, captured.signature) if self._is_always_binary(at)]
+        return Analysis(captured.graph, self.constants, self.value_of, masks) if masks else self.bounds
+
+    def _is_always_binary(self, position: int) -> bool:
+        """False for a boolean, which needs no assumption, and if the batches can be gone through only once."""
+        if self.captured.signature.example[position].dtype == torch.bool:
+            return False
+        if isinstance(self.config.calibration, Iterator):
+            return False
+        return all(is_binary(call[position]) for call in itertools.chain(self._calls, self._batches()))
+
+    @functools.cached_property
     def ranges(self) -> dict[Node, Range]:
-        """Of each result, over every call and calibration batch."""
-        nodes = [node for node in self.captured.graph.graph.nodes if node.op != "get_attr"]
+        """The range of each result."""
+        nodes = [node for node in self.captured.graph.graph.nodes if node.op != "output"]
+        nodes = [node for node in nodes if node.op != "get_attr" or node in self.varying]
         return self._over_the_calls(nodes, Site.result, None)
 
     def measured(self, measure: Measure, node: Node) -> Range:
-        """Over every call and the first batches. One pass serves all the ops of the node's kind."""
+        """The range of a measure of the node. One pass serves all the ops of the node's kind."""
         if (key := (measure, node.target)) not in self._measured:
             alike = self.captured.graph.graph.find_nodes(op=node.op, target=node.target)
-            self._measured[key] = self._over_the_calls(alike, measure, _BATCHES_MEASURED)
+            self._measured[key] = self._over_the_calls(alike, measure, None if self.any_input else _BATCHES_MEASURED)
         return self._measured[key][node]
 
     @functools.cached_property
@@ -94,17 +144,25 @@ class Scene:
     def _calls(self) -> Sequence[Tensors]:
         return self.captured.calls or [self.captured.signature.example]
 
+    def _batches(self) -> Iterable[Tensors]:
+        calibration = self.config.calibration
+        return () if calibration is None else calibration_batches(self.captured, calibration)
+
     def _over_the_calls(self, nodes: list[Node], measure: Measure, most: int | None) -> dict[Node, Range]:
+        """With `any_input` only what calibrates counts, and otherwise the calls do as well."""
         found = dict.fromkeys(nodes, Range())
+        runs = 0
 
         def note(values: dict[Node, Any]) -> None:
+            nonlocal runs
+            runs += 1
             scene = dataclasses.replace(self, one_call=values)
             found.update({node: found[node].including(measure(Site(scene, node))) for node in nodes})
 
-        evaluate(self.captured.graph, self._calls, after=note)
-        if self.config.calibration is not None and self.config.precision.activation_bits:
-            batches = calibration_batches(self.captured, self.config.calibration)
-            evaluate(self.captured.graph, itertools.islice(batches, most), after=note)
+        if self.config.precision.activation_bits:
+            evaluate(self.captured.graph, itertools.islice(self._batches(), most), after=note)
+        if not (self.any_input and runs):
+            evaluate(self.captured.graph, self._calls, after=note)
         return found
 
 
@@ -155,6 +213,16 @@ class Site:
     @property
     def has_state(self) -> bool:
         return bool(state_of(self.captured.graph))
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the op's floats are quantized, and so have a calibrated range."""
+        return self.config.precision_at(self.node).activation_bits is not None
+
+    @property
+    def writes_state(self) -> bool:
+        target = queries.writes_to(self.node)
+        return target is not None and target.op == "get_attr"
 
     @property
     def is_input(self) -> bool:
@@ -265,25 +333,53 @@ class Site:
         return [use for pick in picks for use in Site(self.scene, pick).after]
 
     def range(self, name: str | None = None) -> Range:
-        """Of an argument, over all calls. The first use runs the graph."""
+        """The range of an argument. `Scene` says which values count."""
         nodes = [each for each in pytree.tree_leaves(self._argument(name)) if isinstance(each, Node)]
-        ranges = [Site(self.scene, node).range_out for node in nodes]
+        ranges = [self.range_of(node) for node in nodes]
         return Range(min(each.low for each in ranges), max(each.high for each in ranges))
 
     @property
     def range_out(self) -> Range:
-        return Range().including(self.result()) if self.node.op == "get_attr" else self.scene.ranges[self.node]
+        return self.range_of(self.node)
+
+    def range_of(self, node: Node) -> Range:
+        """The range of an operand or of the result, as this op has it."""
+        scene = self.scene
+        if node not in scene.varying:
+            return Range().including(scene.value_of(node))
+        if not scene.any_input or (self.is_quantized and queries.yields_float(node)):
+            return self.calibrated(node)
+        return Range(*scene.bounds.of(node, self.node)[:2])
+
+    def calibrated(self, node: Node) -> Range:
+        """The range of an operand that is a quantized float, or that this op makes one of."""
+        self.scene.assumed.ranges = True
+        return self.scene.ranges[node]
+
+    def bounds(self, name: str) -> Bounds:
+        """What the graph proves of an argument, for a rewrite to rely on. It may take a mask for 0 or 1."""
+        proven = self.scene.bounds.of(self[name], self.node)
+        if proven.is_zero_or(1):
+            return proven
+        with_masks = self.scene.bounds_with_masks.of(self[name], self.node)
+        if with_masks[:3] == proven[:3]:
+            return proven
+        self.scene.assumed.masks |= with_masks.masks
+        return with_masks
 
     def measured(self, measure: Measure) -> Range:
-        """The range of what `measure` makes of this op's `value`s, over all calls."""
+        """The range of what `measure` makes of this op's `value`s. For any input at fp16, it has no limit."""
+        if self.scene.any_input and not self.is_quantized:
+            return Range(-math.inf, math.inf)
+        self.scene.assumed.ranges = True
         return self.scene.measured(measure, self.node)
 
     def value(self, name: str | None = None) -> Any:
         """The argument in one call: for a constant, or in a `Measure`."""
-        return map_arg(self._argument(name), self.scene.values.__getitem__)
+        return map_arg(self._argument(name), self.scene.value_of)
 
     def result(self) -> Any:
-        return self.scene.values[self.node]
+        return self.scene.value_of(self.node)
 
     def _argument(self, name: str | None) -> Any:
         return self[name] if name else next(iter(self.arguments.values()), None)

@@ -58,6 +58,9 @@ def _tags(node: Node) -> Any:
 
 def _read_by(node: Node) -> list[Node]:
     """The inputs whose values count, and not just their shape or type."""
+    sizes = [size for source in node.all_input_nodes for x in queries.values(source) for size in x.shape]
+    if not all(isinstance(size, int) for size in sizes):  # the values decide the shape, as in `x[x > 0]`
+        return node.all_input_nodes
     if node in Kind.TAKES_A_SHAPE:
         return node.all_input_nodes[1:]
     takes_a_form = node.op == "call_function" and short_name(node.target).endswith("_as")

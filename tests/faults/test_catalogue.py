@@ -11,34 +11,18 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from pytest_qnn import Inspection
-from pytest_qnn.cases import given, indices, randn
-from pytest_qnn.cases.suite import marked_cases
 from pytest_qnn.cases.values import build
 from pytest_qnn.cli import main
 from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.faults.entry import IN_FLOAT, SEEN_IN
 from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.faults.rewrites import GRAPH_REWRITES, REWRITES
-from pytest_qnn.faults.rewriting import rewrite
-from pytest_qnn.faults.site import Scene
-from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
-from pytest_qnn.graph.running import run_graph
-from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.reports.outcomes import Settled, note_lines
-from pytest_qnn.socs import FLAGSHIPS
-from pytest_qnn.toolchain.quantize import QuantConfig
+from tests.faults.helpers import CASES, scene_of
 from tests.htp.common import Counter
 
 TESTS = Path(__file__).parents[1]
-
-
-CASES = marked_cases()
-CASES["lstm-quantized"].append((given(randn(3, 1, 8), input_size=8, hidden_size=4), nn.LSTM, ["8a8w"]))
-CASES["lstm-quantized"].append(
-    (given(randn(3, 1, 8), input_size=8, hidden_size=4, num_layers=2, bidirectional=True), nn.GRU, ["8a8w"])
-)
-CASES["integer-product"].append((given(indices(9, 4), 6), torch.mul, ["8a8w"]))
 
 
 def in_a_network(module, *, starts_with_it):
@@ -52,11 +36,6 @@ def in_a_network(module, *, starts_with_it):
     return network
 
 
-def scene_of(module, signature, soc="v79", precision="8a8w", per_channel=True, calls=(), dims=None, **options):
-    captured = Captured.unrun(module, signature, [signature.example, *calls], dims)
-    return Scene(captured, QuantConfig(FLAGSHIPS[soc], PRECISIONS[precision], per_channel), options)
-
-
 def ids(scene):
     return [match.entry.id for match in find_matches(scene)]
 
@@ -65,7 +44,7 @@ ONLY_ON_AN_INPUT = ("scatter-value-into-input", "input-only-for-its-shape", "inp
 
 
 @pytest.mark.parametrize("entry", [each for each in CATALOGUE.values() if each.ops], ids=lambda each: each.id)
-def test_an_entry_matches_its_cases_and_its_rewrite_computes_the_same(entry):
+def test_an_entry_matches_its_cases(entry):
     assert CASES[entry.id]
     for case, op, precisions in CASES[entry.id]:
         torch.manual_seed(0)
@@ -76,11 +55,6 @@ def test_an_entry_matches_its_cases_and_its_rewrite_computes_the_same(entry):
         soc = "v79" if entry.applies(precision, 79) else "v69"
         scene = scene_of(network, Signature(args, kwargs), soc, precision, case.options.get("per_channel", True))
         assert entry.id in ids(scene)
-        if not entry.no_rewrite:
-            rewritten = rewrite(scene)
-            assert (bool(rewritten.workarounds), rewritten.declined) == (True, ())
-            before, after = (run_graph(each.graph, each.calls) for each in (scene.captured, rewritten))
-            torch.testing.assert_close(after, before, atol=1e-5, rtol=1e-4)
 
 
 def test_the_faults_of_options_match_only_those_options():

@@ -12,35 +12,38 @@ if TYPE_CHECKING:
 
     from pytest_qnn.faults.site import Site
 
-_ATTENTION = "scaled_dot_product_attention"
-_SOFTMAXES = ("softmax", _ATTENTION)
+ATTENTION = "scaled_dot_product_attention"
+_SOFTMAXES = ("softmax", ATTENTION)
 _ON_THE_WAY = (*_SOFTMAXES, "cat", "max", "repeat")
 
 
-def _all_scores(site: Site) -> Tensor:
-    found: Tensor = site.value()
-    if site.name == _ATTENTION:
-        key = site.value("key")
-        if site["enable_gqa"]:
-            key = key.repeat_interleave(found.shape[-3] // key.shape[-3], -3)
-        found = found @ key.mT * (site["scale"] or found.shape[-1] ** -0.5)
-        if "float" in site.dtype("attn_mask"):
-            found = found + site.value("attn_mask")
-    return found
+def products(attention: Site) -> Tensor:
+    """The scores before any mask."""
+    query, key = attention.value("query"), attention.value("key")
+    if attention["enable_gqa"]:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    scale = query.shape[-1] ** -0.5 if attention["scale"] is None else attention["scale"]
+    return query @ key.mT * scale  # type: ignore[no-any-return]
 
 
-def scores(site: Site) -> Tensor:
-    """What a softmax or an attention weighs, but for the masked values."""
-    found = _all_scores(site)
+def weighed(site: Site) -> Tensor:
+    """What a softmax or an attention weighs, with any additive mask."""
+    if site.name != ATTENTION:
+        return site.value()  # type: ignore[no-any-return]
+    return products(site) + (site.value("attn_mask") if "float" in site.dtype("attn_mask") else 0)
+
+
+def _unmasked_scores(site: Site) -> Tensor:
+    found = weighed(site)
     return found[found > MASK_FROM]
 
 
 def _leading_scores(site: Site) -> Tensor:
-    return _all_scores(site).amax(-1)
+    return weighed(site).amax(-1)
 
 
 def _probabilities(site: Site) -> Tensor:
-    return _all_scores(site).softmax(site["dim"] if site.name == "softmax" else -1)
+    return weighed(site).softmax(site["dim"] if site.name == "softmax" else -1)
 
 
 def _has_faint_probabilities(site: Site) -> bool:
@@ -51,7 +54,7 @@ def _has_faint_probabilities(site: Site) -> bool:
 def float_operands(site: Site) -> list[Site]:
     """Of an attention, only the mask counts."""
     floats = [each for each in site.before if "float" in each.dtype()]
-    return [each for each in floats if site.name != _ATTENTION or each.node is site["attn_mask"]]
+    return [each for each in floats if site.name != ATTENTION or each.node is site["attn_mask"]]
 
 
 def softmaxes_after(first: Site) -> list[Site]:
@@ -73,16 +76,19 @@ def _each_row_sees_a_key(site: Site) -> Tensor:
 
 
 def has_blind_rows(site: Site) -> bool:
-    return not site.measured(_each_row_sees_a_key).low
+    """Whether a query may see no key. A mask that varies can hide them all."""
+    if not site.varies("attn_mask"):
+        return not _each_row_sees_a_key(site).all()
+    return site.scene.any_input or not site.measured(_each_row_sees_a_key).low
 
 
 def _has_small_scores(site: Site) -> bool:
-    return not (site["is_causal"] or _hides_a_key(site)) and site.measured(scores).span < 0.3
+    return not (site["is_causal"] or _hides_a_key(site)) and site.measured(_unmasked_scores).span < 0.3
 
 
 def _brings_in_a_fill(site: Site) -> bool:
     numbers = [each for each in site.node.args if isinstance(each, int | float)]
-    lowest = min([0, *numbers, *(each.range_out.low for each in float_operands(site))])
+    lowest = min([0, *numbers, *(site.range_of(each.node).low for each in float_operands(site))])
     return lowest < MASK_FROM and bool(softmaxes_after(site))
 
 

@@ -40,7 +40,7 @@ def _is_computed_from_constants(site: Site) -> bool:
 
 def _yields_a_scalar(site: Site) -> bool:
     is_refused = site.kinds[1] == "int" if site.name == "copy" else site.shape() != (1,)
-    return is_refused and not site.shape_out and site.node in site.scene.varying
+    return is_refused and not site.shape_out and site.node in site.scene.varying and not site.writes_state
 
 
 ENTRIES = [

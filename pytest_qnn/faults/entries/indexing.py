@@ -29,7 +29,7 @@ _AN_OPTION = "the remedy is an option of the quantizer, and no change to the mod
 def _outgrows_its_first_operand(site: Site) -> bool:
     if site.config.observer is not None or site.kinds[1] != "float":
         return False
-    first = site.before[0].range_out
+    first = site.range_of(site.before[0].node)
     result = site.range_out
     low = min(first.low, 0)
     high = max(first.high, 0)
@@ -64,7 +64,7 @@ ENTRIES = [
         "copy",
         "the quantizer leaves a source that is broadcast in float, and HTP rejects the mixed types",
         "write `source.expand_as(x)`",
-        when=lambda s: s.shape("src") != s.shape() and s.varies("src") and not s.writes_to_a_slice,
+        when=lambda s: s.shape("src") != s.shape() and s.varies("src") and not (s.writes_to_a_slice or s.writes_state),
         precisions=QUANTIZED,
         errors=(NotDelegated,),
         says=WRONG_TYPES,

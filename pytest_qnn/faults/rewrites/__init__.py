@@ -2,6 +2,9 @@
 
 A rewrite is given the op's site. It returns a function of the op's arguments by name, to be traced in its place;
 what it works out beforehand becomes a constant. It raises `Unsupported` for a form of the op that it does not cover.
+
+It has to be exact for every value that the graph can give it. So it reads only constants, `site.bounds`, and the
+calibrated range of a float that is quantized.
 """
 
 from __future__ import annotations
@@ -47,9 +50,9 @@ def rewrite_of(fault_id: str) -> Rewrite | GraphRewrite | None:
 
 
 def constant(site: Site, name: str) -> Any:
-    """A copy of an argument that does not depend on the inputs."""
+    """A copy of an argument that depends on neither the inputs nor state."""
     if site.varies(name):
-        raise Unsupported(f"its {name} depends on the inputs")
+        raise Unsupported(f"its {name} depends on the inputs or on state")
     return None if site[name] is None else site.value(name).detach().clone()
 
 

@@ -11,8 +11,12 @@ from torch import Tensor
 
 from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, rewrites
 from pytest_qnn.faults.site import Site
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.kinds import short_name
 
 _WIDE_ENOUGH = 5
+_INDEXING = "embedding gather index index_add index_copy index_put index_select one_hot scatter scatter_add take"
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 _ARGUMENT_OF_THE_LOG = {
     "log1p": lambda x: x + 1,
     "acosh": lambda x: x + (x * x - 1).sqrt(),
@@ -53,8 +57,8 @@ def along_the_last_dim(site: Site) -> Replacement:
 def beside_a_small_value(site: Site) -> Replacement:
     """One more element widens the result's range, and changes no other."""
     argument = _ARGUMENT_OF_THE_LOG.get(site.name, lambda x: x)
-    small = argument(torch.tensor([site.range().high])) * math.exp(-_WIDE_ENOUGH)
     base = {"log2": 2, "log10": 10}.get(site.name)
+    small = torch.tensor([site.range_out.high * math.log(base or math.e) - _WIDE_ENOUGH]).exp()
 
     def log(input: Tensor) -> Any:
         natural = torch.cat([argument(input).flatten(), small]).log()[:-1].view(input.shape)
@@ -103,6 +107,12 @@ def transpose(site: Site) -> Replacement:
 
 @rewrites("cond")
 def both_branches(site: Site) -> Replacement:
+    for branch in map(site.scene.value_of, site.node.args[1:3]):  # type: ignore[arg-type]
+        for node in branch.graph.nodes:
+            name = short_name(node.target)
+            if name in _INDEXING.split() or (name in _DIVISIONS and not queries.yields_float(node)):
+                raise Unsupported(f"a branch has {name}, which can fail on the inputs that the condition keeps from it")
+
     def choose(condition: Tensor, one: Any, other: Any, operands: Any) -> Any:
         return [torch.where(condition, *pair) for pair in zip(one(*operands), other(*operands), strict=True)]
 

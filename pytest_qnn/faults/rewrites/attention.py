@@ -8,31 +8,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_qnn.faults.entries.attention import has_blind_rows, scores
+from pytest_qnn.faults.entries.attention import has_blind_rows, products
 from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, constant, rewrites
-from pytest_qnn.faults.site import Site
+from pytest_qnn.faults.site import Range, Site
 
 _NEGLIGIBLE = 20  # so far below a row's other scores, the probability is 2e-9
 _WIDE_ENOUGH = 8.0
 
 
-def fill_for(softmax: Site) -> float:
-    """A mask's value that hides a score even if the scores spread twice as far as they were seen to."""
-    return -float(math.ceil(_NEGLIGIBLE + 2 * softmax.measured(scores).span))
+def fill_for(scores: Range) -> float:
+    """A mask's value that hides any score of this calibrated range, and of one that is twice as wide."""
+    return -float(math.ceil(_NEGLIGIBLE + 2 * scores.span))
 
 
 @rewrites("attention-boolean-mask", "attention-causal", "attention-blind-rows")
 def additive_mask(site: Site) -> Replacement:
-    fill = fill_for(site)
-    known = torch.ones(site.shape()[-2], site.shape("key")[-2]).tril().bool() if site["is_causal"] else None
-    known = constant(site, "attn_mask") if known is None and not site.varies("attn_mask") else known
-    stored = None if known is None else torch.where(known, 0.0, fill)
+    """At fp16 the scores have no limit, so the fill is -inf. A row that sees no key is cleared."""
+    fill = fill_for(site.measured(products)) if site.is_quantized else -math.inf
     clears = has_blind_rows(site)
 
+    def masks_from(shown: Tensor) -> tuple[Tensor, Tensor | None]:
+        sees = shown.any(-1, keepdim=True) if clears else None
+        if site.is_quantized or sees is None:
+            return torch.where(shown, 0.0, fill), sees
+        return shown | sees.logical_not(), sees
+
+    known = None
+    if site["is_causal"]:
+        known = masks_from(torch.ones(site.shape()[-2], site.shape("key")[-2]).tril().bool())
+    elif not site.varies("attn_mask"):
+        known = masks_from(constant(site, "attn_mask"))
+
     def attend(**given: Any) -> Any:
-        sees = given["attn_mask"].any(-1, keepdim=True) if clears else None
-        shown = given["attn_mask"] if sees is None else given["attn_mask"] | sees.logical_not()
-        mask = torch.where(shown, 0.0, fill) if stored is None or clears else stored
+        mask, sees = known or masks_from(given["attn_mask"])
         result = again(site, attn_mask=mask, is_causal=False)(**given)
         return result if sees is None else torch.where(sees, result, 0.0)
 
@@ -45,9 +53,8 @@ def shifted(site: Site) -> Replacement:
         return lambda input, **rest: again(site)(input=input + _WIDE_ENOUGH, **rest)
     if "float" in site.dtype("attn_mask"):
         return lambda attn_mask, **rest: again(site)(attn_mask=attn_mask + _WIDE_ENOUGH, **rest)
-    if site["attn_mask"] is not None and site.varies("attn_mask"):
-        fill = fill_for(site)
-        return lambda attn_mask, **rest: again(site)(attn_mask=torch.where(attn_mask, _WIDE_ENOUGH, fill), **rest)
+    if site["attn_mask"] is not None and not constant(site, "attn_mask").all():
+        raise Unsupported("its mask is boolean")
     return again(site, attn_mask=torch.full((1, site.shape("key")[-2]), _WIDE_ENOUGH))
 
 
@@ -60,8 +67,8 @@ def by_exponentials(site: Site) -> Replacement:
     def attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, scale: float | None, **_: Any) -> Any:
         if site["enable_gqa"]:
             key, value = (x.repeat_interleave(query.shape[-3] // key.shape[-3], -3) for x in (key, value))
-        products = (query * (scale or query.shape[-1] ** -0.5)) @ key.transpose(-1, -2)
-        return softmax(products if attn_mask is None else products + attn_mask, -1) @ value
+        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-1, -2)
+        return softmax(scores if attn_mask is None else scores + attn_mask, -1) @ value
 
     if site["is_causal"] or site.dtype("attn_mask") == "bool":
         raise Unsupported("its mask is boolean")

@@ -10,17 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import map_arg
+from torch.fx import Node, map_arg
 
-from pytest_qnn.faults.entries.attention import float_operands, softmaxes_after
-from pytest_qnn.faults.entry import HIGHEST_RANK, MASK_FROM
+from pytest_qnn.faults.entry import HIGHEST_RANK
 from pytest_qnn.faults.rewrites import Unsupported, rewrites_the_graph
-from pytest_qnn.faults.rewrites.attention import fill_for
 from pytest_qnn.faults.site import Scene, Site
 from pytest_qnn.graph import constants, norms, queries
 from pytest_qnn.graph.capture import Captured, recapture
-from pytest_qnn.graph.copies import copy_graph, stored
-from pytest_qnn.graph.kinds import Kind, short_name
+from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.kinds import Kind
 
 
 @rewrites_the_graph("computed-constant", "arange-fractional-step", "stft-computed-window", "weight-computed")
@@ -33,24 +31,6 @@ def without_writes_in_place(scene: Scene, _: list[Site]) -> Captured:
     return recapture(scene.captured, copy_graph(scene.captured.graph), functional=True)
 
 
-@rewrites_the_graph("mask-fill")
-def with_a_mild_fill(scene: Scene, sites: list[Site]) -> Captured:
-    graph = copy_graph(scene.captured.graph)
-    nodes = {node.name: node for node in graph.graph.nodes}
-    fill = min(fill_for(softmax) for site in sites for softmax in softmaxes_after(site))
-
-    for site in sites:
-        node = nodes[site.node.name]
-        node.args = tuple(fill if isinstance(x, int | float) and x < MASK_FROM else x for x in node.args)
-        for operand in (each for each in float_operands(site) if each.range_out.low < MASK_FROM):
-            if operand.is_input:
-                raise Unsupported("the mask is an input, whose values are the caller's to change")
-            if operand.node in scene.constants:
-                mild = stored(graph, operand.result().clamp(min=fill), before=node)
-                node.replace_input_with(nodes[operand.node.name], mild)
-    return recapture(scene.captured, graph)
-
-
 @rewrites_the_graph("rms-norm-many-rows")
 def with_the_rows_merged(scene: Scene, sites: list[Site]) -> Captured:
     def normalize(x: Tensor, dims: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
@@ -60,12 +40,25 @@ def with_the_rows_merged(scene: Scene, sites: list[Site]) -> Captured:
     nodes = {node.name: node for node in graph.graph.nodes}
     for site in sites:
         node = nodes[site.node.name]
-        if parts := norms.parts_before(node):
-            (weight,) = set(node.all_input_nodes) - set(parts)
-            eps = next(part.args[1] for part in parts if short_name(part.target) == "add")
-            node.args = parts[0].args[0], [site.shape_out[-1]], weight, eps
+        if site.name != "rms_norm":
+            x, weight, eps = _spelled_out_norm(site)
+            node.args = nodes[x.name], [site.shape_out[-1]], nodes[weight.name], eps
         queries.replace(node, normalize, "rms-norm-many-rows")
     return recapture(scene.captured, graph)
+
+
+def _spelled_out_norm(site: Site) -> tuple[Node, Node, float]:
+    """The input, the weight and the eps of `weight * (x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt())`."""
+    parts = norms.parts_before(site.node)
+    square, mean, add, _, scaled = (Site(site.scene, part) for part in parts if not queries.is_reshape(part))
+    (weight,) = set(site.node.all_input_nodes) - set(parts)
+    x = square["input"]
+    is_of_x = queries.before_reshapes(x) in map(queries.before_reshapes, scaled.node.all_input_nodes)
+    keeps_shapes = mean.shape_out == (*site.shape_out[:-1], 1) and square.shape() == scaled.shape_out == site.shape_out
+    has_an_eps = isinstance(add["other"], float | int) and add["alpha"] == 1
+    if not (square["exponent"] == 2 and is_of_x and keeps_shapes and has_an_eps):
+        raise Unsupported("its ops only resemble an RMS norm")
+    return x, weight, add["other"]
 
 
 @rewrites_the_graph("rank-above-5")

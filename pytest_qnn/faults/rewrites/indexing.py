@@ -32,10 +32,10 @@ def expanded(site: Site) -> Replacement:
 def index_select(site: Site) -> Replacement:
     dims = [dim for dim, index in enumerate(site["indices"]) if index is not None]
     sites = [Site(site.scene, site["indices"][dim]) for dim in dims]
-    if dims[-1] - dims[0] >= len(dims) or any(each.dtype() == "bool" for each in sites):
+    if dims[-1] - dims[0] >= len(dims) or any(each.dtype() in ("bool", "uint8") for each in sites):
         raise Unsupported("it has a mask as an index, or a slice between two indices")
     sizes = [site.shape()[dim] for dim in dims]
-    wraps = [each.range_out.low < 0 for each in sites]
+    wraps = [site.range_of(each.node).low < 0 for each in sites]
 
     def flat(indices: list[Tensor]) -> Any:
         wrapped = [

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_qnn.faults.entry import EXACT_IN_FP16
+from pytest_qnn.faults.bounds import LARGEST_INTEGER, Bounds
 from pytest_qnn.faults.rewrites import Replacement, Unsupported, again, constant, rewrites
-from pytest_qnn.faults.site import Site
+from pytest_qnn.faults.site import Range, Site
 from pytest_qnn.graph.kinds import Kind
 
 _LARGEST_TABLE = 2**16
-_SPARE_BITS = 3
+_SMALL_TABLE = 2**8
 
 
 @rewrites("cast-float-to-bool")
@@ -27,14 +27,20 @@ def any_nonzero(site: Site) -> Replacement:
 
 
 def _as_float(site: Site, name: str) -> Replacement:
-    """An integer is looked up in a table that reaches the next power of two, and is clipped beyond that."""
+    """A cast of an argument. Where floats are quantized, an integer is looked up in a table.
+
+    The table holds every value that the graph can give, if those are few. Otherwise it covers the calibrated range
+    of the float that it makes, up to the next power of two, and clips beyond that as any quantized float does.
+    """
     if site.dtype(name) == "bool":
         return lambda x: torch.where(x, 1.0, 0.0)
-    if not site.config.precision_at(site.node).activation_bits:
+    if not site.is_quantized:
         return lambda x: (x.int() + 0).float()
-    low, high = site.range(name)
-    last = 255 if site.dtype(name) == "uint8" else 2 ** int(max(-low, high, 1)).bit_length() - 1
-    first = -last if low < 0 else 0
+    first, last = map(int, site.bounds(name)[:2])
+    if max(last, 0) - min(first, 0) >= _SMALL_TABLE:
+        calibrated = site.calibrated(site[name])
+        end = 2 ** int(max(calibrated.magnitude, 1)).bit_length() - 1
+        first, last = max(first, -end if calibrated.low < 0 else 0), min(last, end)
     if last - first >= _LARGEST_TABLE:
         raise Unsupported("its integers have more values than 16 bits hold")
     table = torch.arange(first, last + 1.0)
@@ -53,35 +59,60 @@ def in_float(site: Site) -> Replacement:
     return lambda **given: again(site)(**given | {name: cast(given[name]) for name, cast in casts.items()})
 
 
-@rewrites("floor-divide-mixed-integers")
-def in_one_type(site: Site) -> Replacement:
-    return lambda input, other: (input // other.to(input.dtype)).long()
+def _int32(x: Tensor | int) -> Any:
+    """With the addition, no pass merges the cast with the next one."""
+    return x.int() + 0 if isinstance(x, Tensor) and x.dtype not in (torch.int32, torch.int64) else x
 
 
-@rewrites("floor-divide-by-a-number", "floor-divide-large-integers", "integer-remainder")
-def by_an_exact_quotient(site: Site) -> Replacement:
-    """Long division takes no float. It reaches at least eight times the quotients that were seen."""
-    divisor = constant(site, "other") if site.dtype("other") else torch.tensor([site["other"]])
-    divisor = divisor.to(site.value().dtype)
-    seen = site.range()
-    if divisor.min() <= 0 or (seen.low < 0 and (site.name == "fmod" or site["rounding_mode"] == "trunc")):
-        raise Unsupported("its divisor is not positive, or it rounds negative quotients towards 0")
-    gives_the_rest = site.name in ("remainder", "fmod")
-    if seen.magnitude <= EXACT_IN_FP16 and not gives_the_rest:
-        return lambda input, **_: input // divisor
-    bits = int(seen.magnitude // int(divisor.min())).bit_length() + _SPARE_BITS
-    if int(divisor.max()) << bits >= 2**30:
-        raise Unsupported("its integers come too near the end of int32")
-    multiples = [divisor << bit for bit in range(bits + 1)]
+def _absolute(x: Tensor, bounds: Bounds) -> Tensor:
+    return torch.where(x < 0, 0 - x, x) if bounds.low < 0 else x
 
-    def divide(input: Tensor, **_: Any) -> Any:
-        rest = torch.where(input < 0, input + multiples[bits], input)
-        quotient = torch.where(input < 0, -(2**bits), 0).to(input.dtype)
+
+@rewrites("floor-divide-by-a-number", "floor-divide-large-integers", "floor-divide-mixed-integers", "integer-remainder")
+def by_long_division(site: Site) -> Replacement:
+    """Long division takes no float. It has a step for each bit that the quotient can have."""
+    dividends, divisors = site.bounds("input"), site.bounds("other")
+    known = None
+    if not site.varies("other"):
+        known = constant(site, "other").long() if site.dtype("other") else torch.tensor(site["other"])
+    least = max(1, divisors.low, -divisors.high)
+    if max(dividends.magnitude, divisors.magnitude) > LARGEST_INTEGER:
+        raise Unsupported("its integers do not fit int32")
+    bits = max(1, int(dividends.magnitude // least).bit_length())
+    floors = site.name in ("floor_divide", "remainder") or site["rounding_mode"] == "floor"
+    dtype = getattr(torch, site.dtype())
+    wide = torch.int64 if dtype == torch.int64 else torch.int32
+
+    def doublings(divisor: Tensor) -> list[Any]:
+        """A multiple that int32 cannot hold becomes its largest value, which fits into no dividend."""
+        multiples = [_absolute(divisor, divisors)]
+        for _ in range(bits - 1):
+            last = multiples[-1]
+            multiples.append(torch.where(last < 2**30, last + last, LARGEST_INTEGER + 1))
+        return multiples
+
+    stored = None if known is None else [each.to(wide).reshape(each.shape or (1,)) for each in doublings(known)]
+
+    def divide(input: Tensor, other: Any, **_: Any) -> Any:
+        input = _int32(input).to(wide)
+        other = _int32(other).to(wide) if known is None else known
+        multiples = stored or doublings(other)
+        rest = _absolute(input, dividends)
+        quotient = input - input
         for bit in reversed(range(bits)):
             fits = rest >= multiples[bit]
             rest = torch.where(fits, rest - multiples[bit], rest)
             quotient = torch.where(fits, quotient + 2**bit, quotient)
-        return rest if gives_the_rest else quotient
+        if dividends.low < 0 or divisors.low < 0:
+            opposite = torch.bitwise_xor(input < 0, other < 0) if divisors.low < 0 else input < 0
+            quotient = torch.where(opposite, 0 - quotient, quotient)
+            rest = torch.where(input < 0, 0 - rest, rest)
+            if floors:
+                rounds_down = opposite & (rest != 0)
+                quotient = torch.where(rounds_down, quotient - 1, quotient)
+                rest = torch.where(rounds_down, rest + (other if divisors.low < 0 else multiples[0]), rest)
+        result = rest if site.name in ("remainder", "fmod") else quotient
+        return result.to(dtype).reshape(site.shape_out)
 
     return divide
 
@@ -95,18 +126,35 @@ def subtracted(site: Site) -> Replacement:
 
 @rewrites("integer-product")
 def without_multiplying(site: Site) -> Replacement:
-    """An operand that has only ever held 0 and 1 is taken for a mask."""
-    if isinstance(factor := site["other"], int) and factor > 0:
-        return lambda input, **_: _by_doubling(input, factor)
-    tensors = [name for name in ("other", "input") if site.dtype(name)]
-    if not (masks := [name for name in tensors if site.range(name).low >= 0 and site.range(name).high <= 1]):
-        raise Unsupported("neither operand is a mask or a positive number")
-    values = "input" if masks[0] == "other" else "other"
-    dtype = site.result().dtype
-    return lambda **given: torch.where(given[masks[0]] != 0, given[values], 0).to(dtype)
+    """Long multiplication, with a step for each bit of the smaller operand. For a mask, that is one selection."""
+    dtype = getattr(torch, site.dtype())
+    if not site.dtype("other"):
+        return lambda input, other: _by_doubling(input, other)
+    proven = {name: site.range(name) for name in ("other", "input")}
+    if not any(each.low >= 0 and each.high <= 1 for each in proven.values()):
+        proven = {name: Range(*site.bounds(name)[:2]) for name in proven}
+    small, large = sorted(proven, key=lambda name: (proven[name].magnitude, proven[name].span))
+    bounds = Bounds(*proven[small])
+    if bounds.magnitude > LARGEST_INTEGER:
+        raise Unsupported("its integers do not fit int32")
+
+    def multiply(**given: Tensor) -> Tensor:
+        factor, values = _int32(given[small]), _int32(given[large])
+        rest = _absolute(factor, bounds)
+        product: Any = None
+        for bit in reversed(range(max(1, int(bounds.magnitude).bit_length()))):
+            is_set = rest >= 2**bit
+            rest = torch.where(is_set, rest - 2**bit, rest)
+            term = torch.where(is_set, values, 0)
+            product = term if product is None else product + product + term
+        return (torch.where(factor < 0, 0 - product, product) if bounds.low < 0 else product).to(dtype)  # type: ignore[no-any-return]
+
+    return multiply
 
 
 def _by_doubling(x: Tensor, factor: int) -> Tensor:
+    if factor <= 0:
+        return 0 - _by_doubling(x, -factor) if factor else x - x
     if factor == 1:
         return x
     rest = _by_doubling(x + x, factor // 2)

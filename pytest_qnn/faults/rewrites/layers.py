@@ -40,14 +40,15 @@ def scale_and_shift(site: Site) -> Replacement:
 
 @rewrites("batch-norm-batch-statistics")
 def with_the_batchs_statistics(site: Site) -> Replacement:
-    dims = [0, *range(2, len(site.shape()))]
-    weight, bias = (x if (x := constant(site, name)) is None else _per_channel(site, x) for name in ("weight", "bias"))
+    """A group norm over the whole batch. Spelled out, the squares would overflow fp16."""
+    batch, channels, *_ = site.shape()
+    weight, bias = constant(site, "weight"), constant(site, "bias")
+    weight = torch.ones(channels) if weight is None else weight
+    bias = torch.zeros(channels) if bias is None else bias
 
     def normalize(input: Tensor, eps: float, **_: Any) -> Any:
-        x = input - input.mean(dims, keepdim=True)
-        x = x * ((x * x).mean(dims, keepdim=True) + eps).rsqrt()
-        x = x if weight is None else x * weight
-        return x if bias is None else x + bias
+        x = input.reshape(1, batch, channels, -1).transpose(1, 2)
+        return F.group_norm(x, channels, weight, bias, eps).transpose(1, 2).reshape(input.shape)
 
     return normalize
 
@@ -178,6 +179,9 @@ def as_a_matmul(site: Site) -> Replacement:
     if not (found := re.fullmatch(r"(\w\w),(\w\w)->(\w)(\w)", site["equation"].replace(" ", ""))):
         raise Unsupported("it is no product of two matrices")
     first, second, row, column = found.groups()
+    inner = {*first, *second} - {row, column}
+    if len(inner) != 1 or sorted(first + second) != sorted([row, column, *inner, *inner]) or first[0] == first[1]:
+        raise Unsupported("it is no product of two matrices")
 
     def multiply(tensors: list[Tensor], **_: Any) -> Tensor:
         (left, a), (right, b) = sorted(zip((first, second), tensors, strict=True), key=lambda each: row not in each[0])
@@ -203,5 +207,7 @@ def on_a_matrix(site: Site) -> Replacement:
 
 @rewrites("tanh-of-small-values")
 def by_its_series(site: Site) -> Replacement:
-    """Beyond 0.1, which is a hundred times the values that were seen, it keeps the value that it has there."""
+    """It is exact up to 0.1, which is a hundred times the operand's calibrated range."""
+    if site.range().magnitude >= 0.001:
+        raise Unsupported("its calibrated range is too wide for the series")
     return lambda input: (x := input.clamp(-0.1, 0.1)) * (1 - x * x / 3)

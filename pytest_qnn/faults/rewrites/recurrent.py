@@ -35,11 +35,13 @@ def unrolled(site: Site) -> Replacement:
     directions = 2 if site["bidirectional"] else 1
     if site.overload != "input" or len(site["params"]) != 4 * directions * site["num_layers"]:
         raise Unsupported("it has a packed sequence, a projection or no biases")
+    if not site.scene.varying.isdisjoint(site["params"]):
+        raise Unsupported("its weights depend on the inputs or on state")
     weights = [x.detach().clone() for x in site.value("params")]
     step = _lstm_step if site.name == "lstm" else _gru_step
     time = int(site["batch_first"])
     starts = site["hx"] if site.name == "lstm" else [site["hx"]]
-    from_zero = not any(node in site.scene.varying or site.scene.values[node].any() for node in starts)
+    from_zero = not any(node in site.scene.varying or site.scene.value_of(node).any() for node in starts)
 
     def one_way(x: Tensor, number: int, state: _State) -> tuple[Tensor, _State]:
         from_input, from_state, input_bias, state_bias = weights[4 * number : 4 * number + 4]

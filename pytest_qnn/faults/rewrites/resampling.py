@@ -134,7 +134,10 @@ def without_a_stride(site: Site) -> Replacement:
 def with_the_right_border_joined(site: Site) -> Replacement:
     def pad(input: Tensor, pad: list[int], **_: Any) -> Tensor:
         x = _on(site, input, pad=[0, 0, *pad[2:]])
-        return torch.cat([x, *[x[..., :1] * 0 + (site["value"] or 0)] * pad[1]], x.dim() - 1)
+        edge = x[..., :1]
+        if edge.is_floating_point() and not site.is_quantized:
+            edge = edge.clamp(-1, 1)  # 0 times an infinite value is NaN
+        return torch.cat([x, *[edge * 0 + (site["value"] or 0)] * pad[1]], x.dim() - 1)
 
     return pad
 
