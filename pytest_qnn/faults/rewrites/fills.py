@@ -189,7 +189,7 @@ def with_a_mild_fill(scene: Scene, sites: list[Site]) -> Captured:
     nodes = {node.name: node for node in graph.graph.nodes}
     for (user, operand), factor in tracer.sources.items():
         node = nodes[user.name]
-        values = tracer.constant(operand) * factor  # type: ignore[operator]
+        values = torch.as_tensor(tracer.constant(operand)) * factor
         its_fills = _fills_in(values)
         values = (values - its_fills).nan_to_num(0) + its_fills.apply_(lambda fill: mild.get(fill, 0))
         if isinstance(operand, Node):

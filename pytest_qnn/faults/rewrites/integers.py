@@ -88,7 +88,7 @@ def by_long_division(site: Site) -> Replacement:
         multiples = [_absolute(divisor, divisors)]
         for _ in range(bits - 1):
             last = multiples[-1]
-            multiples.append(torch.where(last < 2**30, last + last, LARGEST_INTEGER + 1))
+            multiples.append(last + torch.minimum(last, LARGEST_INTEGER + 1 - last))
         return multiples
 
     stored = None if known is None else [each.to(wide).reshape(each.shape or (1,)) for each in doublings(known)]
@@ -147,7 +147,7 @@ def without_multiplying(site: Site) -> Replacement:
             rest = torch.where(is_set, rest - 2**bit, rest)
             term = torch.where(is_set, values, 0)
             product = term if product is None else product + product + term
-        return (torch.where(factor < 0, 0 - product, product) if bounds.low < 0 else product).to(dtype)  # type: ignore[no-any-return]
+        return (torch.where(factor < 0, 0 - product, product) if bounds.low < 0 else product).to(dtype)
 
     return multiply
 
