@@ -134,7 +134,7 @@ class Settings:
     precision: tuple[str, ...] = _setting(
         ("8a8w", "16a8w", "fp16"), _precisions, "NAME", "values of the qnn_precision fixture, or all"
     )
-    compile_only: bool = _flag("stop after compiling; nothing is run or compared")
+    compile_only: bool = _flag("stop after compiling; nothing is run, and no output is judged")
     timeout: float | None = _setting(
         None,
         _number(float, 0.001, 1e6),

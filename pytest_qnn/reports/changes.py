@@ -121,8 +121,9 @@ def _cut_short(old: Results, new: Results) -> Iterator[str]:
 def _places_lost(pairs: list[_Pair]) -> Iterator[str]:
     """Single tests may come and go, but not all those of a SoC."""
     worked = {pair.key[1:] for pair in pairs if pair.was in _WORKS}
-    still_work = {pair.key[1:] for pair in pairs if pair.was in _WORKS and pair.now in _WORKS}
-    for soc, target in sorted(worked - still_work):
+    # A test that fails now is listed as broken, and then the cause is not a missing job.
+    still_run = {pair.key[1:] for pair in pairs if pair.was in _WORKS and pair.now in (*_WORKS, "failed")}
+    for soc, target in sorted(worked - still_run):
         yield (
             f"no test that passed on {soc} ({target}) passes there now. Check that its job is among the folders, "
             "and that its tests were neither all skipped nor all renamed."

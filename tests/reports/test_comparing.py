@@ -83,6 +83,11 @@ def test_single_tests_may_come_and_go(report):
     assert "Since the earlier run: new (1)" in Path("out/summary.md").read_text()
 
 
+def test_tests_that_all_broke_are_not_taken_for_a_missing_job(report):
+    status, printed = report(run("new", row(outcome="failed")), "--compare", run("old", row()))
+    assert (status, printed.startswith("broke: a"), "error:" in printed) == (1, True, False)
+
+
 def test_more_checking_is_no_regression(report):
     old = run("old", row(**UNRUN), row("b", **UNRUN), row(target="device", **TIMED))
     new = run("new", row(), row("b", outcome="xfailed"), row(target="device", **TIMED))
