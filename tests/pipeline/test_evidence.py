@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import json
+import re
 
 import pytest
 import torch
 from torch import nn
 
-from pytest_qnn import InputError, OutputMismatch, Pipeline
+from pytest_qnn import InputError, OutputMismatch, Pipeline, apply_workarounds
+from pytest_qnn.cli import main
 from tests.helpers import on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator
@@ -92,3 +95,35 @@ def test_a_program_whose_ops_were_not_checked_needs_outputs_only(pipeline, saved
     assert not saved() and "pass outputs_only=True" in capsys.readouterr().err
     pipeline.verify(pte, MODEL[0], X, outputs_only=True)
     assert len(saved()) == 1
+
+
+def positions(attention_mask):
+    return attention_mask.cumsum(1) * attention_mask
+
+
+def test_other_values_in_a_mask_are_refused_by_every_way_in(pipeline, saved, tmp_path, capsys):
+    mask = torch.tensor([[1, 1, 1, 1, 1, 0, 0, 0]])
+    program = pipeline.export_and_verify(positions, mask, workarounds=True, precision="fp16").program
+    (path,) = saved()
+    assert json.loads(path.with_suffix(".json").read_text())["masks"] == [[0, "attention_mask"]]
+    lowered = pipeline.lower(apply_workarounds(positions, mask, soc="SM8750", precision="fp16"), mask, precision="fp16")
+    quantized = pipeline.quantize(pipeline.prepare(positions, mask, workarounds=True), [mask])
+    staged = pipeline.lower(quantized, mask)
+    refusal = "input 0 (attention_mask) holds 2 in call"
+    for call in (
+        lambda: pipeline.verify(program, positions, mask, more_inputs=[mask * 2]),
+        lambda: pipeline.verify(program, positions, mask, feedback=lambda inputs, outputs: mask * 2, steps=2),
+        lambda: pipeline.verify(path, positions, mask * 2),
+        lambda: pipeline.verify(staged, positions, mask * 2),
+        lambda: pipeline.verify(staged.pte, positions, mask * 2, quantized=quantized),
+        lambda: pipeline.run(program, mask * 2),
+        lambda: pipeline.run(lowered, mask * 2),
+    ):
+        with pytest.raises(InputError, match=re.escape(refusal)):
+            call()
+    assert pipeline.verify(path, positions, mask.flip(1)).outputs[0].equal(positions(mask.flip(1)))
+
+    torch.save(mask * 2, tmp_path / "mask.pt")
+    (tmp_path / "inputs.txt").write_text("mask.pt\n")
+    assert main(["run", str(path), "-i", str(tmp_path / "inputs.txt"), "-o", str(tmp_path / "outputs")]) == 2
+    assert refusal in capsys.readouterr().err and saved() == [path]
