@@ -127,6 +127,8 @@ def verify(stages: Stages, program: Program, graph: GraphModule | None, **argume
             program = dataclasses.replace(program, masks=program.masks | {task.method: masks})
     check_masks(program.masks.get(task.method, {}), task.calls)
     quantized = _quantized(task, graph, provenance)
+    if task.decoding:
+        check_masks(program.masks.get(task.method, {}), quantized.captured.calls)
     stages.attempt.captured(quantized.captured)
     with explaining(stages, None, task.scene(quantized.captured)):
         expectation = stages.expect(task, quantized)
@@ -186,7 +188,8 @@ def _quantized(task: Task, graph: GraphModule | None, provenance: Quantized | No
         quantized = Quantized(run_in_float(task, captured), task.config, graph or captured.graph)
     # The reference may be another module than the one that was prepared.
     if can_be_traced(quantized) and not (provenance and provenance.captured.model is not task.module):
-        check_state_is_captured(quantized.captured)
+        captured = quantized.captured  # a work-around holds only within the calibrated ranges, so it is left out here
+        check_state_is_captured(dataclasses.replace(captured, graph=captured.original or captured.graph))
     return quantized
 
 
