@@ -75,7 +75,9 @@ class Reporter:
 
         settings = self._state.settings
         socs = ", ".join(f"{soc} (v{soc.htp})" for soc in self._state.socs)
-        where = "compile-only: nothing is run or compared" if settings.compile_only else "on the HTP emulator"
+        where = (
+            "compile-only: nothing is run, and no output is judged" if settings.compile_only else "on the HTP emulator"
+        )
         if settings.device:
             where = "on " + ", ".join(f"device {serial}" for serial in self._state.devices or settings.device)
         return f"qnn: {socs}, {where}; " + " | ".join(dict.fromkeys(map(describe_versions, filter(None, toolchains))))
