@@ -153,7 +153,7 @@ def test_integers_that_were_never_negative_in_the_test_can_be(module, fault_id):
 
 def test_what_the_graph_proves_needs_no_rewrite():
     def module(x, i):
-        return x[x.argmax(0)], x[i.clamp(0, 7)], (x > 0).int().cumsum(0, dtype=torch.int32).bool()
+        return x[x.argmax(0)], x[i.clamp(0, 7)], (1 - (x > 0).int()).bool()
 
     assert ids(rewritten_for(module, torch.randn(8, 4), torch.arange(8))) == set()
 

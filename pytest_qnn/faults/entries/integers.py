@@ -31,6 +31,12 @@ def _casts_codes(site: Site) -> bool:
     return site.is_discrete("input") and site.kinds[1] == "float" and site.varies() and not is_right
 
 
+def _casts_more_than_0_and_1(site: Site) -> bool:
+    if site.kinds == ("int", "bool"):
+        return site.range().low < 0 or site.range().high > 1
+    return site.kinds == ("float", "bool")
+
+
 def _on_integers(site: Site) -> bool:
     return site.kinds == ("int", "int") and site.varies()
 
@@ -39,9 +45,9 @@ ENTRIES = [
     Entry(
         "cast-float-to-bool",
         _CASTS,
-        "negative values should be True and come out False; at 8 bits zeros come out True too",
+        "negative values come out False, and at 8 bits zeros True; an integer above 1 is kept, as a cast back shows",
         "write `x != 0`",
-        when=lambda s: s.kinds == ("float", "bool") or (s.kinds == ("int", "bool") and s.range().low < 0),
+        when=_casts_more_than_0_and_1,
     ),
     Entry(
         "cast-float-to-integer",
