@@ -53,9 +53,9 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
     from pytest_qnn.targets.emulator import Emulator
-    from pytest_qnn.toolchain.lowerer import Lowering
+    from pytest_qnn.toolchain.compile_pool import Lowering
 
-    finish = Lowering.finish
+    finish = Lowering.result
     run = Emulator.run
     found: list[object] = []
 
@@ -71,7 +71,7 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
         found.append(hashlib.sha256(data).hexdigest())
         return execution
 
-    with mock.patch.object(Lowering, "finish", noting_the_ops), mock.patch.object(Emulator, "run", noting_the_outputs):
+    with mock.patch.object(Lowering, "result", noting_the_ops), mock.patch.object(Emulator, "run", noting_the_outputs):
         try:
             return (yield)
         finally:

@@ -17,9 +17,9 @@ def main() -> None:
     load_toolchain(True)
     from pytest_qnn.generate import graphs
     from pytest_qnn.generate.screening import screen
-    from pytest_qnn.toolchain.rehearsal import rehearse
+    from pytest_qnn.toolchain.warm_up import warm_up
 
-    rehearse()
+    warm_up()
     context, spent = Stages.standalone(SOC, {"no_cache": True, "no_diagnosis": True}), Counter[str]()
 
     @contextmanager

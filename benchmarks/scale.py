@@ -45,13 +45,13 @@ def _two_workers(folder: Path, cases: int) -> float:
 def workers(folder: Path) -> None:
     """The two take turns at going first, so that a machine whose speed drifts slows both alike."""
     cases, ways = 4 * len(NAMES), [_two_processes, _two_workers]
-    apart = together = 0.0
+    unfused = together = 0.0
     for _ in range(ROUNDS):
         seconds = {way: way(folder, cases) for way in ways}
         print(f"{cases} cases: two processes {seconds[_two_processes]:.0f} s, -n 2 {seconds[_two_workers]:.0f} s")
-        apart, together = apart + seconds[_two_processes], together + seconds[_two_workers]
+        unfused, together = unfused + seconds[_two_processes], together + seconds[_two_workers]
         ways.reverse()
-    print(f"-n 2 has {apart / together:.0%} of the throughput of two processes")
+    print(f"-n 2 has {unfused / together:.0%} of the throughput of two processes")
 
 
 def memory(folder: Path) -> None:

@@ -27,10 +27,9 @@ from pytest_qnn.records import Accuracy, Cost, Culprit, Fault, Layer, Profile, P
 if TYPE_CHECKING:
     from pytest_qnn.accuracy.checks import Close, Cosine, Sqnr, Steps
     from pytest_qnn.accuracy.tasks import Agreement, Metric
-    from pytest_qnn.pipeline.api import Pipeline
-    from pytest_qnn.pipeline.arguments import ExportAndVerify
-    from pytest_qnn.pipeline.functions import apply_workarounds, export_and_verify
+    from pytest_qnn.api import Pipeline, apply_workarounds, export_and_verify
     from pytest_qnn.pipeline.inspection import Inspection
+    from pytest_qnn.pipeline.options import ExportAndVerify
     from pytest_qnn.targets.base import Execution
 
 __all__ = [
@@ -72,11 +71,11 @@ __all__ = [
 _LAZY = {
     **dict.fromkeys(("Agreement", "Metric"), "accuracy.tasks"),
     **dict.fromkeys(("Close", "Cosine", "Sqnr", "Steps"), "accuracy.checks"),
-    **dict.fromkeys(("apply_workarounds", "export_and_verify"), "pipeline.functions"),
+    **dict.fromkeys(("apply_workarounds", "export_and_verify"), "api"),
     "Execution": "targets.base",
     "Inspection": "pipeline.inspection",
-    "Pipeline": "pipeline.api",
-    "ExportAndVerify": "pipeline.arguments",
+    "Pipeline": "api",
+    "ExportAndVerify": "pipeline.options",
 }
 
 

@@ -30,6 +30,7 @@ class QnnError(Exception):
         # Private:
         self.statement = message  # what was said as it was raised, before any diagnosis
         self.suspect: object = None  # a graph's node, or its name, on the way to becoming the culprit
+        self.explanation: object = None  # the failure with its graphs, on the way to the search for advice
         self.others: tuple[QnnError, ...] = ()  # each further kind of wrong op, as if it were the only one
         self.next_steps = ""  # that part of the message
         self.unkept = ""  # why there are no files

@@ -21,6 +21,16 @@ _REAL_CACHE_HOME = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.ca
 
 def pytest_addoption(parser):
     parser.addoption("--require-tools", action="store_true", help="fail a test that skips for a missing program or SDK")
+    parser.addoption(
+        "--segment-ops", type=int, help="read the ops in segments of this many, which must change no verdict"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("segment_ops"):
+        from benchmarks.small_segments import limit_segments
+
+        limit_segments(config.getoption("segment_ops"))
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)

@@ -13,9 +13,11 @@ from torch.fx import Node
 
 from pytest_qnn.accuracy.difference import MASK
 from pytest_qnn.accuracy.expectation import Expectation
-from pytest_qnn.accuracy.trace import Trace, evaluate
+from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.interpreter import evaluate
 from pytest_qnn.graph.kinds import Kind
+from pytest_qnn.graph.storage import LazySequence, column
 from pytest_qnn.graph.tensors import Tensors
 
 _NEAR_ZERO = 0.1  # of the terms' size, and of the output's usual size
@@ -41,11 +43,14 @@ def follow_cancelled(expectation: Expectation, outputs: Sequence[Tensors]) -> Ex
     if not excused:
         return expectation
 
-    def followed(references: Sequence[Tensors]) -> list[Tensors]:
-        calls = [list(each) for each in references]
-        for (call, index), elements in excused.items():
-            calls[call][index] = outputs[call][index].where(elements, calls[call][index])
-        return list(map(tuple, calls))
+    def followed(references: Sequence[Tensors]) -> Sequence[Tensors]:
+        def in_call(call: int) -> Tensors:
+            return tuple(
+                outputs[call][index].where(excused[call, index], x) if (call, index) in excused else x
+                for index, x in enumerate(references[call])
+            )
+
+        return LazySequence(in_call, range(len(references)))
 
     quantized = expectation.quantized and followed(expectation.quantized)
     return dataclasses.replace(expectation, floats=followed(expectation.floats), quantized=quantized)
@@ -66,12 +71,12 @@ def _cancelled(
         near_zero = (unusually_small & (size < _NEAR_ZERO * of_terms)) | (size < _FLOAT32_ROUNDING * of_terms)
         excused = near_zero & (error <= floor * of_terms) & of_terms.isfinite()
         if excused.any():
-            yield excused.expand(want.shape)
+            yield excused
 
 
 def _usual_size(expectation: Expectation, index: int) -> float:
     """An output's RMS over all calls, or what its calibrated range suggests if that is more."""
-    values = (call[index].float() for call in expectation.floats)
+    values = (x.float() for x in column(expectation.floats, index))
     powers = [float(x.where(x > MASK, 0).nan_to_num(0, 0, 0).square().mean()) for x in values]
     levels = 2 ** (expectation.tolerances.activation_bits or 0)
     return max(math.sqrt(sum(powers) / len(powers)), (expectation.step(index) or 0) * levels / _PEAK_TO_PEAK)
@@ -81,10 +86,7 @@ def _without_cancelling(trace: Trace, call: int) -> Tensors:
     """The float outputs if the terms of the last sums had random signs. A common offset keeps its sign."""
     graph = trace.captured.graph
     final = graph.graph.output_node()
-    last = {final}
-    for node in reversed(graph.graph.nodes):
-        if any(user in last and user not in Kind.PRODUCT for user in node.users):
-            last.add(node)
+    last = queries.from_the_last_products_on(graph)
     sums = {node for node in last if (node in Kind.SUM or node in Kind.PRODUCT) and queries.yields_float(node)}
     operands: dict[Node, Any] = {}
     generator = torch.Generator().manual_seed(0)

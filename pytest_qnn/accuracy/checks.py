@@ -38,10 +38,6 @@ class Check:
     def offenders(self, difference: Difference) -> Mask:
         raise NotImplementedError
 
-    def fitted(self, difference: Difference) -> Check | None:
-        """The tightest check of this kind that `difference` passes, if there is one."""
-        raise NotImplementedError
-
     def __repr__(self) -> str:
         limits = self._limits()
         parts = [f"{value:g}" if len(limits) == 1 else f"{name}={value:g}" for name, value in limits.items()]
@@ -66,10 +62,6 @@ class Steps(Check):
             raise InputError(f"{self!r} needs a quantized output, and this one is float. Use Sqnr or Close.")
         return difference.error > (self.count + 0.005) * difference.step
 
-    def fitted(self, difference: Difference) -> Check | None:
-        steps = difference.steps
-        return None if steps is None or math.isinf(steps) else dataclasses.replace(self, count=math.ceil(steps))
-
 
 @dataclass(frozen=True, repr=False)
 class Sqnr(Check):
@@ -82,9 +74,6 @@ class Sqnr(Check):
 
     def offenders(self, difference: Difference) -> Mask:
         return difference.above_noise(self.db)
-
-    def fitted(self, difference: Difference) -> Check | None:
-        return dataclasses.replace(self, db=math.floor(difference.sqnr_db)) if difference.sqnr_db >= 1 else None
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,10 +88,6 @@ class Cosine(Check):
     def offenders(self, difference: Difference) -> Mask:
         return difference.above_noise(-10 * math.log10(max(1 - self.minimum**2, 1e-20)))
 
-    def fitted(self, difference: Difference) -> Check | None:
-        minimum = math.floor(difference.cosine * 1e4) / 1e4
-        return dataclasses.replace(self, minimum=minimum) if minimum > 0 else None
-
 
 @dataclass(frozen=True, repr=False)
 class Close(Check):
@@ -112,11 +97,8 @@ class Close(Check):
     atol: float = 0.0
 
     def offenders(self, difference: Difference) -> Mask:
-        return difference.error > self.atol + self.rtol * np.abs(difference.want)
-
-    def fitted(self, difference: Difference) -> Check | None:
-        excess = float((difference.error - self.rtol * np.abs(difference.want)).max())
-        return dataclasses.replace(self, atol=float(f"{max(excess, 0) * 1.01:.3g}")) if math.isfinite(excess) else None
+        want, error = difference.elements()
+        return error > self.atol + self.rtol * np.abs(want)
 
 
 def describe_checks(checks: Iterable[Check | TaskCheck]) -> str | None:

@@ -11,21 +11,22 @@ import torch
 from torch.fx import GraphModule
 
 from pytest_qnn.accuracy.checks import Check
+from pytest_qnn.accuracy.concat_labels import label_parts
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.floors import Tolerances
-from pytest_qnn.accuracy.parts import label_parts
 from pytest_qnn.accuracy.tasks import TaskCheck
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.errors import InputError, QuantizeError, summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
-from pytest_qnn.graph.running import run_graph
+from pytest_qnn.graph.interpreter import run_graph
+from pytest_qnn.graph.storage import DiskBackedCalls, picked
 from pytest_qnn.graph.tensors import Tensors, describe
 from pytest_qnn.precision import Precision
 from pytest_qnn.toolchain import widths
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Expectation:
     """What each call should return, and how closely."""
 
@@ -38,21 +39,23 @@ class Expectation:
     tasks: tuple[TaskCheck, ...] = ()
     # The last calls may have been added to exercise the ops: calibration batches, and then made-up inputs.
     added: int = 0
-    made_up: int = 0
+    synthetic: int = 0
     calibrating: int = 0  # how many of the given calls also calibrated the quantizer
-    exercising: Sequence[int] = ()  # the calls in which some op is exercised as in none before
+    covering: Sequence[int] = ()  # the calls in which some op is exercised as in none before
     trace: Trace | None = None  # None: the graphs are not at hand
     allow_inexact: Allowed = field(default_factory=Allowed)
     calls: Sequence[Tensors] = ()  # each call's inputs
     leaves: Sequence[Sequence[Any]] = ()  # `floats`, with the Python values that the module returns among them
 
     @property
-    def given(self) -> range:
+    def user_calls(self) -> range:
+        """The calls that the user gave."""
         return range(len(self.floats) - self.added)
 
     @property
-    def lifelike(self) -> range:
-        return range(len(self.floats) - self.made_up)
+    def real_calls(self) -> range:
+        """The user's calls and the added calibration batches, without those that the plugin made up."""
+        return range(len(self.floats) - self.synthetic)
 
     @property
     def references(self) -> Sequence[Tensors]:
@@ -63,25 +66,33 @@ class Expectation:
         return self.steps[index] if self.quantized else None
 
     def only(self, calls: Sequence[int]) -> Expectation:
+        """The expectation for just these calls, as if the user had given them all."""
+
         def some(each: Sequence[Tensors]) -> Sequence[Tensors]:
-            return each and [each[call] for call in calls]
+            return each and picked(each, calls)
 
         quantized = self.quantized and some(self.quantized)
         return dataclasses.replace(
-            self, floats=some(self.floats), quantized=quantized, parts=some(self.parts), added=0, made_up=0
+            self, floats=some(self.floats), quantized=quantized, parts=some(self.parts), added=0, synthetic=0
         )
 
 
 def expect(
-    eager: Sequence[Sequence[Any]],
+    eager: Sequence[Tensors],
     graph: GraphModule | None,
     calls: Sequence[Tensors],
     precision: Precision,
     given: Sequence[Check | TaskCheck],
     **more: Any,
 ) -> Expectation:
-    """`eager` holds each call's float leaves; `graph` is what was lowered, if known; `more` has further fields."""
-    floats = [tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor)) for leaves in eager]
+    """Run the fake-quantized module, and return what the program should give.
+
+    `eager` holds what the float module returned in each call, `graph` is what was lowered if that is known, and `more`
+    has further fields of the Expectation.
+    """
+    floats = eager
+    if not all(map(torch.is_tensor, eager[0])):
+        floats = DiskBackedCalls(list(filter(torch.is_tensor, leaves)) for leaves in eager)
     found = _tolerances_of(graph) if graph else Tolerances(None, None, 1)
     expectation = Expectation(
         floats,
@@ -106,7 +117,7 @@ def expect(
             expectation, quantized=quantized, steps=steps, tolerances=found, parts=label_parts(graph, calls)
         )
     refuse_vacuous_checks(expectation)
-    own = floats[: len(expectation.given)]
+    own = floats[: len(expectation.user_calls)]
     for task in expectation.tasks:  # a check that does not fit the outputs raises now, and not after compiling
         task.measure(own, own)
     return expectation
@@ -128,7 +139,7 @@ def form_error(floats: Sequence[Tensors], outputs: Sequence[Tensors], whose: str
 def refuse_vacuous_checks(expectation: Expectation) -> None:
     """A check that zeros would pass cannot tell a working op from a dead one."""
     references = {"float": expectation.floats, "quantized": expectation.references}
-    for call in expectation.given if expectation.checks else ():
+    for call in expectation.user_calls if expectation.checks else ():
         for index, exact in enumerate(expectation.floats[call]):
             if not (exact.is_floating_point() and exact.nan_to_num(0, 0, 0).any()):
                 continue

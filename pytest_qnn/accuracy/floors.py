@@ -25,15 +25,7 @@ OP_8 = Floor(35, "dB", "an op at 8 bits", "right ops reach 35.5 dB, and the mild
 OP_16 = Floor(50, "dB", "an op at 16 bits or fp16", "right ops reach 53 dB, and the mildest real fault 31")
 STEPS_8 = Floor(2, "steps", "each element at 8 bits, in place of the dB", "a step for each of two roundings")
 STEPS_16 = Floor(64, "steps", "each element at 16 bits, in place of the dB", "a right GELU is off by 19")
-SOFTMAX_8 = Floor(31, "dB", "an 8-bit softmax of up to 32 values", "34 to 53 dB")
-SOFTMAX_16 = Floor(45, "dB", "a 16-bit softmax of up to 32 values", "49 to 82 dB")
-FUSED_CURVE = Floor(37, "dB", "GELU, SiLU, sigmoid or tanh, fused into a product at fp16", "37.5 to 49 dB")
-TWO_BITS = Floor(35, "dB", "a product with 2-bit weights", "49 dB, where the weights leave 9.5")
-BLOCKS = Floor(30, "dB", "block weights that you quantized yourself", "35 dB: lowering rounds their scales")
-PARTS = Floor(6, "dB less", "at most, for an op that rounds n times: 10 log10(n)", "8-bit attention 34 dB, cumsum 30")
-DROPPED = Floor(640, "units", "a 16a8w product, in input step times weight step", "HTP drops up to 552 from the sum")
-DROPPED_CAP = Floor(35, "dB", "such a product, however large a unit is", "37 dB, beside an outlier of 1,300 times")
-TERMS = Floor(6, "roundings", "an fp16 sum whose terms cancel, of the terms' size", "that is 50 dB below the terms")
+BLOCKS_DB = 30  # for block weights whose scales lowering has yet to round
 
 # The outputs, against float.
 ACTIVATIONS_8 = Floor(20, "dB", "outputs with 8-bit activations", "one linear leaves 38 dB")
@@ -45,7 +37,6 @@ ADDED_UP = Floor(25, "dB", "outputs whose error the ops explain", "ResNet-50 at 
 
 TABLE = [floor for floor in list(globals().values()) if isinstance(floor, Floor)]
 
-_LONGEST_SOFTMAX = 32
 _MAX_GAIN_ERROR = 0.05
 _MAX_SPIKE = 0.3
 _WEIGHTS = {2: WEIGHTS_2, 4: WEIGHTS_4, 8: WEIGHTS_8, 16: ACTIVATIONS_16}
@@ -72,9 +63,6 @@ class Rounding(Check):
             return far
         return beyond
 
-    def fitted(self, difference: Difference) -> Check | None:
-        return Steps(0, against=self.against).fitted(difference) or Sqnr(0, against=self.against).fitted(difference)
-
     def __repr__(self) -> str:
         noise = f"{self.db:.0f} dB with no error above {self._spike:.1%} of the peak"
         return (f"{self.steps:g} steps, or " if self.steps else "") + f"{noise}; scale within {_MAX_GAIN_ERROR:.0%}"
@@ -93,33 +81,17 @@ class Explained:
     scaling: float
 
     def covers(self, difference: Difference) -> bool:
-        by_chance = 2 * self.rms / math.sqrt(difference.want.size)
+        by_chance = 2 * self.rms / math.sqrt(difference.size)
         scaling = max(_MAX_GAIN_ERROR * difference.rms, self.scaling, by_chance)
         quiet = difference.rms_error <= self.rms and difference.max_error <= self.spike
         return quiet and abs(difference.gain - 1) * difference.rms <= scaling
 
 
-def op_rule(
-    bits: int | None,
-    weight_bits: int | None = None,
-    *,
-    roundings: int = 1,
-    blockwise: bool = False,
-    fused_curve: bool = False,
-    softmax_length: int | None = None,
-) -> Rounding:
-    """For one op, wherever it stands. `bits` is None at fp16."""
-    eight = bits is not None and bits <= 8
-    floors = [(OP_8 if eight else OP_16).limit - min(PARTS.limit, _added_db(roundings))]
-    if blockwise:
-        floors.append(BLOCKS.limit)
-    if weight_bits == 2:
-        floors.append(TWO_BITS.limit)
-    if fused_curve and bits is None:
-        floors.append(FUSED_CURVE.limit)
-    if bits and softmax_length and softmax_length <= _LONGEST_SOFTMAX:
-        floors.append((SOFTMAX_8 if eight else SOFTMAX_16).limit)
-    return Rounding((STEPS_8 if eight else STEPS_16).limit if bits else 0, min(floors))
+def op_rule(bits: int | None) -> Rounding:
+    """The rule for one op whose result has these bits, or is fp16. `tolerated.py` has the exceptions."""
+    if bits is None:
+        return Rounding(0, OP_16.limit)
+    return Rounding(STEPS_8.limit, OP_8.limit) if bits <= 8 else Rounding(STEPS_16.limit, OP_16.limit)
 
 
 @dataclass(frozen=True)
@@ -138,12 +110,12 @@ class Tolerances:
     def backend_rule(self, quantization_db: float | None) -> Rounding:
         """For the target against the fake-quantized module, or against float if nothing is quantized."""
         base = op_rule(self.activation_bits)
-        floor = max(base.db - _added_db(self.depth), (ACTIVATIONS_8 if self._eight_bits else ADDED_UP).limit)
+        floor = max(base.db - added_db(self.depth), (ACTIVATIONS_8 if self._eight_bits else ADDED_UP).limit)
         if self._eight_bits and quantization_db is not None:
             # Depth excuses only as much noise as the fake-quantized module itself shows.
             floor = max(floor, min(base.db, quantization_db - 6))
         if self.blockwise:
-            floor = min(floor, BLOCKS.limit)
+            floor = min(floor, BLOCKS_DB)
         if quantization_db is not None:
             # A thousandth of the quantizer's own noise changes nothing; this matters only for 2-bit weights.
             floor = min(floor, max(quantization_db, 0) + 30)
@@ -177,6 +149,6 @@ class Tolerances:
         return self.activation_bits is not None and self.activation_bits <= 8
 
 
-def _added_db(roundings: int) -> float:
-    """Independent rounding errors add up in power."""
+def added_db(roundings: int) -> float:
+    """The noise of this many independent roundings over that of one. They add up in power."""
     return 10 * math.log10(max(1, roundings))

@@ -1,4 +1,4 @@
-"""What the precision loses although the outputs may clear their floor, and the op at which that starts."""
+"""What the precision loses although the outputs may clear their floor, in an output or inside the graph."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from pytest_qnn.accuracy import ties
-from pytest_qnn.accuracy.difference import FP16_LARGEST, Difference, pool, sqnr_db, with_masks_restored
+from pytest_qnn.accuracy import near_ties
+from pytest_qnn.accuracy.difference import FP16_LARGEST, Difference, sqnr_db, with_masks_restored
 from pytest_qnn.accuracy.expectation import Expectation
-from pytest_qnn.accuracy.origins import origin_of_loss
+from pytest_qnn.accuracy.loss_source import last_known, origin_of_loss
 from pytest_qnn.accuracy.outputs import FEW_VALUES
 from pytest_qnn.accuracy.slices import DEAD, LOST_DB, STANDS_OUT_DB, Calls, Lost, lost_slices
-from pytest_qnn.accuracy.trace import Cause, Tap, Trace, evaluate
+from pytest_qnn.accuracy.trace import Cause, OpTensor, Trace
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import ORIGIN
 from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.interpreter import evaluate, run_graph
 from pytest_qnn.graph.kinds import Kind
-from pytest_qnn.graph.running import run_graph
+from pytest_qnn.graph.storage import NodeValues, TensorFile, column, lazy_map
 from pytest_qnn.graph.tensors import Tensors, describe
 
 _SLICES_LISTED = 4
@@ -30,7 +31,10 @@ _HARMFUL_SHARE = 0.5**0.5
 
 
 class Losses:
-    """`results` holds the float results in the trace's call: the fake-quantized module's, or else the target's."""
+    """Iterates over the losses, each as a Cause.
+
+    `results` holds each op's result in the trace's call: the fake-quantized module's, or else the target's.
+    """
 
     def __init__(
         self,
@@ -66,19 +70,20 @@ class Losses:
         source = expectation.quantized if index in self._skipped else self._outputs
         if source is None or not expectation.floats[0][index].is_floating_point():
             return
-        want = [expectation.floats[call][index] for call in expectation.lifelike]
-
-        def lost_in(calls: Sequence[Tensors]) -> Lost | None:
-            got = [with_masks_restored(call[index], exact) for call, exact in zip(calls, want, strict=False)]
-            labels = [call[index] for call in expectation.parts[: len(want)]]
-            unsquashed = (lambda: [call[index] for call in self._unsquashed]) if trace else None
-            step = expectation.step(index)
-            return next(lost_slices(got, want, step, labels=labels, part_db=self._part_db, unsquashed=unsquashed), None)
-
-        if lost := lost_in(source):
+        count = len(expectation.real_calls)
+        want = column(expectation.floats, index)[:count]
+        found = lost_slices(
+            lazy_map(with_masks_restored, column(source, index), want),
+            want,
+            expectation.step(index),
+            labels=column(expectation.parts, index)[:count],
+            part_db=self._part_db,
+            pre_activation=(lambda: column(self._pre_activation, index)) if trace else None,
+        )
+        if lost := next(found, None):
             what = f"in output {index}, {_describe(lost, want)}"
             if trace and node:
-                yield origin_of_loss(trace, self._first_to_lose(node), what)
+                yield origin_of_loss(trace, node, what, self._lossy, self._results)
             else:
                 yield Cause(None, "quantization", what)
 
@@ -98,11 +103,11 @@ class Losses:
                     return value
                 return self._results[node].where(self._lossy[node][0], value)
 
-            spoiled = evaluate(graph, calls, with_losses, {final}, trace.floats.__getitem__)[-1][final]
+            perturbed = evaluate(graph, calls, with_losses, {final}, trace.floats.__getitem__)[-1][final]
             return any(
                 0 < _HARMFUL_SHARE * _rms_error(got, want) < _rms_error(x, exact)
                 for x, exact, got, want in zip(
-                    spoiled,
+                    perturbed,
                     trace.floats[final],
                     self._outputs[trace.call],
                     self._expectation.floats[trace.call],
@@ -113,27 +118,16 @@ class Losses:
         if is_harmful(len(lossy)):
             node = lossy[bisect.bisect_left(range(len(lossy) - 1), True, key=is_harmful)]
             what = f"{self._lossy[node][1]}, which makes most of the outputs' error"
-            yield origin_of_loss(trace, self._first_to_lose(node), what)
-
-    def _first_to_lose(self, node: Node) -> Node:
-        """From a result that has lost something, back through those that had lost something already."""
-        while earlier := [source for source in map(self._last_known, node.all_input_nodes) if source in self._lossy]:
-            node = earlier[0]
-        return node
-
-    def _last_known(self, node: Node) -> Node:
-        while node not in self._results and node.all_input_nodes:
-            node = node.all_input_nodes[0]
-        return node
+            yield origin_of_loss(trace, node, what, self._lossy, self._results)
 
     @functools.cached_property
-    def _lossy(self) -> dict[Node, tuple[torch.Tensor, str]]:
+    def _lossy(self) -> Mapping[Node, tuple[torch.Tensor, str]]:
         """For each result that has lost something: the lost elements, and what they are."""
-        if not (trace := self._trace) or trace.call not in self._expectation.lifelike:
+        if not (trace := self._trace) or trace.call not in self._expectation.real_calls:
             return {}
-        tied = [tap.origin for tap in trace.taps if _decides_otherwise(trace, tap, self._results)]
+        tied = [tensor.origin for tensor in trace.tensors if _decides_otherwise(trace, tensor, self._results)]
         skipped = queries.descendants(tied) | (set() if self._expectation.quantized else set(self._tainted))
-        found = {}
+        found = NodeValues(TensorFile())
         reached = dict[Node, float]()
         for node, got in self._results.items():
             want = trace.floats[node]
@@ -143,7 +137,7 @@ class Losses:
                 got = want.where((want.abs() > FP16_LARGEST) | want.isnan(), got)
             got = with_masks_restored(got, want)
             reached[node] = db = sqnr_db(got, want)
-            before = min((reached.get(self._last_known(x), 200) for x in node.all_input_nodes), default=200)
+            before = min((reached.get(last_known(x, self._results), 200) for x in node.all_input_nodes), default=200)
             falls = db < min(self._part_db, before - STANDS_OUT_DB) and _rms_error(got, want) > DEAD
             if falls and not self._may_be_near_zero_by_chance(want):
                 found[node] = want.isfinite(), f"its values fall to {db:.1f} dB"
@@ -154,45 +148,45 @@ class Losses:
 
     def _may_be_near_zero_by_chance(self, result: torch.Tensor) -> bool:
         """The trace's call is the worst of several, such as the one sentence that a classifier is unsure of."""
-        return bool(self._expectation.quantized) and len(self._expectation.lifelike) > 1 and result.numel() < FEW_VALUES
+        return (
+            bool(self._expectation.quantized) and len(self._expectation.real_calls) > 1 and result.numel() < FEW_VALUES
+        )
 
     @functools.cached_property
-    def _unsquashed(self) -> list[Tensors]:
+    def _pre_activation(self) -> Sequence[Tensors]:
         """The outputs without the activations after the last products."""
         assert self._trace
         graph = copy_graph(self._trace.captured.graph)
         final = graph.graph.output_node()
-        last = {final}
-        for node in reversed(graph.graph.nodes):
-            if any(user in last and user not in Kind.PRODUCT for user in node.users):
-                last.add(node)
-        for node in sorted(last, reverse=True):
+        for node in sorted(queries.from_the_last_products_on(graph), reverse=True):
             source = node.args[0] if node in Kind.SQUASHING else None
             if isinstance(source, Node) and list(map(describe, queries.values(source))) == list(
                 map(describe, queries.values(node))
             ):
                 node.replace_all_uses_with(source)
                 graph.graph.erase_node(node)
-        calls = self._trace.captured.calls[: len(self._expectation.lifelike)]
-        floats = {node.name: value for node, value in self._trace.floats.items()}
-        found = evaluate(graph, calls, keep={final}, rescue=lambda node: floats[node.name])
-        return [tuple(x.double().nan_to_num(0, 0, 0) for x in each[final]) for each in found]
+        calls = self._trace.captured.calls[: len(self._expectation.real_calls)]
+        floats = self._trace.floats
+        by_name = {node.name: node for node in floats}
+        found = evaluate(graph, calls, keep={final}, rescue=lambda node: floats[by_name[node.name]])
+        return lazy_map(lambda values: tuple(x.double().nan_to_num(0, 0, 0) for x in values[final]), found)
 
 
-def _decides_otherwise(trace: Trace, tap: Tap, results: Mapping[Node, Any]) -> bool:
+def _decides_otherwise(trace: Trace, tensor: OpTensor, results: Mapping[Node, Any]) -> bool:
     """What follows a tie differs from float by right."""
-    decided = tap.origin in results and ties.decision_of(tap.origin)
-    return bool(decided) and not torch.equal(results[tap.origin].long(), trace.floats[tap.origin].long())
+    decided = tensor.origin in results and near_ties.decision_of(tensor.origin)
+    return bool(decided) and not torch.equal(results[tensor.origin].long(), trace.floats[tensor.origin].long())
 
 
 def _describe(lost: Lost, want: Calls) -> str:
     where = "a part of the concatenation"
     if lost.axis.numbers is None:
         indices = lost.slices.nonzero().flatten().tolist()
-        more = f", ... ({len(indices)} in all)" if indices[_SLICES_LISTED:] else ""
+        more = f", ... ({len(indices)} in all)" if len(indices) > _SLICES_LISTED else ""
         where = f"index {', '.join(map(str, indices[:_SLICES_LISTED]))}{more} of dim {lost.axis.dim}"
-    values = pool(x[lost.axis.spread_over(call, lost.slices, x)] for call, x in enumerate(want))
-    span = f"in float its values span {values.min():.3g} to {values.max():.3g}"
+    chosen = (x[lost.axis.spread_over(call, lost.slices, x)] for call, x in enumerate(want))
+    ends = torch.cat([torch.stack(values.aminmax()) for values in chosen if values.numel()])
+    span = f"in float its values span {ends.min():.3g} to {ends.max():.3g}"
     what = "their variation keeps" if lost.in_variation else "they keep"
     return f"{where} is lost: {span}, and {what} an SQNR of only {lost.db:.1f} dB"
 

@@ -1,23 +1,32 @@
-"""Checking each op in place: its result on the target, against PyTorch's for the same inputs."""
+"""Checking each op: its result on the target, against PyTorch's for the same inputs."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
-from pytest_qnn.accuracy import floors, ties
-from pytest_qnn.accuracy.difference import FP16_LARGEST, Difference, pool, sqnr_db
+from pytest_qnn.accuracy import near_ties
+from pytest_qnn.accuracy.difference import Difference, Pairs, sqnr_db
 from pytest_qnn.accuracy.floors import FP16_SMALLEST, Rounding, op_rule
-from pytest_qnn.accuracy.redo import Redo
-from pytest_qnn.accuracy.taps import Group, plan
+from pytest_qnn.accuracy.instrument import FusedGroup, plan
+from pytest_qnn.accuracy.op_references import OpReferences
+from pytest_qnn.accuracy.tolerated import (
+    DROPPED_BITS_DB,
+    TOLERATED,
+    OpRun,
+    activation_bits,
+    is_a_fused_coarse_curve,
+)
 from pytest_qnn.accuracy.trace import Trace
-from pytest_qnn.graph import norms, queries
-from pytest_qnn.graph.kinds import Kind, short_name
+from pytest_qnn.graph import queries
+from pytest_qnn.graph.kinds import Kind
+from pytest_qnn.graph.storage import LazyMapping, picked
 from pytest_qnn.graph.tensors import Tensors, describe
 
 # A channel or a row may have this many times the noise that the whole result may have.
@@ -26,68 +35,82 @@ _SMALLEST_SLICE = 8
 # In a quantized result, a faint slice is wrong if its RMS error is this many steps, and this many times the others'.
 _FAINT_STEPS = 2
 _STANDS_OUT = 4
-_Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]  # each call's result, beside its reference
+_SUSPECTS_TRIED_ALONE = 4
 
 
-class Readings(NamedTuple):
+@dataclass(frozen=True, repr=False)
+class Intermediates:
     """What the target gave in some of the calls, when it was asked for each op's result."""
 
     calls: Sequence[int]
     results: Sequence[Mapping[Node, torch.Tensor]]
-    outputs: Sequence[Tensors]
-    apart: Collection[Node] = ()  # the ops that were read although that undoes a fusion
-    in_pieces: bool = False
+    outputs: Sequence[Tensors]  # as the segments computed them
+    unfused: Collection[Node] = ()  # the ops that were read although that undoes a fusion
 
 
 class OpResult(NamedTuple):
-    group: Group
+    group: FusedGroup
     sqnr_db: float | None  # None: its result is not float, or it was not checked
     error: str | None = None  # what is wrong with it
     checked: bool = True  # False: PyTorch cannot redo it from the target's inputs
     doubtful: bool = False  # it is a fused pair that is wrong, or that passes only on the lower floor of a fused curve
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class OpReport:
     calls: Sequence[int]
     results: Sequence[OpResult]
-    outputs: Sequence[Tensors]  # of the program that was read, in those calls
-    redo: Redo
+    outputs: Sequence[Tensors]  # of the segments, in those calls
+    references: OpReferences
 
     @property
     def wrong(self) -> list[OpResult]:
         return [result for result in self.results if result.error]
 
+    @property
+    def doubtful_ops(self) -> list[Node]:
+        """The ops of each fused pair that should be read unfused."""
+        return [op for result in self.results if result.doubtful for op in result.group.computing]
 
-def check_ops(trace: Trace, readings: Readings) -> OpReport:
-    groups = plan(trace, readings.apart)
-    inputs = [trace.captured.calls[call] for call in readings.calls]
-    extra = {group.tap.node for group in groups} - set(queries.outputs(trace.graph))
+    def read_in(self, call: int) -> Mapping[Node, torch.Tensor]:
+        """The target's results in one of the test's calls, without those that reading has spoiled."""
+        if call not in self.calls:
+            return {}
+        return LazyMapping(self.references.results[self.calls.index(call)].__getitem__, self.references.read)
 
-    def judged(unread: Collection[Node]) -> tuple[Redo, list[OpResult]]:
-        some = plan(trace, readings.apart, unread) if unread else groups
-        redo = Redo(trace, inputs, [{g.tap.node: each[g.tap.node] for g in some} for each in readings.results])
-        return redo, [_judge(group, redo) for group in some]
 
-    unread = {node for node in extra if _misshapen(trace, node, readings.results[0][node])}
-    redo, results = judged(unread)
+def check_ops(trace: Trace, intermediates: Intermediates) -> OpReport:
+    """Judge each group of ops that was read; of unfused ones, only those that were read for that."""
+    inputs = picked(trace.captured.calls, intermediates.calls)
+    extra = {group.tensor.node for group in plan(trace, intermediates.unfused)} - set(queries.outputs(trace.graph))
+    known: dict[tuple[Node, ...], OpResult] = {}
+
+    def judged(unread: Collection[Node]) -> OpReport:
+        groups = plan(trace, intermediates.unfused, unread)
+        references = OpReferences(trace, inputs, intermediates.results, [group.tensor.node for group in groups])
+        groups = [group for group in groups if group.op in intermediates.unfused or not intermediates.unfused]
+        for group in groups:
+            if group.nodes not in known:
+                known[group.nodes] = _judge(OpRun(group, references))
+        return OpReport(
+            intermediates.calls, [known[group.nodes] for group in groups], intermediates.outputs, references
+        )
+
+    unread = {node for node in extra if _is_misshapen(trace, node, intermediates.results[0][node])}
+    report = judged(unread)
     # Reading a result can spoil it. Then the ops that use it are right only if they are given what PyTorch expects.
-    suspects = [each.group.tap.node for each in results if each.error and each.group.tap.node in extra]
-    suspects = [node for node in suspects if _users_disagree(node, results)]
-    for some in dict.fromkeys([tuple(suspects), *((node,) for node in suspects[:4])]):
+    suspects = [each.group.tensor.node for each in report.wrong if each.group.tensor.node in extra]
+    suspects = [node for node in suspects if _users_disagree(node, report.results)]
+    for some in dict.fromkeys([tuple(suspects), *((node,) for node in suspects[:_SUSPECTS_TRIED_ALONE])]):
         if not unread.issuperset(some):
             trial = judged({*unread, *some})
-            if not any(_users_disagree(node, trial[1]) for node in some):
+            if not any(_users_disagree(node, trial.results) for node in some):
                 unread.update(some)
-                redo, results = trial
-    return OpReport(readings.calls, results, readings.outputs, redo)
+                report = trial
+    return report
 
 
-def doubtful_pairs(report: OpReport) -> list[OpResult]:
-    return [each for each in report.results if each.doubtful]
-
-
-def with_pairs_told_apart(fused: OpReport, apart: OpReport) -> OpReport:
+def with_pairs_told_apart(fused: OpReport, unfused: OpReport) -> OpReport:
     """An op that is wrong by itself takes its pair's place. If neither is, the pair's own verdict stands."""
 
     def is_at_fault(member: OpResult, pair: OpResult) -> bool:
@@ -96,7 +119,7 @@ def with_pairs_told_apart(fused: OpReport, apart: OpReport) -> OpReport:
         return bool(member.error and (pair.error or not coarser_fused))
 
     def told_apart(pair: OpResult) -> list[OpResult]:
-        members = [each for each in apart.results if each.group.op in pair.group.computing]
+        members = [each for each in unfused.results if each.group.op in pair.group.computing]
         return members if pair.doubtful and any(is_at_fault(each, pair) for each in members) else [pair]
 
     return dataclasses.replace(fused, results=[each for result in fused.results for each in told_apart(result)])
@@ -104,104 +127,91 @@ def with_pairs_told_apart(fused: OpReport, apart: OpReport) -> OpReport:
 
 def accounts_for_outputs(trace: Trace, report: OpReport) -> bool:
     """False if an output is not what its ops made of it, as when a later write into it goes wrong."""
-    final = trace.graph.graph.output_node()
-    for got, values in zip(report.outputs, report.redo.plain, strict=True):
-        for node, one, other in zip(queries.outputs(trace.graph), got, values[final], strict=True):
-            rule = op_rule(_activation_bits([node]))
+    try:
+        computed = report.references.plain(trace.graph.graph.output_node())
+    except (RuntimeError, IndexError):
+        return False
+    for got, want in zip(report.outputs, computed, strict=True):
+        for node, one, other in zip(queries.outputs(trace.graph), got, want, strict=True):
+            rule = op_rule(activation_bits([node]))
             if one.shape != other.shape or not rule.passes(Difference(one, other, queries.step_of(node))):
                 return False
     return True
 
 
-def _misshapen(trace: Trace, node: Node, reading: torch.Tensor) -> bool:
+def _is_misshapen(trace: Trace, node: Node, reading: torch.Tensor) -> bool:
     """A dynamic size varies by call, so there only the rank can be held to."""
-    expected = trace.values[node]
+    expected = trace.values.like(node)
     return describe(reading) != describe(expected) if trace.captured.dims is None else reading.dim() != expected.dim()
 
 
 def _users_disagree(node: Node, results: Sequence[OpResult]) -> bool:
+    """Whether an op that takes this result is wrong too, or could not be checked."""
     made = queries.producer(node)
-    users = [r for r in results if any(queries.producer(x) is made for n in r.group.nodes for x in n.all_input_nodes)]
-    return any(r.error or not r.checked for r in users if r.group.tap.node is not node)
+    for result in results:
+        if (result.error or not result.checked) and result.group.tensor.node is not node:
+            operands = (operand for each in result.group.nodes for operand in each.all_input_nodes)
+            if made in map(queries.producer, operands):
+                return True
+    return False
 
 
-def _judge(group: Group, redo: Redo) -> OpResult:
-    node = group.tap.node
-    expected = _pooled(redo.plain, node)
-    if redo.raised & set(group.nodes):
-        return OpResult(group, None, checked=False)
-    if not expected.numel():
-        return OpResult(group, None)
-    if not expected.is_floating_point():
-        count = int((_pooled(redo.readings, node) != expected).sum())
-        if not count or _only_ties(node, redo):
-            return OpResult(group, None)
-        return OpResult(
-            group, None, f"given the same inputs, {count} of its {len(expected)} values differ from PyTorch's"
-        )
+def _judge(run: OpRun) -> OpResult:
+    try:
+        first = run.plain[0]
+    except (RuntimeError, IndexError):
+        return OpResult(run.group, None, checked=False)
+    if not first.numel():
+        return OpResult(run.group, None)
+    return _judge_floats(run) if first.is_floating_point() else _judge_integers(run)
 
-    rule = _rule(group)
-    dropped = _dropped_steps(group, redo.constants)
-    is_a_pair = len(group.computing) > 1
-    complaints: list[OpResult] = []
-    for pairs in _comparisons(group, redo):
-        difference = Difference(pool(got for got, _ in pairs), pool(want for _, want in pairs), queries.step_of(node))
-        if _is_quantized(node):  # at fp16, an offset does make the rounding coarser
+
+def _judge_integers(run: OpRun) -> OpResult:
+    pairs = zip(run.got, run.plain, strict=True)
+    count = sum(int((got.flatten() != want.flatten()).sum()) for got, want in pairs)
+    if not count or _has_only_ties(run):
+        return OpResult(run.group, None)
+    total = sum(want.numel() for want in run.plain)
+    return OpResult(run.group, None, f"given the same inputs, {count} of its {total} values differ from PyTorch's")
+
+
+def _judge_floats(run: OpRun) -> OpResult:
+    """The op passes if it is near enough to any reference. Each further one is computed only if it is needed."""
+    rows = [row for row in TOLERATED if row.applies(run)]
+    usual = op_rule(run.bits)
+    floor_db = min([usual.db, *(row.floor_db(run) for row in rows if row.floor_db)])
+    extra_steps = sum(row.extra_steps(run) for row in rows if row.extra_steps)
+    is_a_pair = len(run.group.computing) > 1
+    failure = None
+    for reference in [lambda run: run.plain, *(row.reference for row in rows if row.reference)]:
+        pairs = run.beside(reference(run))
+        difference = Difference.pooled(pairs, run.step)
+        if run.bits:  # at fp16, an offset does make the rounding coarser
             difference = difference.without_a_large_offset()
-        eased = difference.sqnr_db >= floors.DROPPED_CAP.limit
-        complaint = _complaint(Rounding(rule.steps + dropped, rule.db) if eased else rule, difference, pairs)
-        if complaint and not complaints and _is_within_the_terms_rounding(group, difference, pairs, redo):
+        rule = Rounding(usual.steps + extra_steps * (difference.sqnr_db >= DROPPED_BITS_DB), floor_db)
+        complaint = _complaint(rule, difference, pairs)
+        if (
+            complaint
+            and not failure
+            and any(_is_within(row.noise(run), difference, pairs) for row in rows if row.noise)
+        ):
             complaint = None
-        complaint = complaint or _wrong_faint_slice(group, rule.db, dropped, pairs, redo)
+        complaint = complaint or _wrong_faint_slice(run, floor_db, extra_steps, pairs)
         if complaint is None:
-            coarse = _has_a_coarse_curve(group) and not _is_quantized(node)
-            doubtful = is_a_pair and coarse and bool(_complaint(op_rule(None), difference, pairs))
-            return OpResult(group, difference.sqnr_db, doubtful=doubtful)
-        complaints.append(
-            OpResult(group, difference.sqnr_db, f"given the same inputs, {complaint}", doubtful=is_a_pair)
-        )
-    return complaints[0]
+            doubtful = is_a_pair and is_a_fused_coarse_curve(run) and bool(_complaint(usual, difference, pairs))
+            return OpResult(run.group, difference.sqnr_db, doubtful=doubtful)
+        error = f"given the same inputs, {complaint}"
+        failure = failure or OpResult(run.group, difference.sqnr_db, error, doubtful=is_a_pair)
+    assert failure
+    return failure
 
 
-def _comparisons(group: Group, redo: Redo) -> Iterator[_Pairs]:
-    """Each call's result beside what a right op may give. Each further reference costs a pass over the graph."""
-    node = group.tap.node
-    got = [each[node] for each in redo.readings]
-
-    def beside(wanted: Sequence[torch.Tensor]) -> _Pairs:
-        pairs = [(x.reshape(want.shape), want) for x, want in zip(got, wanted, strict=True)]
-        return pairs if _is_quantized(node) else [_within_fp16(*pair, node, redo) for pair in pairs]
-
-    plain = [each[node] for each in redo.plain]
-    yield beside(plain)
-    yield beside([each[node] for each in redo.fused])
-    if norms.parts_before(node):
-        yield beside([each[node] for each in redo.whole_norms])
-    if _is_quantized(node):  # a target that keeps a value beyond the calibrated range is nearer to float, not wrong
-        free = [each[node] for each in redo.unclipped]
-        yield beside([a.where((x - a).abs() <= (x - b).abs(), b) for x, a, b in zip(got, plain, free, strict=True)])
-
-
-def _within_fp16(got: torch.Tensor, want: torch.Tensor, node: Node, redo: Redo) -> tuple[torch.Tensor, torch.Tensor]:
-    """HTP has no inf and no NaN. Beyond fp16's range it must saturate, and only then is an element set aside."""
-    saturated = (want.abs() > FP16_LARGEST) & (got * want.sign() >= FP16_LARGEST)
-    flushed = torch.maximum(want.abs(), got.abs()) < FP16_SMALLEST
-    aside = saturated | flushed
-    if not (want.isfinite() | aside).all() and redo.discards_what_is_not_finite(node):
-        aside |= ~want.isfinite()
-    return got.where(~aside, 0), want.where(~aside, 0)
-
-
-def _pooled(values: Sequence[Mapping[Node, Any]], node: Node) -> torch.Tensor:
-    return pool(each[node] for each in values)
-
-
-def _complaint(rule: Rounding, difference: Difference, pairs: _Pairs) -> str | None:
+def _complaint(rule: Rounding, difference: Difference, pairs: Pairs) -> str | None:
     figure = f"its SQNR against PyTorch is {difference.sqnr_db:.1f} dB"
     if rule.passes(difference):
         where = next(filter(None, (_wrong_slice(*pair, rule, difference) for pair in pairs)), None)
         return where and f"{figure}, and {where} is off by far more than rounding"
-    if difference.max_error == float("inf"):
+    if difference.max_error == math.inf:
         return "it differs from PyTorch in which of its values are infinite or NaN"
     if difference.sqnr_db < rule.db:
         return f"{figure}; a correct op reaches {rule.db:.0f} dB or more"
@@ -213,12 +223,11 @@ def _complaint(rule: Rounding, difference: Difference, pairs: _Pairs) -> str | N
 def _wrong_slice(
     got: torch.Tensor, want: torch.Tensor, rule: Rounding, whole: Difference, noise: torch.Tensor | None = None
 ) -> str | None:
-    """One wrong channel among many hardly shows in the SQNR. `noise` is an error that each element may have."""
+    """Find a wrong channel or row, which among many hardly shows in the SQNR. Each element may be off by `noise`."""
     within_steps = (rule.steps + 0.005) * (whole.step or 0)
     if whole.max_error <= within_steps:
         return None
-    error = (got - want).nan_to_num(0, 0, 0).square()
-    power = want.nan_to_num(0, 0, 0).square()
+    error, power = _squares(got, want)
     for dim, others in _slicings(want):
         allowed = power.mean(others).clamp(min=whole.rms**2) * _IN_ONE_SLICE**2 * 10 ** (-rule.db / 10)
         allowed = allowed if noise is None else allowed.maximum(noise.square().mean(others))
@@ -228,34 +237,34 @@ def _wrong_slice(
     return None
 
 
-def _wrong_faint_slice(group: Group, floor_db: float, dropped: int, pairs: _Pairs, redo: Redo) -> str | None:
+def _wrong_faint_slice(run: OpRun, floor_db: float, extra_steps: int, pairs: Pairs) -> str | None:
     """Hold each channel or row to its own size, so that the large ones do not hide a faint one's error.
 
     The rounding of the values that it was computed from is no error. A curve comes from a table, whose error does not
     shrink with the result, so only ops without one are held to this.
     """
-    if not all(op in Kind.SCALES_WITH_ITS_OPERANDS or op in Kind.CLAMP for op in group.computing):
+    ops = run.group.computing
+    if not all(op in Kind.SCALES_WITH_ITS_OPERANDS or op in Kind.CLAMP for op in ops):
         return None
-    node = group.tap.node
-    step = queries.step_of(node)
-    least = (_FAINT_STEPS * len(group.computing) + dropped) * step if step else 2 * FP16_SMALLEST
+    least = (_FAINT_STEPS * len(ops) + extra_steps) * run.step if run.step else 2 * FP16_SMALLEST
     for position, (got, want) in enumerate(pairs):
-        error = (got - want).nan_to_num(0, 0, 0).square()
-        if not error.max() > least**2:
-            continue
-        power = want.nan_to_num(0, 0, 0).square()
-        for dim, others in _slicings(want):
+        error, power = _squares(got, want)
+        for dim, others in _slicings(want) if error.max() > least**2 else ():
+            errors = error.mean(others)
             allowed = (power.mean(others) * _IN_ONE_SLICE**2 * 10 ** (-floor_db / 10)).clamp(min=least**2)
-            if step:
-                allowed = allowed.clamp(min=_STANDS_OUT**2 * float(error.mean(others).median()))
-            elif (error.mean(others) > allowed).any():
-                allowed = allowed.maximum(_rounding_of_terms(node, position, redo).square().mean(0).mean(others))
-            wrong = (error.mean(others) > allowed).nonzero()
-            if len(wrong):
-                index = int(wrong[0])
+            if run.step:
+                allowed = allowed.clamp(min=_STANDS_OUT**2 * float(errors.median()))
+            elif (errors > allowed).any():
+                allowed = allowed.maximum(run.rounding_of_terms[position].square().mean(0).mean(others))
+            for index in (errors > allowed).nonzero().flatten().tolist():
                 db = sqnr_db(got.select(dim, index), want.select(dim, index))
                 return f"index {index} of dim {dim} has an SQNR of {db:.1f} dB, which is far more error than rounding"
     return None
+
+
+def _squares(got: torch.Tensor, want: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of each element's error, and of its reference."""
+    return (got - want).nan_to_num_(0, 0, 0).square_(), want.nan_to_num(0, 0, 0).square_()
 
 
 def _slicings(x: torch.Tensor) -> Iterator[tuple[int, list[int]]]:
@@ -265,92 +274,26 @@ def _slicings(x: torch.Tensor) -> Iterator[tuple[int, list[int]]]:
             yield dim, [other for other in range(x.dim()) if other != dim]
 
 
-def _rounding_of_terms(node: Node, position: int, redo: Redo) -> torch.Tensor:
-    """A few draws of how far the fp16 rounding of an op's operands may move its result."""
-    exact = redo.plain[position][node]
-    draws = torch.stack([values[position][node] - exact for values in redo.shaken]).double()
-    return draws.where(exact.abs() <= FP16_LARGEST, 0).nan_to_num(0, 0, 0)
+def _is_within(noise: Sequence[torch.Tensor], error: Difference, pairs: Pairs) -> bool:
+    """Whether the error is no larger than these draws of noise: in all, at its worst, and in each slice."""
+    power = largest = 0.0
+    for draws, (got, want) in zip(noise, pairs, strict=True):
+        each = draws.double().square().mean(0)
+        if _wrong_slice(got, want, op_rule(None), error, each.sqrt()):
+            return False
+        power += float(each.sum())
+        largest = max(largest, float(draws.abs().max()))
+    return error.rms_error <= math.sqrt(power / error.size) and error.max_error <= largest
 
 
-def _rule(group: Group) -> Rounding:
-    ops = [node for node in group.nodes if queries.is_op(node) and not queries.is_reshape(node)]
-    weights = [cast(Node, node.args[1]) for node in ops if node in Kind.WEIGHTED]
-    weights = [node for node in weights if queries.is_dequantize(node)]
-    return op_rule(
-        _activation_bits(group.nodes),
-        min(map(queries.quantized_bits, weights), default=None),
-        roundings=sum(map(_roundings, ops)),
-        blockwise=any(map(queries.has_exact_block_scales, weights)),
-        fused_curve=_has_a_coarse_curve(group),
-        softmax_length=_length(group.op) if short_name(group.op.target) == "softmax" else None,
-    )
-
-
-def _has_a_coarse_curve(group: Group) -> bool:
-    return group.op in Kind.COARSE_CURVE and any(op in Kind.PRODUCT for op in group.ops)
-
-
-def _length(op: Node) -> int | None:
-    """Along the op's dim. None if that size is dynamic."""
-    (result,) = queries.values(op)
-    size = result.shape[queries.arguments(op)["dim"]] if result.dim() else 1
-    return size if isinstance(size, int) else None
-
-
-def _dropped_steps(group: Group, constants: Mapping[Node, Any]) -> int:
-    """At 16a8w, HTP drops the low bits of a sum. That is a few steps, unless an outlier has made the input's large."""
-    weighted = [node for node in group.nodes if node in Kind.WEIGHTED]
-    if len(weighted) != 1 or not (step := queries.step_of(group.tap.node)):
-        return 0
-    x, weight = (queries.before_reshapes(cast(Node, operand)) for operand in weighted[0].args[:2])
-    if [queries.is_dequantize(node) and queries.quantized_bits(node) for node in (x, weight)] != [16, 8]:
-        return 0
-    unit = (queries.step_of(x) or 0) * float(constants[weight].abs().max()) / 127
-    return round(floors.DROPPED.limit * unit / step)
-
-
-def _roundings(op: Node) -> int:
-    """HTP rounds each term of an 8-bit running sum to the result's step."""
-    widths = [queries.quantized_bits(user) for user in op.users if queries.is_quantize(user)]
-    if short_name(op.target) == "cumsum" and widths == [8]:
-        return _length(op) or 1
-    return int(not (op in Kind.CLAMP or op in Kind.TRANSPOSE))
-
-
-def _activation_bits(nodes: Sequence[Node]) -> int | None:
-    """The narrowest, or None if the result is float."""
-    if not _is_quantized(nodes[-1]):
-        return None
-    sources = (*nodes, queries.before_reshapes(nodes[-1]))
-    return min(queries.quantized_bits(node) for node in sources if queries.is_dequantize(node))
-
-
-def _is_quantized(node: Node) -> bool:
-    return queries.is_dequantize(queries.before_reshapes(node))
-
-
-def _only_ties(node: Node, redo: Redo) -> bool:
-    if not (decision := ties.decision_of(node)):
+def _has_only_ties(run: OpRun) -> bool:
+    decision = near_ties.decision_of(run.node)
+    if decision is None:
         return False
-    for position, reading in enumerate(redo.readings):
-        values = {operand: redo.seen(operand, position) for operand in decision.op.all_input_nodes}
-        slack = {operand: ties.rounding_of(operand, values[operand]) for operand in decision.operands}
-        if not ties.is_tie(decision, reading[node], values, slack):
+    operands = {operand: run.references.as_used(operand) for operand in decision.op.all_input_nodes}
+    for position, got in enumerate(run.got):
+        values = {operand: each[position] for operand, each in operands.items()}
+        slack = {operand: near_ties.rounding_of(operand, values[operand]) for operand in decision.operands}
+        if not near_ties.is_tie(decision, got, values, slack):
             return False
     return True
-
-
-def _is_within_the_terms_rounding(group: Group, error: Difference, pairs: _Pairs, redo: Redo) -> bool:
-    """Where the terms of an fp16 sum cancel, their rounding is large beside the result."""
-    node = group.tap.node
-    is_a_sum = all(op in Kind.PRODUCT or op in Kind.CLAMP or op in Kind.SUM for op in group.computing)
-    if _is_quantized(node) or not is_a_sum:
-        return False
-    noises = []
-    for position, (got, want) in enumerate(pairs):
-        draws = _rounding_of_terms(node, position, redo)
-        noises.append(draws)
-        if _wrong_slice(got, want, op_rule(None), error, draws.square().mean(0).sqrt()):
-            return False
-    noise = pool(noises)
-    return error.rms_error <= float(noise.square().mean().sqrt()) and error.max_error <= float(noise.abs().max())

@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Interpreter, Node
+from torch.fx import Node, map_arg
 
-from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.inputs import output_leaves
-from pytest_qnn.graph.running import dequantized_weights, restored, state_of
-from pytest_qnn.graph.tensors import Tensors, dense_copy
+from pytest_qnn.graph.interpreter import Compute, run_graph
+from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.toolchain.quantize import Quantized
 
 UNROUNDED = 32  # bits: an activation is still clipped to its calibrated range
@@ -48,30 +46,40 @@ class Simulation:
                 self.tensors.append(Rounded(node, queries.quantized_bits(node), node not in varying, layers))
         self.knows_the_weights = bool(quantized.float_weights) or not self._stored
 
-    def run(self, calls: Sequence[Tensors], bits: Bits, *, clip: bool = True) -> list[Tensors]:
-        """A tensor that is not in `bits` keeps its width."""
-        widths = {each.node: bits.get(each, each.bits) for each in self.tensors if each.node not in self._floats}
-        changed = {each.node: width for each, width in bits.items() if each.node in self._floats}
-        weights = self._stored | {node: _as_a_weight(self._floats[node], width) for node, width in changed.items()}
-        skipped = {node.all_input_nodes[0] for node in widths}
+    def run(self, calls: Sequence[Tensors], bits: Bits, *, clip: bool = True) -> Sequence[Tensors]:
+        """Return each call's outputs with these widths. A tensor that is not in `bits` keeps its own."""
 
-        class Rounding(Interpreter):
-            def run_node(self, node: Node) -> Any:
-                if node in skipped:
-                    return self.env[node.all_input_nodes[0]]
-                if node in widths:
-                    return _as_an_activation(self.env[node.all_input_nodes[0]], node, widths[node], clip)
-                return super().run_node(node)
+        def constant(value: torch.Tensor) -> Compute:
+            return lambda *_: value
 
-        interpreter = Rounding(self._graph)
-        with torch.no_grad(), quiet(), restored(state_of(self._graph)):
-            results = (interpreter.run(*map(dense_copy, call), initial_env=dict(weights)) for call in calls)
-            return [tuple(map(dense_copy, output_leaves(result))) for result in results]
+        def handed_on(node: Node) -> Compute:
+            return lambda _, values: values[node.all_input_nodes[0]]
+
+        def rounded(node: Node, width: int | None) -> Compute:
+            return lambda _, values: _as_an_activation(values[node.all_input_nodes[0]], node, width, clip)
+
+        instead = {node: constant(value) for node, value in self._stored.items()}
+        for tensor in self.tensors:
+            node = tensor.node
+            if node not in self._floats:
+                instead[node.all_input_nodes[0]] = handed_on(node.all_input_nodes[0])
+                instead[node] = rounded(node, bits.get(tensor, tensor.bits))
+            elif tensor in bits:
+                instead[node] = constant(_as_a_weight(self._floats[node], bits[tensor]))
+        return run_graph(self._graph, calls, instead)
 
     @functools.cached_property
     def _stored(self) -> dict[Node, Any]:
-        known = dequantized_weights(self._graph).items()
-        return {node: value for node, value in known if queries.is_dequantize(node) and not _is_an_activation(node)}
+        """Each stored weight, dequantized once for all runs."""
+        changing = queries.input_dependent(self._graph, state=True) | queries.overwritten(self._graph)
+        values: dict[Node, Any] = {}
+        for node in self._graph.graph.nodes:
+            if node.op == "get_attr" and node not in changing:
+                values[node] = queries.attribute(self._graph, node)
+            elif queries.is_dequantize(node) and node not in changing and values.keys() >= {*node.all_input_nodes}:
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+        return {node: value for node, value in values.items() if node.op != "get_attr"}
 
 
 def _is_an_activation(dequantize: Node) -> bool:

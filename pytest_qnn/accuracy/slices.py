@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from pytest_qnn.accuracy.difference import MASK
+from pytest_qnn.graph.storage import lazy_map
 
 # A slice is lost if its error is half its size, while the rest of its tensor is this much more exact.
 LOST_DB = 6
@@ -22,6 +22,7 @@ _MATTERS = 0.02
 _NEGLIGIBLE_CONSTANT = 1e-4
 # Fewer values can all lie near zero by chance: of twelve healthy one-logit heads, one does on 3 inputs of 25.
 _FEWEST_VALUES = 4
+_MOSTLY_ZEROS = 0.25  # a slice with a smaller share of other values is dead
 Calls = Sequence[torch.Tensor]  # one tensor, in each of several calls
 
 
@@ -37,7 +38,7 @@ class Axis:
         if self.numbers is None:
             others = [dim for dim in range(values.dim()) if dim != self.dim]
             return values.sum(others) if others else values
-        return self._slices(call).flatten().bincount(values.flatten(), len(self.numbers))
+        return self._slices(call).flatten().bincount(values.flatten().double(), len(self.numbers))
 
     def spread_over(self, call: int, chosen: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         """A mask of the elements of the chosen slices."""
@@ -59,21 +60,24 @@ class Lost:
 
 
 class _Moments:
-    """For each slice, over all calls: its number of values, their mean square, and their variance."""
+    """For each slice, over all calls: the count, the mean square, the variance, and the share that is not zero."""
 
-    def __init__(self, axis: Axis, calls: Calls) -> None:
-        self._axis = axis
-        self._calls = calls
-        self.count = self._total(torch.ones_like)
-        self.power = self._total(torch.square) / self.count
-        self.variance = (self.power - (self._total(lambda x: x) / self.count).square()).clamp(min=0)
+    def __init__(self, sums: torch.Tensor) -> None:
+        self.count = sums[0]
+        self.power = sums[2] / self.count
+        self.variance = (self.power - (sums[1] / self.count).square()).clamp(min=0)
+        self.active = sums[3] / self.count
 
-    @functools.cached_property
-    def active(self) -> torch.Tensor:
-        return self._total(lambda x: (x != 0).double()) / self.count
 
-    def _total(self, of: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        return torch.stack([self._axis.sums(call, of(x.double())) for call, x in enumerate(self._calls)]).sum(0)
+def _moments(axes: Sequence[Axis], calls: Calls) -> list[_Moments]:
+    """Along each axis, in one pass over the calls."""
+    totals = [torch.zeros(1, dtype=torch.float64) for _ in axes]
+    for call, x in enumerate(calls):
+        x = x.double()
+        for at, axis in enumerate(axes):
+            terms = (x.new_ones(()).expand(x.shape), x, x.square(), x != 0)
+            totals[at] = totals[at] + torch.stack([axis.sums(call, each).double() for each in terms])
+    return list(map(_Moments, totals))
 
 
 def lost_slices(
@@ -83,50 +87,65 @@ def lost_slices(
     *,
     labels: Calls = (),
     part_db: float = LOST_DB,
-    unsquashed: Callable[[], Calls] | None = None,
+    pre_activation: Callable[[], Calls] | None = None,
 ) -> Iterator[Lost]:
-    """`unsquashed` gives the tensor without its last activations, which tells faint slices from dead ones."""
-    errors = [(x - exact).nan_to_num(0, 0, 0) for x, exact in zip(got, want, strict=True)]
-    want = [exact.where(exact > MASK, 0).nan_to_num(0, 0, 0) for exact in want]
-    peak = _peak(want)
-    dead = DEAD * min(1, peak)
-    for axis in _axes(want, labels) if peak and _peak(errors) else ():
-        signal = _Moments(axis, want)
-        error = _Moments(axis, errors)
+    """Yield the slices that are lost, along each axis in turn.
 
-        # Its variation is lost: it is under one step, or far smaller than the other slices', and not by saturation.
-        enough = signal.count >= _FEWEST_VALUES + 2 * math.log10(len(signal.count))
-        alive = enough & (signal.variance >= dead**2) & (signal.active > 0.25)
-        flat = alive & (_db(signal.variance, error.variance) < LOST_DB)
-        lost = flat & (signal.variance >= _MATTERS**2) & (signal.variance < (step or 0) ** 2)
-        if unsquashed and flat.any() and _db(*_rest(flat, signal.variance, error.variance)) >= LOST_DB + STANDS_OUT_DB:
-            opened = unsquashed()
-            would_be = _Moments(axis, opened).variance * (peak / (_peak(opened) or 1)) ** 2
-            lost |= flat & (_db(would_be, error.variance) < LOST_DB + STANDS_OUT_DB / 2)
+    `pre_activation` gives the tensor without its last activations, which tells faint slices from dead ones.
+    """
+    errors = lazy_map(lambda x, exact: (x - exact).nan_to_num(0, 0, 0), got, want)
+    signals = lazy_map(lambda exact: exact.where(exact > MASK, 0).nan_to_num(0, 0, 0), want)
+    peak = _peak(signals)
+    if not (peak and _peak(errors)):
+        return
+    axes = list(_axes(want, labels))
+    for axis, signal, error in zip(axes, _moments(axes, signals), _moments(axes, errors), strict=True):
+        lost = _without_variation(axis, signal, error, step or 0, peak, pre_activation)
         if lost.any():
             yield Lost(axis, lost, float(_db(*_rest(~lost, signal.variance, error.variance))), in_variation=True)
-
-        # Its values are wrong: it is a part of a concatenation, or its error is far beyond the other slices'.
-        db = _db(signal.power, error.power)
-        wrong = db < (LOST_DB if axis.numbers is None else part_db)
-        rest, noise = _rest(wrong, signal.power, error.power)
-        lost = wrong & ~wrong.all() & (_db(rest, noise) >= db.clamp(min=0) + STANDS_OUT_DB)
-        if axis.numbers is None:
-            noise = torch.where(signal.count < _FEWEST_VALUES, error.power.where(~wrong, 0).max(), noise)
-            lost &= (_db(error.power, noise) >= STANDS_OUT_DB) & (error.power > max(dead, 2 * (step or 0)) ** 2)
-        else:
-            matters = signal.power > (axis.numbers < 0) * (_NEGLIGIBLE_CONSTANT * peak) ** 2
-            lost &= matters & (signal.count >= _FEWEST_VALUES) & (signal.active > 0.25)
+        lost = _with_wrong_values(axis, signal, error, step or 0, peak, part_db)
         if lost.any():
             yield Lost(axis, lost, float(_db(*_rest(~lost, signal.power, error.power))), in_variation=False)
 
 
+def _without_variation(
+    axis: Axis, signal: _Moments, error: _Moments, step: float, peak: float, pre_activation: Callable[[], Calls] | None
+) -> torch.Tensor:
+    """The slices whose variation is under one step, or far smaller than the others' and not by saturation."""
+    enough = signal.count >= _FEWEST_VALUES + 2 * math.log10(len(signal.count))
+    alive = enough & (signal.variance >= (DEAD * min(1, peak)) ** 2) & (signal.active > _MOSTLY_ZEROS)
+    flat = alive & (_db(signal.variance, error.variance) < LOST_DB)
+    lost = flat & (signal.variance >= _MATTERS**2) & (signal.variance < step**2)
+    if pre_activation and flat.any() and _db(*_rest(flat, signal.variance, error.variance)) >= LOST_DB + STANDS_OUT_DB:
+        opened = pre_activation()
+        would_be = _moments([axis], opened)[0].variance * (peak / (_peak(opened) or 1)) ** 2
+        lost |= flat & (_db(would_be, error.variance) < LOST_DB + STANDS_OUT_DB / 2)
+    return lost
+
+
+def _with_wrong_values(
+    axis: Axis, signal: _Moments, error: _Moments, step: float, peak: float, part_db: float
+) -> torch.Tensor:
+    """The parts of a concatenation that are under their floor, and the slices with far more error than the others."""
+    db = _db(signal.power, error.power)
+    wrong = db < (LOST_DB if axis.numbers is None else part_db)
+    rest, noise = _rest(wrong, signal.power, error.power)
+    lost = wrong & ~wrong.all() & (_db(rest, noise) >= db.clamp(min=0) + STANDS_OUT_DB)
+    if axis.numbers is not None:
+        matters = signal.power > (axis.numbers < 0) * (_NEGLIGIBLE_CONSTANT * peak) ** 2
+        return lost & matters & (signal.count >= _FEWEST_VALUES) & (signal.active > _MOSTLY_ZEROS)
+    noise = torch.where(signal.count < _FEWEST_VALUES, error.power.where(~wrong, 0).max(), noise)
+    return lost & (_db(error.power, noise) >= STANDS_OUT_DB) & (error.power > max(DEAD * min(1, peak), 2 * step) ** 2)
+
+
 def _axes(calls: Calls, labels: Calls) -> Iterator[Axis]:
+    shapes = {x.shape for x in calls}
     for dim, size in enumerate(calls[0].shape):
-        if size > 1 and all(x.shape[dim] == size for x in calls):
+        if size > 1 and all(shape[dim] == size for shape in shapes):
             yield Axis(dim)
-    if labels and len(numbers := torch.cat([each.unique() for each in labels]).unique()) > 1:
-        yield Axis(labels=labels, numbers=numbers)
+    numbers = torch.cat([each.unique() for each in labels]).unique() if labels else ()
+    if len(numbers) > 1:
+        yield Axis(labels=labels, numbers=torch.as_tensor(numbers))
 
 
 def _rest(chosen: torch.Tensor, signal: torch.Tensor, error: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

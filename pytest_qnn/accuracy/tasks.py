@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from pytest_qnn.errors import InputError, summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.kinds import Kind
+from pytest_qnn.graph.storage import DiskBackedCalls, column
 from pytest_qnn.graph.tensors import Tensors, describe
 
 
@@ -71,8 +72,12 @@ class Agreement(TaskCheck):
     def measure(self, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float:
         if not 0 <= self.output < len(floats[0]):
             raise InputError(f"Agreement is for output {self.output}, and the module has {len(floats[0])}.")
-        hits = [self._hits(got[self.output], want[self.output]) for got, want in zip(outputs, floats, strict=True)]
-        return sum(int(each.sum()) for each in hits) / sum(each.numel() for each in hits)
+        agreeing = positions = 0
+        for got, want in zip(column(outputs, self.output), column(floats, self.output), strict=True):
+            hits = self._hits(got, want)
+            agreeing += int(hits.sum())
+            positions += hits.numel()
+        return agreeing / positions
 
     def reads(self, index: int) -> bool:
         return index == self.output
@@ -97,7 +102,10 @@ class Agreement(TaskCheck):
                 f"Output {self.output} is {describe(want)}. Pass the dim of its classes, or use Metric."
             )
         # Of equal scores, the first wins, as with argmax. Scores that are all equal, or NaN, pick nothing.
-        picks = got.argsort(dim=self.dim, descending=True, stable=True).narrow(self.dim, 0, self.top)
+        if self.top == 1:
+            picks = got.argmax(self.dim, keepdim=True)
+        else:
+            picks = got.argsort(dim=self.dim, descending=True, stable=True).narrow(self.dim, 0, self.top)
         decided = (got.amax(self.dim) > got.amin(self.dim)) | (want.amax(self.dim) == want.amin(self.dim))
         return (picks == want.argmax(self.dim, keepdim=True)).any(self.dim) & decided
 
@@ -126,7 +134,9 @@ class Metric(TaskCheck):
         return self.at_least
 
     def measure(self, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float:
-        copies = ([tuple(x.clone() for x in call) for call in calls] for calls in (outputs, floats))
+        copies = (
+            list(DiskBackedCalls([x.clone() for x in call] for call in calls).mapped()) for calls in (outputs, floats)
+        )
         try:
             return float(self.function(*copies))
         except Exception as error:

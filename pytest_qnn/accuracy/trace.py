@@ -5,31 +5,32 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
 from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.compat.internals import pytree
-from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import Blame
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import ORIGIN, Captured
+from pytest_qnn.graph.interpreter import GraphInterpreter, state_of
 from pytest_qnn.graph.kinds import Kind, short_name
-from pytest_qnn.graph.running import restored, state_of
+from pytest_qnn.graph.segment import Cutter
 from pytest_qnn.graph.source import culprit_at
-from pytest_qnn.graph.tensors import Tensors, dense_copy
+from pytest_qnn.graph.storage import NodeValues, TensorFile
+from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Culprit
 
 _SAME_TENSOR_DB = 10
-_LARGE = 2**18  # elements
+_TRACED_BYTES = 64 << 20  # kept in memory, of each graph's values
 
 
 @dataclass(eq=False)
-class Tap:
+class OpTensor:
     """A result of one of the user's ops: `origin` in the float graph, `node` in the lowered one."""
 
     origin: Node
@@ -53,16 +54,16 @@ class Cause(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Trace:
     """Each op's result in one call, in the float graph and in the graph that is lowered. It needs only the CPU."""
 
     captured: Captured
     graph: GraphModule
     call: int
-    floats: dict[Node, Any]
-    values: dict[Node, Any]
-    taps: list[Tap]
+    floats: NodeValues  # of the float graph
+    values: NodeValues  # of the graph that is lowered
+    tensors: list[OpTensor]
 
     @classmethod
     def of(cls, captured: Captured, graph: GraphModule) -> Trace:
@@ -82,6 +83,10 @@ class Trace:
         return self.captured.calls[0 if self.has_state else self.call : self.call + 1]
 
     @functools.cached_property
+    def cutter(self) -> Cutter:
+        return Cutter(self.graph)
+
+    @functools.cached_property
     def has_state(self) -> bool:
         return bool(state_of(self.graph))
 
@@ -94,9 +99,9 @@ class Trace:
         return len(queries.computing_ops(self.captured.graph)) <= 1
 
     @functools.cached_property
-    def quantization_db(self) -> dict[Tap, float]:
+    def quantization_db(self) -> dict[OpTensor, float]:
         """The fake-quantized module against float, after each op."""
-        return {tap: sqnr_db(self.values[tap.node], self.floats[tap.origin]) for tap in self.taps}
+        return {tensor: sqnr_db(self.values[tensor.node], self.floats[tensor.origin]) for tensor in self.tensors}
 
     def lowered_as(self, node: Node) -> Node:
         """For an input or a result in the user's graph, where it can be read in the graph that is lowered."""
@@ -106,106 +111,86 @@ class Trace:
     def _twins(self) -> dict[Node, Node]:
         ours, theirs = (graph.graph.find_nodes(op="placeholder") for graph in (self.captured.graph, self.graph))
         inputs = dict(zip(ours, map(queries.dequantized, theirs), strict=True))
-        return inputs | {tap.origin: tap.node for tap in self.taps}
+        return inputs | {tensor.origin: tensor.node for tensor in self.tensors}
 
     def describe(self, op: Node, reason: str) -> Culprit:
         sides = {}
-        if tap := next((tap for tap in self.taps if tap.op is op), None):
+        if tensor := next((tensor for tensor in self.tensors if tensor.op is op), None):
             sources = [
-                node for part in tap.parts for node in part.all_input_nodes if queries.producer(node) not in tap.parts
+                node
+                for part in tensor.parts
+                for node in part.all_input_nodes
+                if queries.producer(node) not in tensor.parts
             ]
             sides = {
                 "in": " | ".join(dict.fromkeys(filter(None, map(parameters, sources)))),
-                "out": parameters(tap.node),
+                "out": parameters(tensor.node),
             }
         quantization = "; ".join(f"{side}: {text}" for side, text in sides.items() if text)
         return culprit_at(op, self.captured.model, reason, quantization)
 
 
-def evaluate(
-    graph: GraphModule,
-    calls: Iterable[Tensors],
-    replace: Callable[[int, Node, Any], Any] = lambda _, node, value: value,
-    keep: Collection[Node] | None = None,
-    rescue: Callable[[Node], Any] | None = None,
-    known: Mapping[Node, Any] | None = None,
-    after: Callable[[dict[Node, Any]], None] | None = None,
-) -> list[dict[Node, Any]]:
-    """For each call in turn, the value of every node, or of those in `keep`.
-
-    `replace` is given the call's position, a node and its value, and decides what later nodes see in its place.
-    `rescue` gives the value of a node that raises. A node in `known` has that value, and is not run.
-    `after` is given each call's values, which are then dropped.
-    """
-    noted: list[dict[Node, Any]] = []
-    overwritten = queries.overwritten(graph)
-
-    class Noting(Interpreter):
-        def run_node(self, node: Node) -> Any:
-            try:
-                value = known[node] if known and node in known else super().run_node(node)
-            except (RuntimeError, IndexError):
-                if rescue is None:
-                    raise
-                value = rescue(node)
-            value = value.detach() if isinstance(value, torch.nn.Parameter) else value
-            if keep is None or node in keep:
-                shared = node in overwritten or (overwritten and node.op == "output")
-                noted[-1][node] = pytree.tree_map_only(torch.Tensor, torch.clone, value) if shared else value
-            return replace(len(noted) - 1, node, value)
-
-    interpreter = Noting(graph)
-    with torch.no_grad(), quiet(), restored(state_of(graph)):
-        for call in calls:
-            noted.append({})
-            interpreter.run(*map(dense_copy, call), enable_io_processing=False)
-            if after:
-                after(noted[-1])
-                noted[-1] = {}
-    return noted
+def _both(float_graph: GraphModule, graph: GraphModule, calls: Sequence[Tensors]) -> tuple[NodeValues, NodeValues]:
+    """The values of both graphs in the last of the calls."""
+    floats = _last_values(float_graph, calls)
+    return floats, floats if graph is float_graph else _last_values(graph, calls)
 
 
-def _both(
-    float_graph: GraphModule, graph: GraphModule, calls: Sequence[Tensors]
-) -> tuple[dict[Node, Any], dict[Node, Any]]:
-    floats = evaluate(float_graph, calls)[-1]
-    if graph is float_graph:
-        return floats, floats
-    kept = {node for node in graph.graph.nodes if not _is_a_large_weight(graph, node)}
-    return floats, _Values(evaluate(graph, calls, keep=kept)[-1])
+def _last_values(graph: GraphModule, calls: Sequence[Tensors]) -> NodeValues:
+    interpreter = GraphInterpreter(graph)
+    values = _TracedValues(TensorFile(_TRACED_BYTES))
+
+    def note(position: int, node: Node, value: Any) -> Any:
+        if position + 1 < len(calls):
+            return value
+        if node in interpreter.overwritten or node.op == "output":
+            values[node] = pytree.tree_map_only(torch.Tensor, torch.clone, value) if interpreter.overwritten else value
+        elif not _only_rounds(node) or not interpreter.overwritten.isdisjoint(node.all_input_nodes):
+            values[node] = value
+        return value
+
+    interpreter.run(calls, note)
+    return values
 
 
-class _Values(dict[Node, Any]):
-    """A large weight is dequantized when it is asked for, since in float it takes four times the memory."""
+class _TracedValues(NodeValues):
+    """A quantize or a dequantize is run again when its value is asked for, which saves two thirds of the room."""
 
-    def __missing__(self, node: Node) -> Any:
-        if not queries.is_dequantize(node):
-            raise KeyError(node)
+    def __getitem__(self, node: Node) -> Any:
+        if node in self or not _only_rounds(node):
+            return super().__getitem__(node)
         return node.target(*map_arg(node.args, self.__getitem__), **node.kwargs)  # type: ignore[operator]
 
-
-def _is_a_large_weight(graph: GraphModule, node: Node) -> bool:
-    stored = node.all_input_nodes[0] if queries.is_dequantize(node) else node
-    return stored is not node and stored.op == "get_attr" and queries.attribute(graph, stored).numel() >= _LARGE
+    def like(self, node: Node) -> Any:
+        return super().like(node if node in self else queries.producer(node))
 
 
-def _align(float_graph: GraphModule, floats: dict[Node, Any], graph: GraphModule, values: dict[Node, Any]) -> list[Tap]:
-    """Most nodes carry their origin's name. Passes put new nodes where the replaced one stood."""
+def _only_rounds(node: Node) -> bool:
+    return queries.is_quantize(node) or queries.is_dequantize(node)
+
+
+def _align(float_graph: GraphModule, floats: NodeValues, graph: GraphModule, values: NodeValues) -> list[OpTensor]:
+    """Pair each result in the user's graph with its node in the lowered one.
+
+    Most nodes carry their origin's name. Passes put new nodes where the replaced one stood.
+    """
     origins = _results(float_graph, floats)
     position = {node.name: index for index, node in enumerate(origins)}
     nodes = _results(graph, values)
     marked = [position.get(node.meta.get(ORIGIN, "")) for node in nodes]
-    taps: dict[int, Tap] = {}
+    tensors: dict[int, OpTensor] = {}
     upcoming = 0
     parts = []
+    last_part = {own: index for index, own in enumerate(marked) if own is not None}
     for index, node in enumerate(nodes):
         parts.append(node)
         own = marked[index]
-        later = [at for at in marked[index + 1 :] if at is not None]
-        if own in later or queries.folds_with_its_norm(node):
+        if (own is not None and last_part[own] > index) or queries.folds_with_its_norm(node):
             continue  # more parts of the same op follow
         # A folded BatchNorm leaves its convolution with the value of the node after it.
-        candidates = range(upcoming if own is None else own, later[0] if later else len(origins))
+        later = (marked[at] for at in range(index + 1, len(marked)))
+        end = next((at for at in later if at is not None), len(origins))
+        candidates = range(upcoming if own is None else own, end)
         if own is not None and (len(candidates) == 1 or graph is float_graph) and origins[own] not in Kind.BATCH_NORM:
             candidates = range(own, own + 1)
         scores = {at: _likeness(values[node], floats[origins[at]]) for at in candidates[:8] if [own] != [*candidates]}
@@ -215,12 +200,12 @@ def _align(float_graph: GraphModule, floats: dict[Node, Any], graph: GraphModule
             best = candidates[-1] if closes_a_gap else own
         elif own is not None and scores[own] >= _SAME_TENSOR_DB and origins[best] not in Kind.BATCH_NORM:
             best = own
-        if best is not None and values[node].shape == floats[origins[best]].shape:
+        if best is not None and values.like(node).shape == floats.like(origins[best]).shape:
             ops = [part.all_input_nodes[0] if part.target is operator.getitem else part for part in parts]
-            taps[best] = Tap(origins[best], queries.dequantized(node), ops)
+            tensors[best] = OpTensor(origins[best], queries.dequantized(node), ops)
             upcoming = best + 1
             parts = []
-    return list(taps.values())
+    return list(tensors.values())
 
 
 def parameters(node: Node) -> str:
@@ -233,7 +218,7 @@ def parameters(node: Node) -> str:
     return f"{bits} bits, scale {given['scale']:.3g}, zero point {given['zero_point']}"
 
 
-def _results(graph: GraphModule, values: dict[Node, Any]) -> list[Node]:
+def _results(graph: GraphModule, values: NodeValues) -> list[Node]:
     varying = queries.input_dependent(graph, state=True)
     return [
         node
@@ -241,7 +226,7 @@ def _results(graph: GraphModule, values: dict[Node, Any]) -> list[Node]:
         if node in varying
         and node.users
         and (queries.is_op(node) or node.target is operator.getitem)
-        and isinstance(values[node], torch.Tensor)
+        and isinstance(values.like(node), torch.Tensor)
     ]
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from pytest_qnn.accuracy.difference import MASK, SQNR_LIMIT_DB, pool
+from pytest_qnn.accuracy.difference import MASK, SQNR_LIMIT_DB, Pairs
 from pytest_qnn.accuracy.slices import DEAD
 
 # With fewer values, it is chance how much they vary.
@@ -30,10 +30,11 @@ class Variation(NamedTuple):
         return self.db >= self.needed(floor_db)
 
 
-def variation_of(calls: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Variation:
-    """The worst SQNR around the mean of each call, or of each slice along one dim. A call is a result with float's."""
+def variation_of(calls: Pairs) -> Variation:
+    """The worst SQNR around the mean of each call, or of each slice along one dim."""
     if calls[0][1].numel() < _FEWEST_IN_A_CALL:
-        calls = [(pool(got for got, _ in calls), pool(want for _, want in calls))]
+        results, references = ([x.flatten() for x in side] for side in zip(*calls, strict=True))
+        calls = [(torch.cat(results), torch.cat(references))]
     sums: dict[int | None, torch.Tensor] = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
     peak = 0.0
     for got, want in calls:

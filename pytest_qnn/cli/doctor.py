@@ -88,7 +88,7 @@ def _toolchain(speed_up: bool) -> str:
 def _one_op(soc: str, settings: dict[str, Any]) -> str:
     import torch
 
-    from pytest_qnn.pipeline.api import Pipeline
+    from pytest_qnn.api import Pipeline
 
     with contextlib.closing(Pipeline(soc, **settings)) as pipeline:
         accuracy = pipeline.export_and_verify(torch.sigmoid, (torch.linspace(-4, 4, 64),), no_cache=True).accuracy

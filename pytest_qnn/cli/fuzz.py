@@ -49,10 +49,10 @@ def main(options: argparse.Namespace) -> int:
             load_toolchain(not settings.no_speedups)
             from pytest_qnn.generate.search import batches, search
             from pytest_qnn.generate.worker import Worker
-            from pytest_qnn.toolchain.rehearsal import rehearse
+            from pytest_qnn.toolchain.warm_up import warm_up
 
             if not settings.no_speedups:
-                rehearse()
+                warm_up()
             sources = [options.source] if options.source else _SOURCES
             work = batches(sources, precisions, options.batch, journal, settings.seed)
             worker = Worker(soc, given, settings.seed, catalogue=not options.no_catalogue)

@@ -70,7 +70,7 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> list[Tensors]:
+def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> Sequence[Tensors]:
     from pytest_qnn.cli.input_list import read_input_list
     from pytest_qnn.cli.run_outputs import OutputFolder
     from pytest_qnn.graph.tensors import describe

@@ -9,32 +9,36 @@ from torch.fx import Node
 
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.expectation import Expectation
-from pytest_qnn.accuracy.taps import with_outputs
-from pytest_qnn.accuracy.trace import Tap, Trace
+from pytest_qnn.accuracy.trace import OpTensor, Trace
 from pytest_qnn.diagnosis.findings import Failure, Suspect
 from pytest_qnn.errors import LoweringError, NotDelegated, QnnError
+from pytest_qnn.execution.runner import GraphRunner
 from pytest_qnn.graph import queries
-from pytest_qnn.lab.lab import Lab
 
 _STEP_CHANGE_DB = 10
 
 
-def by_bisection(failure: Failure, trace: Trace, lab: Lab) -> Suspect:
+def by_bisection(failure: Failure, trace: Trace, runner: GraphRunner) -> Suspect:
+    """Run ever shorter starts of the graph, each uncut, and return the op with which the failure begins."""
     expectation = failure.verdict.expectation if failure.verdict else None
     # What follows from an op that the user has accepted differs from the reference by right.
     excused = queries.descendants([op for op in trace.ops if expectation and expectation.allow_inexact.covers_node(op)])
-    taps = [tap for tap in trace.taps if tap.origin not in excused]
-    seen: dict[Tap, float] = {}
+    tensors = [tensor for tensor in trace.tensors if tensor.origin not in excused]
+    seen: dict[OpTensor, float] = {}
 
     def fails_up_to(index: int) -> bool:
-        last = taps[index]
-        ends = [last] if expectation else [tap for tap in taps[: index + 1] if _is_open(tap.origin, last.origin)]
-        graph = with_outputs(trace.graph, [tap.node for tap in ends], instead=True)
+        last = tensors[index]
+        ends = (
+            [last]
+            if expectation
+            else [tensor for tensor in tensors[: index + 1] if _is_open(tensor.origin, last.origin)]
+        )
+        graph = trace.cutter.segment([tensor.node for tensor in ends]).as_graph()
         try:
-            program = lab.lower(graph, trace.captured.signature.example)
+            program = runner.lower(graph, trace.captured.signature.example)
             if isinstance(failure.error, LoweringError):
                 return False
-            outputs = lab.run(graph, program, trace.calls if expectation else trace.captured.calls)
+            outputs = runner.run(graph, program, trace.calls if expectation else trace.captured.calls)
         except QnnError as other:
             if expectation and not isinstance(other, NotDelegated):  # that one means: nothing but views so far
                 raise
@@ -48,26 +52,26 @@ def by_bisection(failure: Failure, trace: Trace, lab: Lab) -> Suspect:
         )
 
     if expectation is None:  # the whole graph is known to fail
-        index = bisect.bisect_left(range(len(taps) - 1), True, key=fails_up_to)
+        index = bisect.bisect_left(range(len(tensors) - 1), True, key=fails_up_to)
         reason = "the graph up to the op before does not fail in this way, and with this op it does"
-        return Suspect(taps[index].op, reason) if taps else Suspect(None)
+        return Suspect(tensors[index].op, reason) if tensors else Suspect(None)
     try:
-        index = bisect.bisect_left(range(len(taps)), True, key=fails_up_to)
+        index = bisect.bisect_left(range(len(tensors)), True, key=fails_up_to)
     except TimeoutError:
         index = -1
-    figures = {tap: (seen[tap], None) for tap in taps if tap in seen}
+    figures = {tensor: (seen[tensor], None) for tensor in tensors if tensor in seen}
     if index < 0:
         return Suspect(None, "not found in time; the fault lies where the figures fall", figures)
-    if index == len(taps):
+    if index == len(tensors):
         return Suspect(None, "not found; the fault does not show when the graph is cut short", figures)
-    if index and seen.get(taps[index - 1], 200) - seen.get(taps[index], 0) < _STEP_CHANGE_DB:
+    if index and seen.get(tensors[index - 1], 200) - seen.get(tensors[index], 0) < _STEP_CHANGE_DB:
         return Suspect(None, "no single op; the error grows a little at each op", figures)
     reason = "the graph is right up to the op before, and wrong with this one; they may be fused"
-    return Suspect(taps[index].op, reason, figures)
+    return Suspect(tensors[index].op, reason, figures)
 
 
-def _is_wrong(tap: Tap, difference: Difference, expectation: Expectation) -> bool:
-    depth = sum(map(queries.is_op, queries.ancestors(tap.origin)))
+def _is_wrong(tensor: OpTensor, difference: Difference, expectation: Expectation) -> bool:
+    depth = sum(map(queries.is_op, queries.ancestors(tensor.origin)))
     return not dataclasses.replace(expectation.tolerances, depth=depth).backend_rule(None).passes(difference)
 
 

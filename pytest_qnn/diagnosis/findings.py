@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from pytest_qnn.accuracy.checks import Check
-from pytest_qnn.accuracy.judging import Verdict
-from pytest_qnn.accuracy.trace import Tap, Trace
+from pytest_qnn.accuracy.sensitivity import Costs
+from pytest_qnn.accuracy.trace import OpTensor, Trace
+from pytest_qnn.accuracy.verdict import Verdict
 from pytest_qnn.errors import QnnError
 from pytest_qnn.faults.entry import ANY_OP, Symptom
 from pytest_qnn.faults.matching import Match, find_matches
@@ -22,10 +22,10 @@ from pytest_qnn.records import Culprit, Fault, Program, Result
 from pytest_qnn.targets.base import Job
 from pytest_qnn.toolchain.quantize import Quantized
 
-Figures = Mapping[Tap, tuple[float | None, float | None]]  # the SQNR so far, and of the op alone
+Figures = Mapping[OpTensor, tuple[float | None, float | None]]  # the SQNR so far, and of the op alone
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Failure:
     """An error, with as much as the stages had made by then."""
 
@@ -65,18 +65,7 @@ class Suspect(NamedTuple):
     sure: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
-class Costs:
-    """The outputs' SQNR in simulation, with only a part of the quantization applied."""
-
-    activations: float | None  # None: the weights are not known in float
-    weights: float | None
-    clipping: float | None
-    unrounded: float  # with none of it
-    layers: Sequence[tuple[str, float]] = ()  # the costliest first
-
-
-class Unsought(enum.Enum):
+class NoAdviceReason(enum.Enum):
     """Why no other setting was tried."""
 
     CUSTOM = "the test has a quantizer of its own"
@@ -87,7 +76,7 @@ class Unsought(enum.Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Remedy:
+class Advice:
     """Other arguments for the test: those that passed, or that were next to be tried, or else that came nearest."""
 
     changes: Mapping[str, object] = field(default_factory=dict)
@@ -95,7 +84,7 @@ class Remedy:
     error: QnnError | None = None
     layers: tuple[int, int] = (0, 0)  # how many get a precision of their own, and of how many
     out_of_time: bool = False
-    unsought: Unsought | None = None
+    no_advice: NoAdviceReason | None = None
 
 
 class CpuTrial(NamedTuple):
@@ -114,11 +103,9 @@ class Diagnosis:
     on_cpu: Sequence[Culprit] = ()
     faults: Sequence[Fault] = ()  # of the culprit
     faults_elsewhere: Sequence[Fault] = ()  # of other ops, which may be the next error
-    would_pass: Check | None = None
-    others: Sequence[tuple[Failure, Diagnosis]] = ()  # each further kind of wrong op, as if it were the only one
-    # The rest takes a Lab.
+    # The rest comes from the search that follows.
     costs: Costs | None = None
-    remedy: Remedy | None = None
+    advice: Advice | None = None
     cpu_trial: CpuTrial | None = None
     files: Mapping[str, bytes] | None = None  # of a reproducer; empty if none failed alike, and None if none was sought
     unrepeatable: bool = False

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pytest_qnn.accuracy.checks import Check, Close, Cosine
 from pytest_qnn.accuracy.difference import SQNR_LIMIT_DB, Difference, Mask, as_array
 from pytest_qnn.accuracy.expectation import Expectation
-from pytest_qnn.accuracy.judging import Verdict, Waiver
 from pytest_qnn.accuracy.outputs import EXACT, Output, WrongOutput
-from pytest_qnn.accuracy.trace import Tap
-from pytest_qnn.diagnosis.findings import Costs, CpuTrial, Diagnosis, Failure, Remedy, Suspect
+from pytest_qnn.accuracy.sensitivity import Costs
+from pytest_qnn.accuracy.trace import OpTensor
+from pytest_qnn.accuracy.verdict import SkipOpsReason, Verdict
+from pytest_qnn.diagnosis.findings import Advice, CpuTrial, Diagnosis, Failure, Suspect
 from pytest_qnn.errors import NotDelegated, OutputMismatch, summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.layers import is_within
@@ -46,18 +48,18 @@ def next_steps(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
         yield failure.error.advice
     if diagnosis.cpu_trial:
         yield _cpu_trial(diagnosis.cpu_trial)
-    if diagnosis.remedy:
-        yield from _remedy(diagnosis.remedy, failure)
+    if diagnosis.advice:
+        yield from _advice(diagnosis.advice, failure)
 
 
 def notes_of(verdict: Verdict) -> list[str]:
     """What a test should tell its author even if it passes."""
     expectation = verdict.expectation
     notes = list(verdict.ties)
-    if why := verdict.run.waiver.value if verdict.run.waiver else verdict.blame and verdict.unchecked:
+    if why := verdict.run.skip_ops.value if verdict.run.skip_ops else verdict.blame and verdict.unchecked:
         notes.insert(0, f"only the outputs were checked, and not each op: {why}")
     if expectation.added:
-        source = "varied inputs" if expectation.made_up else "calibration batches"
+        source = "varied inputs" if expectation.synthetic else "calibration batches"
         why = "the given inputs leave some ops unexercised"
         if expectation.trace and expectation.trace.has_state:
             why, source = "the module has state", plural(expectation.added, "further call")
@@ -71,7 +73,9 @@ def notes_of(verdict: Verdict) -> list[str]:
         notes += [f"allow_inexact: {name!r} is no op or layer of this module" for name in unused]
     notes += [f"check={s.task!r} is met, with {s.task.show(s.reached)}" for s in verdict.scores if s.met]
     if verdict.scores and (seen := expectation.calibrating):
-        which = "the same inputs" if seen == len(expectation.given) else f"inputs of which {seen} are the same ones"
+        which = (
+            "the same inputs" if seen == len(expectation.user_calls) else f"inputs of which {seen} are the same ones"
+        )
         notes.append(
             f"the task was scored on {which} that calibrated the quantizer, so new inputs can score lower. Pass other "
             "inputs as calibration"
@@ -96,7 +100,7 @@ def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
         yield from _not_delegated(diagnosis.on_cpu)
     else:
         yield from _verdict(failure.verdict, diagnosis) if failure.verdict else [failure.error.statement]
-        if failure.verdict and failure.verdict.run.waiver is Waiver.NOT_RUN:
+        if failure.verdict and failure.verdict.run.skip_ops is SkipOpsReason.NOT_RUN:
             yield "The test stopped before compiling, since the fake-quantized module already fails."
         yield from _culprit(diagnosis, failure.scene and failure.scene.captured.model)
     if diagnosis.costs:
@@ -104,7 +108,11 @@ def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
     yield from _faults(diagnosis.faults, diagnosis.faults_elsewhere)
     yield from next_steps(failure, diagnosis)
     if failure.verdict and diagnosis.culprit and failure.verdict.outputs_pass and not failure.verdict.wrong_form:
-        yield f"To leave this error in the model and accept it, pass allow_inexact={ {diagnosis.culprit.op} }."
+        ops = dict.fromkeys(each.op for each in (diagnosis.culprit, *diagnosis.also_wrong))
+        errors = (
+            "these errors in the model and accept them" if len(ops) > 1 else "this error in the model and accept it"
+        )
+        yield f"To leave {errors}, pass allow_inexact={{{', '.join(map(repr, ops))}}}."
     if diagnosis.files == {}:
         yield "There is no reproducer, since the op does not fail in this way once it is cut out of the model."
     if diagnosis.stopped_by:
@@ -126,12 +134,10 @@ def _verdict(verdict: Verdict, diagnosis: Diagnosis) -> Iterator[str]:
         yield from _wrong_output(verdict, verdict.wrong_outputs[0], measured=diagnosis.costs is not None)
         if others := [_name(verdict, each.output) for each in verdict.wrong_outputs[1:]]:
             yield f"also wrong: {_listed(others, _OPS_LISTED)}"
-        if diagnosis.would_pass:
-            yield f"would pass: check={diagnosis.would_pass!r}"
     elif unmet := [score for score in verdict.scores if not score.met]:
         task, reached, rounded = unmet[0]
-        calls = plural(len(verdict.expectation.given), "call")
-        ran = verdict.run.waiver is not Waiver.NOT_RUN
+        calls = plural(len(verdict.expectation.user_calls), "call")
+        ran = verdict.run.skip_ops is not SkipOpsReason.NOT_RUN
         beside = f" The fake-quantized module reaches {task.show(rounded)}." if ran and rounded is not None else ""
         judged = "the target" if ran else "the fake-quantized module"
         figures = f"{judged} reaches {task.show(reached)}, and needs {task.show(task.needed)}"
@@ -151,9 +157,9 @@ def _verdict(verdict: Verdict, diagnosis: Diagnosis) -> Iterator[str]:
 
 def _name(verdict: Verdict, output: Output) -> str:
     call = output.calls[0]
-    if call not in verdict.expectation.given:
+    if call not in verdict.expectation.user_calls:
         return f"output {output.index} of an added call"
-    return f"output {output.index}" + (f" of call {call}" if len(verdict.expectation.given) > 1 else "")
+    return f"output {output.index}" + (f" of call {call}" if len(verdict.expectation.user_calls) > 1 else "")
 
 
 def _wrong_output(verdict: Verdict, wrong: WrongOutput, *, measured: bool) -> Iterator[str]:
@@ -163,7 +169,7 @@ def _wrong_output(verdict: Verdict, wrong: WrongOutput, *, measured: bool) -> It
     offenders = check.offenders(difference)
     if not offenders.any():
         offenders = difference.error > 0
-    ran = verdict.run.waiver is not Waiver.NOT_RUN
+    ran = verdict.run.skip_ops is not SkipOpsReason.NOT_RUN
     if verdict.blame == "quantization" and (difference is output.quantization or not ran):
         meaning = "the fake-quantized module is already this far from float"
     elif verdict.blame == "quantization":
@@ -172,7 +178,7 @@ def _wrong_output(verdict: Verdict, wrong: WrongOutput, *, measured: bool) -> It
         meaning = "or else quantization: there is no fake-quantized module, such as verify() takes as quantized="
     else:
         meaning = f"the target differs from the {'float' if output.quantized is None else 'fake-quantized'} module"
-    yield f"{_name(verdict, output)} ({describe(output.float)}) is wrong. blame: {verdict.blame} ({meaning})"
+    yield f"{_name(verdict, output)} ({describe(output.floats[0])}) is wrong. blame: {verdict.blame} ({meaning})"
     if ran and not measured:
         where = f", all within {_bounding_box(offenders)}" if offenders.ndim else ""
         yield f"It is off in {offenders.sum()} of {plural(offenders.size, 'element')}{where}. These are the worst:"
@@ -181,29 +187,29 @@ def _wrong_output(verdict: Verdict, wrong: WrongOutput, *, measured: bool) -> It
         yield "needed: equality, as for all integers and booleans"
     else:
         over = f" over all {len(whole.calls)} calls" if whole else ""
-        yield f"measured{over}: {_measured(whole or output, ran)}"
+        yield f"measured{over}: {_reached(check, difference)}{_measured(whole or output, ran)}"
         needed = repr(check)
         if variation_db is not None:
             yield f"  An offset carries no signal. What varies around the output's offsets keeps {variation_db:.1f} dB."
             needed += " of what varies"
-        is_the_floor = output.calls[0] in expectation.given and not (expectation.checks or expectation.tasks)
+        is_the_floor = output.calls[0] in expectation.user_calls and not (expectation.checks or expectation.tasks)
         if verdict.blame == "quantization" and is_the_floor and expectation.tolerances.depth > 1:
             needed += ", at any depth. A model that is further from float needs a task check, such as Agreement(0.98)."
         yield f"needed: {needed}"
-    if verdict.blame == "quantization" and output.calls[0] not in expectation.given:
+    if verdict.blame == "quantization" and output.calls[0] not in expectation.user_calls:
         yield _added_call(expectation, output.calls[0])
 
 
 def _added_call(expectation: Expectation, call: int) -> str:
     """Why the plugin added this call, and what the calibration lacks."""
-    if call in expectation.lifelike:
+    if call in expectation.real_calls:
         return (
             "That call is one of the calibration's batches. It was added since the given inputs leave ops unexercised."
         )
     if not expectation.trace:
         return "That call was added to vary the inputs, or to read the module's state back."
     captured = expectation.trace.captured
-    pairs = zip(expectation.calls[call], expectation.calls[expectation.given[-1]], strict=True)
+    pairs = zip(expectation.calls[call], expectation.calls[expectation.user_calls[-1]], strict=True)
     changed = [position for position, (made, given) in enumerate(pairs) if not made.equal(given)]
     if not changed:
         lacks = " The calibration lacks the state's later values: give it a run of calls as long as the real ones."
@@ -223,15 +229,22 @@ def _bounding_box(mask: Mask) -> str:
 
 
 def _worst_elements(output: Output, difference: Difference, offenders: Mask) -> list[str]:
-    named = {"target": output.target, "quantized": output.quantized, "float": output.float}
-    columns = {name: as_array(values).ravel() for name, values in named.items() if values is not None}
+    named = {"target": output.targets, "quantized": output.quantized, "float": output.floats}
+    columns = {name: as_array(values[0]).ravel() for name, values in named.items() if values is not None}
     order = np.argsort(-np.where(offenders, difference.error, -1).ravel(), kind="stable")
-    digits = 5 if output.float.is_floating_point() else 12
+    digits = 5 if output.is_float else 12
     rows = []
     for at in order[: min(_WORST_SHOWN, int(offenders.sum()))]:
         index = [int(each) for each in np.unravel_index(at, offenders.shape)]
         rows.append([str(index), *(f"{values[at]:.{digits}g}" for values in columns.values())])
     return table(["index", *columns], rows, indent="  ")
+
+
+def _reached(check: Check, difference: Difference) -> str:
+    """The figure that a check asks for, if it is neither the SQNR nor the steps."""
+    if isinstance(check, Cosine):
+        return f"a cosine similarity of {difference.cosine:.9g}; "
+    return f"a largest error of {difference.max_error:.3g}; " if isinstance(check, Close) else ""
 
 
 def _measured(output: Output, ran: bool) -> str:
@@ -264,24 +277,24 @@ def _culprit(diagnosis: Diagnosis, model: object) -> Iterator[str]:
 
 def _figures(suspect: Suspect, model: object) -> list[str]:
     """Those around the culprit, or a sample of all if there is none."""
-    taps = list(suspect.figures)
-    if len(taps) < 2:
+    tensors = list(suspect.figures)
+    if len(tensors) < 2:
         return []
-    marked = next((tap for tap in taps if tap.op is suspect.op), None)
+    marked = next((tensor for tensor in tensors if tensor.op is suspect.op), None)
     if marked is None:
-        shown = [*taps[: -1 : max(1, len(taps) // 4)], taps[-1]]
+        shown = [*tensors[: -1 : max(1, len(tensors) // 4)], tensors[-1]]
     else:
-        shown = taps[max(0, taps.index(marked) - _ROWS_AROUND) : taps.index(marked) + _ROWS_AROUND + 1]
+        shown = tensors[max(0, tensors.index(marked) - _ROWS_AROUND) : tensors.index(marked) + _ROWS_AROUND + 1]
 
-    def name(tap: Tap) -> str:
+    def name(tensor: OpTensor) -> str:
         """An op outside any layer goes by its line."""
-        line = "" if queries.module_path(tap.op) else location(tap.op, model).rpartition("/")[2]
-        return (">" if tap is marked else " ") + (f"{line} ({tap.label})" if line else tap.label)
+        line = "" if queries.module_path(tensor.op) else location(tensor.op, model).rpartition("/")[2]
+        return (">" if tensor is marked else " ") + (f"{line} ({tensor.label})" if line else tensor.label)
 
     def figure(db: float | None) -> str | None:
         return None if db is None else "exact" if db >= SQNR_LIMIT_DB else f"{db:.1f}"
 
-    rows = [[name(tap), *map(figure, suspect.figures[tap])] for tap in shown]
+    rows = [[name(tensor), *map(figure, suspect.figures[tensor])] for tensor in shown]
     return table([" SQNR in dB", "so far", "this op alone"], rows, indent="  ")
 
 
@@ -329,31 +342,31 @@ def _costs(costs: Costs, culprit: Culprit | None) -> Iterator[str]:
         if not own:
             yield "The culprit is in no layer, so this ranking leaves it out."
         elif (db := max(own)[1]) > costs.layers[0][1] + _ALIKE_DB:
-            yield f"The culprit's layer alone leaves {db:.1f} dB. It is named for the loss above, and not for its SQNR."
+            yield f"Quantizing only the culprit's layer leaves {db:.1f} dB. It is named for the loss above."
 
 
-def _remedy(remedy: Remedy, failure: Failure) -> Iterator[str]:
-    line = ", ".join(f"{name}={getattr(value, '__name__', repr(value))}" for name, value in remedy.changes.items())
-    if remedy.unsought:
-        yield f"No other setting was tried, since {remedy.unsought.value}."
-    elif result := remedy.result:
+def _advice(advice: Advice, failure: Failure) -> Iterator[str]:
+    line = ", ".join(f"{name}={getattr(value, '__name__', repr(value))}" for name, value in advice.changes.items())
+    if advice.no_advice:
+        yield f"No other setting was tried, since {advice.no_advice.value}."
+    elif result := advice.result:
         yield f"try: {line}"
         checked = "with every op checked" if any(each.checked for each in result.layers) else "on its outputs alone"
         yield f"  With that, the test has passed on the {result.target} for {result.soc}, {checked}."
         before = f", against {byte_size(len(failure.program.pte))} now" if failure.program else ""
-        changed = ["the precision of all layers"] if "precision" in remedy.changes else []
-        if remedy.layers[0]:
-            changed.append(("raises {} of the {} further" if changed else "{} of {} layers").format(*remedy.layers))
+        changed = ["the precision of all layers"] if "precision" in advice.changes else []
+        if advice.layers[0]:
+            changed.append(("raises {} of the {} further" if changed else "{} of {} layers").format(*advice.layers))
         start = f"It changes {', '.join(changed)}, and its" if changed else "Its"
         yield f"  {start} file has {byte_size(len(result.program.pte))}{before}."
-        if "workarounds" in remedy.changes and result.workarounds:
+        if "workarounds" in advice.changes and result.workarounds:
             yield f"  The work-arounds are for {', '.join(sorted({fault.id for fault in result.workarounds}))}."
-        if "observer" in remedy.changes:
+        if "observer" in advice.changes:
             yield "  Import it from torchao.quantization.pt2e."
-    elif remedy.out_of_time:
+    elif advice.out_of_time:
         yield f"untried: {line}" if line else "No other setting has passed yet."
         yield "  The time for diagnosis ran out. A larger --qnn-timeout gives it more."
-    elif error := remedy.error:
+    elif error := advice.error:
         accuracy = error.accuracy if isinstance(error, OutputMismatch) else None
         reached = f", at {accuracy.sqnr_db:.1f} dB" if accuracy and accuracy.sqnr_db is not None else ""
         yield f"No setting that was tried passes. The nearest is {line}{reached}, which fails with:"

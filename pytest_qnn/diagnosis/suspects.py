@@ -27,7 +27,7 @@ def users_op(suspect: object, users_graph: GraphModule, trace: Trace | None) -> 
     for each in near:
         if found := by_name.get(each.meta.get(ORIGIN, "")) if queries.is_op(each) else None:
             return found
-        if found := next((tap.op for tap in (trace.taps if trace else ()) if each in tap.parts), None):
+        if found := next((tensor.op for tensor in (trace.tensors if trace else ()) if each in tensor.parts), None):
             return found
         fresh = [other for other in (*each.users, *each.all_input_nodes) if other not in seen]
         near += fresh

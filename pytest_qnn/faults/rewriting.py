@@ -10,7 +10,6 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from pytest_qnn.accuracy.difference import Difference
-from pytest_qnn.accuracy.trace import evaluate
 from pytest_qnn.compat.internals import pytree
 from pytest_qnn.errors import QnnError, summarize
 from pytest_qnn.faults.matching import Match, find_matches, holds
@@ -33,8 +32,8 @@ from pytest_qnn.faults.site import Assumptions, Scene, Site
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, recapture
 from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.interpreter import evaluate, run_graph
 from pytest_qnn.graph.masks import is_binary
-from pytest_qnn.graph.running import run_graph
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Fault
 

@@ -14,15 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node, map_arg
 
-from pytest_qnn.accuracy.trace import evaluate
 from pytest_qnn.compat.internals import pytree, schema_of
 from pytest_qnn.faults.bounds import Analysis, Bounds
 from pytest_qnn.graph import norms, queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.constants import constant_nodes
+from pytest_qnn.graph.interpreter import evaluate, state_of
 from pytest_qnn.graph.kinds import Kind, short_name
 from pytest_qnn.graph.masks import is_binary, mask_inputs
-from pytest_qnn.graph.running import state_of
 from pytest_qnn.graph.tensors import Tensors, dtype_name
 from pytest_qnn.toolchain.quantize import QuantConfig, calibration_batches
 

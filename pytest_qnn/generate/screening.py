@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.fx import Graph, GraphModule, Node
 
 from pytest_qnn.accuracy.expectation import Expectation
-from pytest_qnn.accuracy.judging import Run, Waiver, judge
+from pytest_qnn.accuracy.verdict import Run, SkipOpsReason, judge
 from pytest_qnn.cases.values import Call
 from pytest_qnn.errors import ExecutionError, LoweringError, QnnError
 from pytest_qnn.faults.entry import Entry
@@ -18,10 +18,10 @@ from pytest_qnn.graph import queries
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.targets.base import Job
 from pytest_qnn.toolchain import nativelog
+from pytest_qnn.toolchain.compile_worker import RAISES, Request
 from pytest_qnn.toolchain.lower import LoweringInput
 from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.toolchain.quantize import Quantized
-from pytest_qnn.toolchain.worker import RAISES, Request
 
 
 class Screened(NamedTuple):
@@ -87,7 +87,7 @@ def _run_together(stages: Stages, members: dict[str, _Member], screened: Screene
         return _go_on(stages, members, suspects, screened)
     for name, (_, expectation) in members.items():
         own = tuple(tensor for _, tensor in zip(expectation.floats[0], outputs, strict=False))
-        if name not in suspects and judge(expectation, Run([own], waiver=Waiver.OUTPUTS_ONLY)).passed:
+        if name not in suspects and judge(expectation, Run([own], skip_ops=SkipOpsReason.OUTPUTS_ONLY)).passed:
             screened.passed.append(name)
     return None
 

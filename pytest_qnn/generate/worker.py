@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pytest_qnn import errors
+from pytest_qnn.api import Pipeline
 from pytest_qnn.cases.values import Call
 from pytest_qnn.errors import OutputMismatch, QnnError
 from pytest_qnn.generate import graphs, opinfo, sources
@@ -16,7 +17,6 @@ from pytest_qnn.generate.screening import screen
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
-from pytest_qnn.pipeline.api import Pipeline
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.socs import find_soc
 

@@ -18,9 +18,10 @@ from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.copies import modules_of, private_copy, stored
 from pytest_qnn.graph.inputs import Signature, check_tensor, output_leaves
+from pytest_qnn.graph.interpreter import left_as_found, restored, run_graph
 from pytest_qnn.graph.kinds import Kind
 from pytest_qnn.graph.masks import input_names
-from pytest_qnn.graph.running import left_as_found, restored, run_graph
+from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import Tensors, dense_copy, dtype_name
 from pytest_qnn.records import Fault
 
@@ -34,7 +35,7 @@ _CALLS_WITH_STATE = 3
 _FAR_AHEAD = 720_720_000  # a multiple of every usual period
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Captured:
     """The user's module as a float graph, with the calls to make and what the module itself returns for each."""
 
@@ -43,7 +44,7 @@ class Captured:
     dims: tuple[Any, ...] | None
     calls: Sequence[Tensors]
     graph: GraphModule
-    eager: Sequence[Sequence[Any]]
+    eager: Sequence[Tensors]  # each call's outputs, with any Python values among them
     shared: Sequence[torch.Tensor] = ()  # the model's own tensors that a call may change
     workarounds: tuple[Fault, ...] = ()  # the faults that a rewrite of the graph avoids
     declined: tuple[str, ...] = ()  # why each other rewrite was not made
@@ -199,13 +200,13 @@ def run_eagerly(
     calls: Sequence[Tensors],
     shared: Sequence[torch.Tensor] = (),
     after: Callable[[list[Any]], None] = lambda _: None,
-) -> list[list[Any]]:
+) -> DiskBackedCalls:
     """The float reference: each call's output leaves, starting from the model's present state.
 
     `after` is given each call's leaves, and may append the next call to `calls`.
     """
     copied = private_copy(model) if calls else model
-    results = []
+    results = DiskBackedCalls()
     with torch.no_grad(), restored(shared), left_as_found(copied):
         for call in calls:
             args, kwargs = signature.private().unflatten(map(dense_copy, call))
@@ -214,32 +215,36 @@ def run_eagerly(
             except Exception as error:
                 _name_other_floats(model, call)
                 raise InputError(f"the module fails on these inputs in plain PyTorch: {summarize(error)}") from error
-            results.append([dense_copy(x) if isinstance(x, torch.Tensor) else x for x in output_leaves(output)])
-            after(results[-1])
-    for leaves in results:
-        if not any(isinstance(leaf, torch.Tensor) for leaf in leaves):
-            raise InputError("the module returns no tensor, so there is nothing to compare. Return one.")
-        for index, leaf in enumerate(leaves):
-            if isinstance(leaf, torch.Tensor):
-                check_tensor(f"output {index}", leaf)
+            leaves = [dense_copy(x) if isinstance(x, torch.Tensor) else x for x in output_leaves(output)]
+            _check_outputs(leaves)
+            results.append(leaves)
+            after(leaves)
     return results
+
+
+def _check_outputs(leaves: Sequence[Any]) -> None:
+    if not any(map(torch.is_tensor, leaves)):
+        raise InputError("the module returns no tensor, so there is nothing to compare. Return one.")
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            check_tensor(f"output {index}", leaf)
 
 
 def check_state_is_captured(captured: Captured) -> None:
     """Refuse a module whose later calls differ from its graph's, as export drops state in Python without a word."""
     # A few calls show such state. With dynamic shapes, each has to be seen to fit.
-    given = list(captured.calls if captured.dims else captured.calls[:_CALLS_REPLAYED])
+    given = captured.calls if captured.dims else captured.calls[:_CALLS_REPLAYED]
     example = captured.signature.example
     shuffled = tuple(x.flatten().roll(1).view_as(x) for x in example)
     further = [shuffled, example, example, example, example]
     with torch.random.fork_rng(devices=[]):
         try:
-            replayed = run_graph(captured.graph, given)
+            replayed = run_graph(captured.graph, given if len(given) > 1 else [])
         except RuntimeError as error:
             raise InputError(
                 f"more_inputs do not fit the captured graph ({summarize(error)}). Keep them within dynamic_shapes."
             ) from error
-    if len(given) > 1 and not all(map(_same_outputs, replayed, captured.eager)):
+    if not all(map(_same_outputs, replayed, captured.eager)):
         raise _hidden_state("")
     _compare_further_calls(captured, [example, *further])
 
@@ -248,7 +253,7 @@ def _compare_further_calls(captured: Captured, calls: Sequence[Tensors]) -> None
     """Run the module beside its graph. After three calls, any Python counter is moved far ahead for the rest."""
     copied = private_copy(captured.model)
     seed = torch.get_rng_state()
-    results = []
+    results: list[list[torch.Tensor]] = []
     counters: list[str] = []
     with torch.no_grad(), restored(captured.shared), left_as_found(copied) as reachable:
         for call in calls:

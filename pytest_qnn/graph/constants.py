@@ -10,8 +10,8 @@ from torch.fx import GraphModule, Interpreter, Node
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.copies import copy_graph, stored
+from pytest_qnn.graph.interpreter import restored, state_of
 from pytest_qnn.graph.kinds import Kind, short_name
-from pytest_qnn.graph.running import restored, state_of
 from pytest_qnn.graph.tensors import dense_copy
 
 

@@ -17,7 +17,7 @@ import torch
 from pytest_qnn.compat.internals import pytree
 from pytest_qnn.errors import InputError, summarize
 from pytest_qnn.graph.batches import as_tensors, in_the_examples_size, inputs_among
-from pytest_qnn.graph.spool import Spool
+from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import Tensors, dense_copy, describe
 
 _INT32 = torch.iinfo(torch.int32)
@@ -125,7 +125,7 @@ class Signature:
         if not _is_several(more):
             raise InputError("more_inputs must be an iterable of calls. For a single one, pass [inputs].")
         later = (self.flatten(call, f"more_inputs[{i}]", same_shapes=same_shapes) for i, call in enumerate(more))
-        return Spool(itertools.chain([self.example], later))
+        return DiskBackedCalls(itertools.chain([self.example], later))
 
     def fed_back(self, values: Any, *, same_shapes: bool) -> Tensors:
         """The next call's tensors, from what `feedback` returned: flat, or laid out like the inputs."""

@@ -59,6 +59,11 @@ def dequantized(node: Node) -> Node:
     return next((read for user in node.users if is_quantize(user) for read in user.users), node)
 
 
+def twins(node: Node) -> list[Node]:
+    """The nodes that hold the same values: each user of a quantized tensor has a dequantize of its own."""
+    return list(filter(is_dequantize, node.all_input_nodes[0].users)) if is_dequantize(node) else [node]
+
+
 def before_reshapes(node: Node) -> Node:
     """The node whose values this one only hands on. The quantizer puts nothing after a dropout, for one."""
     return before_reshapes(node.all_input_nodes[0]) if is_reshape(node) else node
@@ -178,6 +183,15 @@ def descendants(nodes: Collection[Node]) -> set[Node]:
         fresh = pending.pop().users.keys() - found
         found |= fresh
         pending += fresh
+    return found
+
+
+def from_the_last_products_on(module: GraphModule) -> set[Node]:
+    """The nodes from which an output is reached without passing through a further convolution or matrix product."""
+    found = {module.graph.output_node()}
+    for node in reversed(module.graph.nodes):
+        if any(user in found and user not in Kind.PRODUCT for user in node.users):
+            found.add(node)
     return found
 
 

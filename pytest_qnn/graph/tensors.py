@@ -29,7 +29,8 @@ class RawTensor(NamedTuple):
 
 def identical(one: Sequence[Tensors], other: Sequence[Tensors]) -> bool:
     """Bit for bit, so that a NaN equals itself."""
-    return [RawTensor.of(x) for call in one for x in call] == [RawTensor.of(x) for call in other for x in call]
+    calls = zip(one, other, strict=False)
+    return len(one) == len(other) and all([*map(RawTensor.of, a)] == [*map(RawTensor.of, b)] for a, b in calls)
 
 
 def dense_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from pytest_qnn.errors import InputError
 from pytest_qnn.graph.capture import run_eagerly
 from pytest_qnn.graph.copies import modules_of, private_copy
 from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.graph.storage import picked
 from pytest_qnn.graph.tensors import Tensors
 
 _CALLS_COMPARED = 16
@@ -25,7 +26,8 @@ def refuse_training_mode(
     own = modules_of(model)
     if own and not any(each.training for module in own for each in module.modules()):
         return
-    calls = [*calls[:_CALLS_COMPARED], *calls[max(_CALLS_COMPARED, len(calls) - 4) :]]
+    numbers = range(len(calls))
+    calls = picked(calls, sorted({*numbers[:_CALLS_COMPARED], *numbers[-4:]}))
     shipped = private_copy(model)
     for module in modules_of(shipped):
         with contextlib.suppress(NotImplementedError):  # an exported module has no modes

@@ -6,29 +6,31 @@ from collections.abc import Iterator, Sequence
 
 from pytest_qnn.accuracy.difference import SQNR_LIMIT_DB, Difference
 from pytest_qnn.accuracy.expectation import Expectation
-from pytest_qnn.accuracy.judging import Verdict
 from pytest_qnn.accuracy.ops import OpReport
 from pytest_qnn.accuracy.trace import Trace
+from pytest_qnn.accuracy.verdict import Verdict
 from pytest_qnn.errors import ExecutionError
+from pytest_qnn.execution.collect import collect_and_judge
+from pytest_qnn.execution.intermediates import IntermediatesReader
 from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.graph.source import place
 from pytest_qnn.graph.tensors import Tensors
-from pytest_qnn.lab.lab import Lab
-from pytest_qnn.lab.observing import observe
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.targets.base import Job
 
 
-def compare(task: Task, lab: Lab, job: Job, expectation: Expectation, device: Verdict | None) -> list[str]:
+def compare(
+    task: Task, reader: IntermediatesReader, job: Job, expectation: Expectation, device: Verdict | None
+) -> list[str]:
     """A line for each difference. `device` is None if the program failed to run there."""
-    lab = lab.on_the_emulator()
+    reader = reader.on_the_emulator()
     try:
-        outputs = lab.run_job(job)
+        outputs = reader.runner.run_job(job)
     except ExecutionError as error:
         return [f"the program runs on the device, but {error.statement.splitlines()[0]}"] if device else []
     if device is None:
         return ["the program runs only on the emulator"]
-    emulator = observe(lab, job, expectation, outputs, task.waiver)
+    emulator = collect_and_judge(reader, job, expectation, outputs, task.skip_ops)
     trace = expectation.trace
     first = None
     if trace and device.report and emulator.report:
@@ -60,14 +62,14 @@ def _wrong_on_one_side(task: Task, trace: Trace, device: OpReport, emulator: OpR
 
 
 def _first_to_differ(trace: Trace, device: OpReport, emulator: OpReport) -> str | None:
-    here, there = (report.redo.readings[0] for report in (device, emulator))
+    here, there = (report.read_in(report.calls[0]) for report in (device, emulator))
     for result in device.results:
-        node = result.group.tap.node
+        node = result.group.tensor.node
         if node in here and node in there and _likeness([(here[node],)], [(there[node],)]) < SQNR_LIMIT_DB:
             return place(result.group.op, trace.captured.model)
     return None
 
 
 def _likeness(one: Sequence[Tensors], other: Sequence[Tensors]) -> float:
-    pairs = [pair for calls in zip(one, other, strict=True) for pair in zip(*calls, strict=False)]
+    pairs = (pair for calls in zip(one, other, strict=True) for pair in zip(*calls, strict=False))
     return min(Difference(a, b).sqnr_db if a.shape == b.shape else -SQNR_LIMIT_DB for a, b in pairs)

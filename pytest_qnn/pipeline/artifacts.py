@@ -14,8 +14,8 @@ from pytest_qnn import errors
 from pytest_qnn.accuracy import checks
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.floors import Tolerances
-from pytest_qnn.accuracy.judging import Run, Verdict, judge
-from pytest_qnn.diagnosis.diagnosing import diagnose
+from pytest_qnn.accuracy.verdict import Run, Verdict, judge
+from pytest_qnn.diagnosis.diagnose import diagnose
 from pytest_qnn.diagnosis.findings import Failure
 from pytest_qnn.diagnosis.render import render
 from pytest_qnn.errors import Blame, ExecutionError, InputError, OutputMismatch, QnnError, summarize
@@ -160,8 +160,8 @@ def _rule_of(expectation: Expectation, kept: Sequence[int]) -> _Rule:
         scale=_Scale(scale.activation_bits, scale.weight_bits, scale.depth, scale.blockwise),
         parts=bool(expectation.parts),
         checks=[{"kind": type(check).__name__, **dataclasses.asdict(check)} for check in expectation.checks],
-        added=sum(call not in expectation.given for call in kept),
-        made_up=sum(call >= len(expectation.floats) - expectation.made_up for call in kept),
+        added=sum(call not in expectation.user_calls for call in kept),
+        made_up=sum(call >= len(expectation.floats) - expectation.synthetic for call in kept),
     )
 
 
@@ -207,7 +207,7 @@ class Replay:
         if not (verdict and verdict.blame):
             return None
         failure = Failure(error=OutputMismatch("", blame=verdict.blame), verdict=verdict)
-        return OutputMismatch(render(failure, diagnose(failure, None)), blame=verdict.blame)
+        return OutputMismatch(render(failure, diagnose(failure)), blame=verdict.blame)
 
     def _expectation(self, rule: _Rule) -> Expectation:
         scale = rule.scale
@@ -219,7 +219,7 @@ class Replay:
             checks=tuple(_CHECKS[check.pop("kind")](**check) for check in map(dict, rule.checks)),
             parts=self._load("parts", rule.calls, rule.outputs) if rule.parts else (),
             added=rule.added,
-            made_up=rule.made_up,
+            synthetic=rule.made_up,
         )
         judge(expectation, Run(expectation.floats))  # it uses every field, so that a bad one shows here
         return expectation

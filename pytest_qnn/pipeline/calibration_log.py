@@ -10,8 +10,8 @@ import torch
 from torch.fx import GraphModule
 
 from pytest_qnn.graph.batches import in_the_examples_size
-from pytest_qnn.graph.tensors import RawTensor, Tensors, dense_copy
-from pytest_qnn.toolchain.quantize import Quantized, calibrate
+from pytest_qnn.graph.tensors import Tensors, dense_copy
+from pytest_qnn.toolchain.quantize import Quantized, calibrate, hash_of
 
 _LOG = "qnn_calibration_log"
 
@@ -52,7 +52,7 @@ class CalibrationLog:
         tensors = tuple(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
         if len(tensors) == len(self._example) and not (self._is_paused or torch.compiler.is_compiling()):
             batch = tuple(dense_copy(x.detach().cpu()) for x in tensors)
-            self._seen.update(map(_hash, [batch, *in_the_examples_size(batch, self._example)]))
+            self._seen.update(map(hash_of, [batch, *in_the_examples_size(batch, self._example)]))
             self._in_a_call = True
 
     def _end_a_call(self, *_: object) -> None:
@@ -64,11 +64,6 @@ class CalibrationLog:
 
     def __deepcopy__(self, memo: object) -> CalibrationLog:
         return self
-
-
-def _hash(batch: Tensors) -> int:
-    """As `Quantized.seen` has it."""
-    return hash(tuple(map(RawTensor.of, batch)))
 
 
 def _has_a_range(observer: torch.nn.Module) -> bool:

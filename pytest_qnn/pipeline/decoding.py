@@ -14,9 +14,10 @@ import torch
 
 from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.errors import InputError, summarize
+from pytest_qnn.execution.runner import GraphRunner
 from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import Tensors
-from pytest_qnn.lab.lab import Lab
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.util.progress import bar
 
@@ -55,13 +56,14 @@ class Decoding:
             ) from error
         calls.append(self.signature.fed_back(values, same_shapes=True))
 
-    def on_the_target(self, job: Job, lab: Lab, calls: list[Tensors], terminal: int) -> Execution:
-        """A device's runner cannot wait for its next input. So a program with state starts over for each step."""
-        outputs: list[Tensors] = []
-        with bar(f"decoding on the {lab.settings.target}", self.steps, terminal) as advance:
+    def on_the_target(self, job: Job, runner: GraphRunner, calls: list[Tensors], terminal: int) -> Execution:
+        """Run the steps one by one. A device's runner cannot wait for an input, so state starts over for each step."""
+        outputs = DiskBackedCalls()
+        doing = f"decoding on the {runner.settings.target}"
+        with runner.progress(doing), bar(doing, self.steps, terminal) as advance:
             for _ in range(self.steps):
                 step = dataclasses.replace(job, calls=calls[0 if job.has_state else -1 :])
-                execution = lab.target.run(step, lab.settings)
+                execution = runner.target.run(step, runner.settings)
                 outputs.append(execution.outputs[-1])
                 self.extend(calls, outputs[-1])
                 advance(1)

@@ -14,7 +14,7 @@ from pytest_qnn.faults.rewriting import as_faults, rewrite
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.repeats import without_repeats
 from pytest_qnn.graph.source import culprit_at
-from pytest_qnn.pipeline.failing import explained
+from pytest_qnn.pipeline.explain import explain
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.records import Culprit, Fault
@@ -74,4 +74,4 @@ def inspect(task: Task, stages: Stages) -> Inspection:
     except (QuantizeError, LoweringError) as error:
         errors.append(error)
     failures = (Failure(error=error, scene=scene, trace=trace) for error in errors)
-    return Inspection(tuple(faults), cpu_ops, tuple(explained(failure, stages, None) for failure in failures))
+    return Inspection(tuple(faults), cpu_ops, tuple(explain(failure, None) for failure in failures))

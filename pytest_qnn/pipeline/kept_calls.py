@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from pytest_qnn.accuracy.difference import sqnr_db
-from pytest_qnn.accuracy.judging import Verdict
 from pytest_qnn.accuracy.tasks import Agreement
+from pytest_qnn.accuracy.verdict import Verdict
 
 _CALLS_KEPT = 8
 # A target answers several calls at a time, so any of the next few may be the one that it failed in.
@@ -39,7 +39,7 @@ def _blamed_calls(verdict: Verdict) -> list[int]:
     calls = [wrong.output.calls[0] for wrong in verdict.wrong_outputs]
     trace = verdict.expectation.trace
     if verdict.causes and trace:
-        calls += [trace.call, *(verdict.run.readings.calls if verdict.run.readings else ())]
+        calls += [trace.call, *(verdict.run.ops.calls if verdict.run.ops else ())]
     return calls
 
 
@@ -53,4 +53,4 @@ def _worst_first(verdict: Verdict) -> list[int]:
         agreement = min((task.measure([outputs], [floats]) for task in missed), default=1)
         return agreement, min(map(sqnr_db, outputs, floats), default=0)
 
-    return sorted(verdict.expectation.given, key=nearness)
+    return sorted(verdict.expectation.user_calls, key=nearness)

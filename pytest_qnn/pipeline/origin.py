@@ -1,49 +1,59 @@
-"""What a method of a program was made of, so that `verify` can lower its graph again and check each op."""
+"""What a graph or a program was made of, which the stages that are called one by one hand on to each other."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from pytest_qnn.graph.spool import Spool
+from torch.fx import GraphModule
+
+from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.pipeline.masks import masks_of
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.records import Program
 from pytest_qnn.toolchain.quantize import Quantized
 
+_ORIGIN = "qnn_origin_of_graph"
 
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Origin:
-    """It stays in this process: a copy of a Program shares it, and a pickle has None in its place."""
+    """The Task so far, with the module that it has led to. It stays in this process: a pickle has None in its place."""
 
-    def __init__(self, module: Any, inputs: Any, quantized: Quantized | None, arguments: Mapping[str, Any]) -> None:
-        """`module` is what was lowered. `arguments` are those of a Task that hold for each later `verify` too."""
-        self.module = module
-        self.inputs = inputs
-        self.quantized = quantized
-        self.arguments = arguments
+    task: Task
+    module: Any
+    quantized: Quantized | None = None  # None: the plugin has not captured the module
 
     @classmethod
-    def of(cls, task: Task, quantized: Quantized) -> Origin:
+    def of_a_whole_test(cls, task: Task, quantized: Quantized) -> Origin:
         """The origin of the program that `export_and_verify` makes."""
-        captured = dataclasses.replace(quantized.captured, eager=())
-        quantized = dataclasses.replace(quantized, captured=captured)
+        quantized = dataclasses.replace(quantized, captured=dataclasses.replace(quantized.captured, eager=()))
         if quantized.calibration and quantized.config.calibration is None:
             # To a later `verify`, which has calls of its own, this test's calls are the calibration data.
-            calls = captured.calls if isinstance(captured.calls, Spool) else Spool(captured.calls)
+            calls = quantized.captured.calls
+            calls = calls if isinstance(calls, DiskBackedCalls) else DiskBackedCalls(calls)
             quantized = dataclasses.replace(
                 quantized,
                 config=dataclasses.replace(quantized.config, calibration=calls),
                 calibration=dataclasses.replace(quantized.calibration, source="calibration"),
             )
-        arguments = {
-            "compiler_options": task.compiler.options,
-            "lowering_options": task.lowering_options,
-            "allow_cpu": task.allow_cpu.names,
-            "allow_float": task.allow_float.names,
-            "allow_inexact": task.allow_inexact.names,
-        }
-        return cls(quantized.graph, task.signature.example, quantized, arguments)
+        return cls(dataclasses.replace(task, config=quantized.config), quantized.graph, quantized)
+
+    @classmethod
+    def of_graph(cls, module: object) -> Origin | None:
+        """The origin of what `prepare` or `quantize` returned, or of a copy of that. None for any other module."""
+        origin = module.meta.get(_ORIGIN) if isinstance(module, GraphModule) else None
+        if origin is None:
+            return None
+        return cls(origin.task, module, dataclasses.replace(origin.quantized, graph=module))
+
+    def in_its_graph(self) -> GraphModule:
+        """Return the graph, from which `of_graph` gives this back."""
+        graph: GraphModule = self.module
+        graph.meta[_ORIGIN] = self
+        return graph
 
     @property
     def masks(self) -> dict[int, str]:
@@ -52,6 +62,7 @@ class Origin:
         return masks_of(self.module)
 
     def __deepcopy__(self, memo: object) -> Origin:
+        """It travels in its graph's meta, which passes copy again and again."""
         return self
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -22,7 +22,7 @@ from pytest_qnn.errors import InputError, LoweringError, OutputMismatch, summari
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.copies import copy_graph
-from pytest_qnn.graph.running import run_graph
+from pytest_qnn.graph.interpreter import run_graph
 from pytest_qnn.graph.tensors import describe
 from pytest_qnn.util.names import choose
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from pytest_qnn.accuracy.checks import describe_checks
 from pytest_qnn.accuracy.expectation import Expectation
-from pytest_qnn.accuracy.judging import Verdict
+from pytest_qnn.accuracy.verdict import Verdict
 from pytest_qnn.errors import InputError, OutputMismatch, QnnError, UnsupportedPrecision
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.source import culprit_at
@@ -79,7 +79,7 @@ class Attempt:
         self._record.accuracy = verdict.accuracy
         self._record.ops_checked = verdict.ops_checked
 
-    def foresaw(self, verdict: Verdict) -> None:
+    def record_precheck(self, verdict: Verdict) -> None:
         """Nothing has run, so there is no figure of the target's."""
         self._artifacts.verdict = verdict
         if verdict.accuracy:

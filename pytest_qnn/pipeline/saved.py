@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pytest_qnn.accuracy.checks import describe_checks
-from pytest_qnn.accuracy.judging import Verdict, Waiver
+from pytest_qnn.accuracy.verdict import SkipOpsReason, Verdict
 from pytest_qnn.errors import InputError, QnnError
 from pytest_qnn.graph.masks import input_names
 from pytest_qnn.graph.tensors import describe
@@ -45,7 +45,7 @@ class _Verification(NamedTuple):
 
 
 @dataclass
-class Shelf:
+class VerifiedPrograms:
     """The programs that one test or script has verified, with the evidence for each. It writes no file."""
 
     folder: Path | None = None  # None: nothing is to be saved
@@ -116,9 +116,9 @@ def _lacking_evidence(program: Program, verifications: list[_Verification]) -> s
 def _lacks_op_checks(verdict: Verdict, settings: Settings) -> str:
     if verdict.ops_checked or settings.outputs_only:
         return ""
-    waiver = verdict.run.waiver
-    why = f", since {waiver.value}" if waiver else ""
-    fix = "Verify what lower() returns, or pass" if waiver is Waiver.LOWERED_ELSEWHERE else "Pass"
+    skip_ops = verdict.run.skip_ops
+    why = f", since {skip_ops.value}" if skip_ops else ""
+    fix = "Verify what lower() returns, or pass" if skip_ops is SkipOpsReason.LOWERED_ELSEWHERE else "Pass"
     return f"did not have its ops checked{why}. {fix} outputs_only=True to save it on its outputs alone."
 
 
@@ -131,10 +131,10 @@ def _count_new_calls(task: Task, program: Program, verdict: Verdict, quantized: 
     """How many of the user's own calls did not calibrate the program. None if its calibration data is unknown."""
     expectation = verdict.expectation
     if not _is_calibrated(task, program):
-        return len(expectation.given)
+        return len(expectation.user_calls)
     if quantized.calibration is None:
         return None
-    return sum(not quantized.calibrated_on([expectation.calls[call]]) for call in expectation.given)
+    return sum(not quantized.calibrated_on([expectation.calls[call]]) for call in expectation.user_calls)
 
 
 def _lacks_new_inputs(quantized: Quantized, new_calls: int | None) -> str:
@@ -156,7 +156,7 @@ def _facts(task: Task, result: Result, verdict: Verdict, quantized: Quantized) -
         "inputs": list(zip(names, map(describe, task.signature.example), strict=True)),
         "masks": list(result.program.masks.get(task.method, {}).items()),
         "outputs": list(map(describe, verdict.run.outputs[0])),
-        "calls": len(verdict.expectation.given),
+        "calls": len(verdict.expectation.user_calls),
         "check": describe_checks(task.checks),
         "ops_checked": verdict.ops_checked,
         **{name: getattr(result, name) for name in ("target", "device", "accuracy", "notes", "profile")},

@@ -14,13 +14,13 @@ import torch
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.errors import InputError, QnnError
+from pytest_qnn.execution.runner import GraphRunner, Progress
+from pytest_qnn.execution.session import Session
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured
-from pytest_qnn.lab.lab import Progress
-from pytest_qnn.lab.session import Session
-from pytest_qnn.pipeline.head import capture_task, expectation_of
 from pytest_qnn.pipeline.recorder import Attempt, Recorder
-from pytest_qnn.pipeline.saved import Shelf
+from pytest_qnn.pipeline.references import capture_task, expectation_of
+from pytest_qnn.pipeline.saved import VerifiedPrograms
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.pipeline.timing import Timer, budget_notes, hold_to_its_cost, hold_to_limits
 from pytest_qnn.precision import DEFAULT_PRECISION, PRECISIONS, Precision, find_precision
@@ -37,13 +37,15 @@ from pytest_qnn.toolchain.quantize import Quantized, quantize
 from pytest_qnn.util.progress import bar, progress
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Stages:
+    """Each stage of the pipeline, for one test or script."""
+
     soc: Soc
     settings: Settings
     session: Session
     recorder: Recorder
-    shelf: Shelf = field(default_factory=Shelf)
+    verified_programs: VerifiedPrograms = field(default_factory=VerifiedPrograms)
     precision: Precision = PRECISIONS[DEFAULT_PRECISION]
     baseline: Entries = field(default_factory=dict)
     expects: Callable[[QnnError], bool] = lambda _: False  # whether the test has marked this error as a known fault
@@ -61,15 +63,21 @@ class Stages:
                 "baselines are keyed by test, so they and max_slowdown need pytest. Compare `result.profile` yourself."
             )
         recorder = Recorder(folder=settings.artifacts_dir / settings.soc[0] if "artifacts_dir" in given else None)
-        shelf = Shelf(settings.save_programs)
-        return cls(soc=settings.soc[0], settings=settings, session=Session(settings), recorder=recorder, shelf=shelf)
+        verified_programs = VerifiedPrograms(settings.save_programs)
+        return cls(
+            soc=settings.soc[0],
+            settings=settings,
+            session=Session(settings),
+            recorder=recorder,
+            verified_programs=verified_programs,
+        )
 
     def for_trials(self, settings: Settings | None = None) -> Stages:
-        """For trying out advice: they record nothing, measure nothing, and look for no culprit."""
+        """The stages for trying out advice. They record nothing, measure nothing, and look for no culprit."""
         off: dict[str, Any] = {"against_emulator": False, "profile": False}
         off |= dict.fromkeys(("baseline", "save_baseline", "max_slowdown"))
         settings = dataclasses.replace(settings or self.settings, no_diagnosis=True, **off)
-        return dataclasses.replace(self, settings=settings, recorder=Recorder(), shelf=Shelf())
+        return dataclasses.replace(self, settings=settings, recorder=Recorder(), verified_programs=VerifiedPrograms())
 
     @contextlib.contextmanager
     def call(
@@ -86,8 +94,19 @@ class Stages:
         with recording as attempt, torch.inference_mode(False), torch.random.fork_rng(devices=[]), mkldnn_off_on_amd():
             yield dataclasses.replace(self, settings=own, precision=wanted, attempt=attempt, started=time.monotonic())
 
-    def task(self, **arguments: Any) -> Task:
-        task = Task.parse(self.soc, self.precision, self.settings, **arguments)
+    def runner(self, task: Task) -> GraphRunner:
+        return GraphRunner(
+            session=self.session,
+            settings=self.settings,
+            target=self.session.target,
+            progress=self.progress,
+            compiler=task.compiler,
+            options=task.lowering_options,
+            allow_cpu=task.allow_cpu,
+        )
+
+    def task(self, module: Any, inputs: Any, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Task:
+        task = Task.parse(self.soc, self.precision, self.settings, module, inputs, kwargs, **options)
         self.attempt.called(task.calls, task.method)
         return task
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import types
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_qnn.accuracy.checks import Check, as_checks
-from pytest_qnn.accuracy.judging import Waiver
 from pytest_qnn.accuracy.tasks import TaskCheck
+from pytest_qnn.accuracy.verdict import SkipOpsReason
 from pytest_qnn.errors import InputError
 from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.layers import LayerPrecisions
-from pytest_qnn.graph.spool import Spool
+from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.decoding import Decoding
+from pytest_qnn.pipeline.options import DEFAULTS
 from pytest_qnn.precision import Precision, find_precision
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
@@ -26,8 +28,10 @@ from pytest_qnn.toolchain.lower import CompilerConfig
 from pytest_qnn.toolchain.quantize import QuantConfig
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Task:
+    """A module with its calls, and how to quantize, lower and judge it."""
+
     module: Any
     signature: Signature
     dims: tuple[Any, ...] | None
@@ -42,8 +46,9 @@ class Task:
     allow_cpu: Allowed
     allow_float: Allowed
     allow_inexact: Allowed
-    waiver: Waiver | None
+    outputs_only: bool
     max_latency_ms: float | None
+    lowered_elsewhere: bool = False  # the program to verify is not known to come from this module
 
     @classmethod
     def parse(
@@ -52,76 +57,87 @@ class Task:
         precision: Precision,
         settings: Settings,
         /,
-        *,
         module: Any,
         inputs: Any,
         kwargs: Mapping[str, Any] | None = None,
-        layer_precision: Mapping[str, str] | None = None,
-        calibration: Iterable[Any] | None = None,
-        check: Any = None,
-        allow_cpu: object = (),
-        allow_float: object = (),
-        allow_inexact: object = (),
-        workarounds: bool = False,
-        per_channel: bool = True,
-        block_size: int = 32,
-        observer: Any = None,
-        quantizer: Any = None,
-        qat: bool = False,
-        compiler_options: Mapping[str, Any] | None = None,
-        lowering_options: Mapping[str, Any] | None = None,
-        dynamic_shapes: Any = None,
-        more_inputs: Iterable[Any] = (),
-        feedback: Any = None,
-        steps: int | None = None,
-        max_latency_ms: float | None = None,
+        *,
         method: str = "forward",
         any_shapes: bool = False,
+        **given: Any,
     ) -> Task:
-        """`Pipeline.export_and_verify` documents the arguments. With `any_shapes`, the program says what fits."""
-        if max_latency_ms is not None and not (isinstance(max_latency_ms, int | float) and max_latency_ms > 0):
-            raise InputError(f"max_latency_ms must be a positive number, not {max_latency_ms!r}.")
+        """Check a call's arguments. `given` has the options. With `any_shapes`, the program says what fits."""
+        options = types.SimpleNamespace(**DEFAULTS | given)
+        budget = options.max_latency_ms
+        if budget is not None and not (isinstance(budget, int | float) and budget > 0):
+            raise InputError(f"max_latency_ms must be a positive number, not {budget!r}.")
         signature = Signature(inputs, kwargs)
-        dims = signature.dynamic_dims(module, dynamic_shapes)
-        calls = signature.calls(more_inputs, same_shapes=dims is None and not any_shapes)
-        decoding = Decoding.of(feedback, steps, signature, other_inputs=len(calls) > 1 or dims is not None)
+        dims = signature.dynamic_dims(module, options.dynamic_shapes)
+        calls = signature.calls(options.more_inputs, same_shapes=dims is None and not any_shapes)
+        decoding = Decoding.of(
+            options.feedback, options.steps, signature, other_inputs=len(calls) > 1 or dims is not None
+        )
+        calibration = options.calibration
         if isinstance(calibration, Iterator) and precision.weight_bits:  # work-arounds and advice need it again
-            calibration = Spool(signature.calibration(calibration, signature.keywords(module), same_shapes=not dims))
+            calibration = DiskBackedCalls(
+                signature.calibration(calibration, signature.keywords(module), same_shapes=not dims)
+            )
         config = QuantConfig(
             soc,
             precision,
-            per_channel=per_channel,
-            block_size=block_size,
-            observer=observer,
-            quantizer=quantizer,
-            qat=qat,
+            per_channel=options.per_channel,
+            block_size=options.block_size,
+            observer=options.observer,
+            quantizer=options.quantizer,
+            qat=options.qat,
             calibration=calibration,
             speed_up=not settings.no_speedups,
-            layers=LayerPrecisions.of(layer_precision, precision, soc),
+            layers=LayerPrecisions.of(options.layer_precision, precision, soc),
         )
-        compiler = CompilerConfig.of(soc, precision, compiler_options, shared_buffer=settings.shared_buffer)
-        saver = Waiver.SAVER if compiler.options.get("saver") else None  # a second program would overwrite its record
         return cls(
             module=module,
             signature=signature,
             dims=dims,
             calls=calls,
             decoding=decoding,
-            workarounds=workarounds,
-            config=config.for_several_batches() if calibration is not None or calls[1:2] or decoding else config,
-            compiler=compiler,
-            lowering_options={**(lowering_options or {}), **({"dynamic_shapes": dims} if dims else {})},
+            workarounds=options.workarounds,
+            config=config.for_several_batches() if calibration is not None or len(calls) > 1 or decoding else config,
+            compiler=CompilerConfig.of(soc, precision, options.compiler_options, shared_buffer=settings.shared_buffer),
+            lowering_options={**(options.lowering_options or {}), **({"dynamic_shapes": dims} if dims else {})},
             method=method,
-            checks=as_checks(check),
-            allow_cpu=Allowed.of(allow_cpu),
-            allow_float=Allowed.of(allow_float, allow_cpu),
-            allow_inexact=Allowed.of(allow_inexact),
-            waiver=saver or (Waiver.OUTPUTS_ONLY if settings.outputs_only else None),
-            max_latency_ms=max_latency_ms,
+            checks=as_checks(options.check),
+            allow_cpu=Allowed.of(options.allow_cpu),
+            allow_float=Allowed.of(options.allow_float, options.allow_cpu),
+            allow_inexact=Allowed.of(options.allow_inexact),
+            outputs_only=settings.outputs_only,
+            max_latency_ms=budget,
+        )
+
+    @property
+    def skip_ops(self) -> SkipOpsReason | None:
+        """Why the ops are not read, if they are not."""
+        if self.lowered_elsewhere:
+            return SkipOpsReason.LOWERED_ELSEWHERE
+        if self.compiler.options.get("saver"):  # a second program would overwrite its record
+            return SkipOpsReason.SAVER
+        return SkipOpsReason.OUTPUTS_ONLY if self.outputs_only else None
+
+    def after(self, earlier: Task) -> Task:
+        """This stage's task, with what an earlier stage was given. What either allows is allowed."""
+        options = {**earlier.compiler.options, **self.compiler.options}
+        return dataclasses.replace(
+            self,
+            dims=earlier.dims or self.dims,
+            workarounds=earlier.workarounds,
+            config=earlier.config,
+            compiler=dataclasses.replace(self.compiler, options=options),
+            lowering_options={**earlier.lowering_options, **self.lowering_options},
+            allow_cpu=Allowed(earlier.allow_cpu.names | self.allow_cpu.names),
+            allow_float=Allowed(earlier.allow_float.names | self.allow_float.names),
+            allow_inexact=Allowed(earlier.allow_inexact.names | self.allow_inexact.names),
         )
 
     def varied(self, changes: Mapping[str, Any]) -> Task:
-        """With those arguments changed that advice can name. `allow_cpu` adds to the test's own."""
+        """The task with those arguments changed that advice can name. `allow_cpu` adds to the test's own."""
         config = self.config
         precision = find_precision(changes.get("precision", config.precision.name))
         config = dataclasses.replace(
@@ -136,7 +152,7 @@ class Task:
             config=config,
             compiler=dataclasses.replace(self.compiler, precision=precision),
             method="forward",
-            checks=changes.get("check", self.checks),
+            lowered_elsewhere=False,
             workarounds=changes.get("workarounds", self.workarounds),
             allow_cpu=Allowed.of(self.allow_cpu.names, changes.get("allow_cpu", ())),
             allow_float=Allowed.of(self.allow_float.names, changes.get("allow_cpu", ())),
@@ -144,11 +160,3 @@ class Task:
 
     def scene(self, captured: Captured) -> Scene:
         return Scene(captured, self.config, {**self.compiler.options, **self.lowering_options})
-
-
-def arguments_in(names: Mapping[str, Any]) -> dict[str, Any]:
-    """From a public function's `locals()`, so that each argument in its signature reaches the Task."""
-    return {name: value for name, value in names.items() if name in _ARGUMENTS}
-
-
-_ARGUMENTS = {"module", "inputs", *(Task.parse.__kwdefaults__ or ())}

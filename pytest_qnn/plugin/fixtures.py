@@ -18,15 +18,15 @@ from pytest_qnn.records import Soc
 from pytest_qnn.socs import find_soc
 
 if TYPE_CHECKING:
-    from pytest_qnn.pipeline.api import Pipeline
-    from pytest_qnn.pipeline.arguments import ExportAndVerify
+    from pytest_qnn.api import Pipeline
+    from pytest_qnn.pipeline.options import ExportAndVerify
     from pytest_qnn.pipeline.recorder import Recorder
-    from pytest_qnn.pipeline.saved import Shelf
+    from pytest_qnn.pipeline.saved import VerifiedPrograms
     from pytest_qnn.targets.device import Device
     from pytest_qnn.targets.pool import Pool
 
 RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
-SHELF: pytest.StashKey[Shelf] = pytest.StashKey()
+VERIFIED_PROGRAMS: pytest.StashKey[VerifiedPrograms] = pytest.StashKey()
 _SCOPES = ("function", "class", "module", "package", "session")
 
 
@@ -101,9 +101,9 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
     if soc_of(item) is None:
         pytest.fail("name the QNN fixture among the test's arguments, so that it can be parametrized by SoC", False)
     session = state.session
-    from pytest_qnn.pipeline.api import Pipeline
+    from pytest_qnn.api import Pipeline
     from pytest_qnn.pipeline.recorder import Recorder
-    from pytest_qnn.pipeline.saved import Shelf
+    from pytest_qnn.pipeline.saved import VerifiedPrograms
     from pytest_qnn.pipeline.stages import Stages
     from pytest_qnn.util.progress import progress
 
@@ -113,14 +113,14 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
         rerun=rerun_command(item),
         on_start=lambda precision: markers.mark_faults(item, precision),
     )
-    item.stash[SHELF] = Shelf(state.settings.save_programs)
+    item.stash[VERIFIED_PROGRAMS] = VerifiedPrograms(state.settings.save_programs)
     precision = request.getfixturevalue("qnn_precision") if "qnn_precision" in item.fixturenames else DEFAULT_PRECISION
     stages = Stages(
         soc=find_soc(qnn_soc),
         settings=markers.settings_for(item),
         session=session,
         recorder=recorder,
-        shelf=item.stash[SHELF],
+        verified_programs=item.stash[VERIFIED_PROGRAMS],
         precision=find_precision(precision),
         expects=lambda error: markers.is_known(item, error),
         baseline=state.baseline,

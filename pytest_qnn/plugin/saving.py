@@ -12,7 +12,7 @@ import pytest
 
 from pytest_qnn.errors import QnnError
 from pytest_qnn.plugin.cases import case_of, soc_of
-from pytest_qnn.plugin.fixtures import SHELF, failure_folder_of
+from pytest_qnn.plugin.fixtures import VERIFIED_PROGRAMS, failure_folder_of
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Record, Soc, plain
@@ -75,9 +75,9 @@ class Saver:
             for folder, stamp in test.earlier_failures.items():
                 remove_failure(folder, stamp, self._state.settings.target)
         candidates = []
-        if SHELF in test.item.stash:
-            candidates = test.item.stash[SHELF].take()
-            del test.item.stash[SHELF]
+        if VERIFIED_PROGRAMS in test.item.stash:
+            candidates = test.item.stash[VERIFIED_PROGRAMS].take()
+            del test.item.stash[VERIFIED_PROGRAMS]
         try:
             update = self._update(test, candidates)
         except QnnError as error:

@@ -21,7 +21,7 @@ from pytest_qnn.socs import DEFAULT_SOC, parse_socs
 from pytest_qnn.util.files import refuse_foreign
 
 if TYPE_CHECKING:
-    from pytest_qnn.lab.session import Session
+    from pytest_qnn.execution.session import Session
 
 STATE = pytest.StashKey["PluginState"]()
 _RUN_NOTHING = (
@@ -75,8 +75,8 @@ class PluginState:
 
         with self.clock.stopped():
             load_toolchain(not self.settings.no_speedups)  # before the next imports, which would bring in torch noisily
-            importlib.import_module("pytest_qnn.pipeline.api")
-            from pytest_qnn.lab.session import Session
+            importlib.import_module("pytest_qnn.api")
+            from pytest_qnn.execution.session import Session
 
             return Session(self.settings, self.devices, self.clock.stopped)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from pytest_qnn.errors import InputError
@@ -29,9 +29,9 @@ UNSHARED = (
 class Job:
     """Calls to one method, made in order on one loaded program, so that its state carries over."""
 
-    pte: bytes
+    pte: bytes = field(repr=False)
     method: Method
-    calls: Sequence[Tensors]
+    calls: Sequence[Tensors] = field(repr=False)
     soc: Soc
     # Per call, for a program with dynamic shapes: a device's runner has to be told how much to write.
     output_shapes: Sequence[Sequence[Sequence[int]]] | None = None
@@ -86,7 +86,7 @@ class Execution:
     A call that is repeated gives two: those of its first repetition, and those of its last.
     """
 
-    outputs: list[Tensors]
+    outputs: Sequence[Tensors]
     log: str
     target: TargetName
     etdump: bytes | None = None

@@ -12,12 +12,12 @@ from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Soc
 from pytest_qnn.targets.base import Job
+from pytest_qnn.toolchain.compile_pool import CompilePool, Lowering
+from pytest_qnn.toolchain.compile_worker import Request
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
-from pytest_qnn.toolchain.lowerer import Lowerer
 from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.toolchain.quantize import QuantConfig, quantize
-from pytest_qnn.toolchain.worker import Request
 
 _SECONDS_TO_LOWER = 600
 
@@ -29,8 +29,8 @@ def known_good(soc: Soc, speed_up: bool) -> Job:
     captured = Captured.unrun(torch.sigmoid, Signature(torch.linspace(-4, 4, 64)))
     precision = PRECISIONS["8a8w"]
     source = LoweringInput(quantize(captured, QuantConfig(soc, precision, speed_up=speed_up)).graph, captured.calls[0])
-    lowering = Lowerer(speed_up=speed_up, several_socs=False).start(
-        source, Request(CompilerConfig(soc, precision)), None
-    )
-    pte = lowering.finish(_SECONDS_TO_LOWER).pte
+    pool = CompilePool(speed_up=speed_up, several_socs=False)
+    lowering = Lowering(pool, source, Request(CompilerConfig(soc, precision)), None, _SECONDS_TO_LOWER)
+    pool.submit(lowering)
+    pte = lowering.result().pte
     return Job(pte, read_method(pte, "forward"), captured.calls, soc)

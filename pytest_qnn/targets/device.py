@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from pytest_qnn.errors import DeviceError, ExecutionError, QnnError
-from pytest_qnn.graph.tensors import Tensors
+from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets import signatures
@@ -69,7 +69,7 @@ class Device:
         if not self._installed:
             self._bundle.install(self._link)
             self._installed = True
-        outputs: list[Tensors] = []
+        outputs = DiskBackedCalls()
         logs = ""
         for invocation in invocations:
             try:
@@ -82,7 +82,7 @@ class Device:
                 some, files = invocation.read(archive)
             except DeviceError as error:
                 raise self._failure(DeviceError, error.message, log, self._logcat(log)) from None
-            outputs = outputs + some
+            outputs.extend(some)
             logs = logs + log
             job.on_calls(len(some))
         etdump = files.get(ETDUMP) if job.traced else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 
 from pytest_qnn.errors import ExecutionError, SetupError
-from pytest_qnn.graph.tensors import RawTensor, Tensors
+from pytest_qnn.graph.storage import DiskBackedCalls
+from pytest_qnn.graph.tensors import RawTensor
 from pytest_qnn.settings import PERFORMANCE_MODES, Settings
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain import nativelog
@@ -23,6 +25,7 @@ from pytest_qnn.toolchain.loading import load_toolchain
 _BYTES_PER_CHILD = 64 << 20
 _RUNS_PER_CHILD = 200
 _CALLS_PER_REQUEST = 8
+_VALUES_PER_REQUEST = 1 << 21
 # The Python runtime fills all of a debug buffer with zeros, so one that nobody reads is first tried small.
 _SMALL_BUFFER_BYTES = 32 << 20
 _loaded: dict[str, Any] = {}  # in the child
@@ -48,21 +51,24 @@ class Emulator:
             options["qnn_runtime_htp_performance_mode"] = PERFORMANCE_MODES.index(settings.performance_mode)
         head = {name: getattr(job, name) for name in ("pte", "profile_level", "debug_buffer_size", "repetitions")}
         head |= {"method": job.method.name, "options": options, "buffer_size": buffer_size}
+        at_once = _calls_per_request(job)
+        answers_per_call = min(2, job.repetitions)
         # A runtime option cannot be unset again.
-        alone = options or job.fresh_process or settings.no_speedups or len(job.calls) > _CALLS_PER_REQUEST
-        outputs = list[Tensors]()
+        alone = options or job.fresh_process or settings.no_speedups or len(job.calls) > at_once
+        outputs = DiskBackedCalls()
         logs = ""
         with contextlib.ExitStack() as stack:
             call = stack.enter_context(contextlib.closing(Child(_execute))).call if alone else self._call_shared_child
-            for start in range(0, len(job.calls), _CALLS_PER_REQUEST):
-                calls = [list(map(RawTensor.of, each)) for each in job.calls[start : start + _CALLS_PER_REQUEST]]
+            while len(outputs) < len(job.calls) * answers_per_call:
+                start = len(outputs) // answers_per_call
+                calls = [list(map(RawTensor.of, each)) for each in job.calls[start : start + at_once]]
                 request = {"calls": calls, "last": start + len(calls) == len(job.calls)} | ({} if start else head)
                 try:
                     (some, etdump, debug_buffer), log = call(request, settings.seconds_allowed)
                 except ChildFailure as failure:
                     message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
                     raise ExecutionError(message, log=failure.log, timed_out=failure.timed_out) from None
-                outputs = outputs + [tuple(raw.tensor() for raw in each) for each in some]
+                outputs.extend([raw.tensor() for raw in each] for each in some)
                 logs = logs + log
                 job.on_calls(len(calls))
         return Execution(outputs, logs, "emulator", etdump, debug_buffer, host_cpu=_host_cpu())
@@ -95,6 +101,13 @@ class Emulator:
         if self._runs >= _RUNS_PER_CHILD or self._bytes >= _BYTES_PER_CHILD:
             self.close()
         return answer
+
+
+def _calls_per_request(job: Job) -> int:
+    """As many as keep a request and its answer small."""
+    specs = filter(None, (*job.method.inputs, *job.method.outputs))
+    values = sum(math.prod(spec.shape) for spec in specs)
+    return max(1, min(_CALLS_PER_REQUEST, _VALUES_PER_REQUEST // max(1, values)))
 
 
 @functools.cache

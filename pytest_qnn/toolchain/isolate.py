@@ -17,6 +17,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -86,9 +87,10 @@ class Child:
         with contextlib.suppress(ConnectionError):  # `receive` tells how the child died
             self._pipe.send_bytes(pickle.dumps(request))
 
-    def receive(self, timeout: float) -> tuple[Any, str]:
+    def receive(self, timeout: float, since: float | None = None) -> tuple[Any, str]:
+        """Wait for the answer and the log. The timeout counts from the time `since`, or else from now."""
         try:
-            if self._pipe.poll(timeout):
+            if self._pipe.poll(timeout if since is None else max(0, since + timeout - time.monotonic())):
                 succeeded, answer = pickle.loads(self._pipe.recv_bytes())
             else:
                 message = (

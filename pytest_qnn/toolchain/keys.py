@@ -13,7 +13,7 @@ from pytest_qnn import compat
 from pytest_qnn.compat.internals import op_builders
 from pytest_qnn.errors import SetupError
 from pytest_qnn.graph.fingerprint import fingerprint, layout
-from pytest_qnn.toolchain import lower, lowered, nativelog, worker
+from pytest_qnn.toolchain import compile_worker, lower, nativelog, program_info
 from pytest_qnn.toolchain.loading import SOURCE_PACKAGES, SOURCE_SUFFIXES
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 from pytest_qnn.toolchain.sdk import find_sdk, versions
@@ -38,7 +38,7 @@ def toolchain_fingerprint() -> str:
     """Covers the files of ExecuTorch's lowering, so an edit in a source checkout is a new toolchain."""
     folders = [Path(path) for name in SOURCE_PACKAGES for path in importlib.import_module(name).__path__]
     native = Path(importlib.import_module("executorch.runtime").__path__[0]).parent / "lib"
-    ours = [Path(inspect.getfile(module)) for module in (lower, lowered, nativelog, worker)]
+    ours = [Path(inspect.getfile(module)) for module in (lower, program_info, nativelog, compile_worker)]
     ours += sorted(Path(compat.__path__[0]).glob("*.py"))
     parts = [hash_tree(folder) for folder in folders]
     parts += [hash_files([*sorted(native.glob("*qnn*.so")), *ours])]

@@ -14,7 +14,7 @@ from pytest_qnn.errors import InputError
 from pytest_qnn.precision import Precision
 from pytest_qnn.records import Soc
 from pytest_qnn.socs import find_soc
-from pytest_qnn.toolchain import lowered
+from pytest_qnn.toolchain import program_info
 from pytest_qnn.util.names import choose
 
 Recipe = Callable[[Any], Any]
@@ -107,7 +107,7 @@ def _finish(manager: Any, compiler: CompilerConfig) -> dict[str, Any]:
         if not isinstance(pte := getattr(manager, "buffer", manager), bytes):
             raise TypeError(f"a recipe must return a program manager or a .pte's bytes, not {type(manager).__name__}")
         return {"pte": pte}
-    facts = lowered.describe_edge(manager)
+    facts = program_info.describe_edge(manager)
     stateful = any(manager.exported_program(name).graph_signature.buffers_to_mutate for name in manager.methods)
     # By default the .pte leaves out the initial value of a mutable buffer.
     config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])] if stateful else [])

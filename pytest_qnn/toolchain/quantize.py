@@ -19,16 +19,15 @@ from pytest_qnn.errors import InputError, QnnError, QuantizeError
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.interpreter import restored, state_of
 from pytest_qnn.graph.layers import LayerPrecisions
-from pytest_qnn.graph.running import restored, state_of
-from pytest_qnn.graph.spool import Spool
+from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import RawTensor, Tensors, dense_copy
 from pytest_qnn.precision import Precision
 from pytest_qnn.records import Soc
 from pytest_qnn.toolchain import float_layers
 from pytest_qnn.toolchain.causes import root_cause
 
-_PROVENANCE = "qnn_quantized"
 _BATCHES_KEPT = 4
 _BLOCKWISE = ("aten.linear.default", "aten.conv2d.default")
 _SCALE_STEPS = 16
@@ -59,7 +58,7 @@ class QuantConfig:
     observer: Any = None
     quantizer: Any = None
     qat: bool = False
-    calibration: Iterable[Any] | None = None  # None: the calls themselves
+    calibration: Iterable[Any] | None = dataclasses.field(default=None, repr=False)  # None: the calls themselves
     speed_up: bool = True
     layers: LayerPrecisions = dataclasses.field(default_factory=LayerPrecisions)
 
@@ -86,7 +85,7 @@ class Calibration:
     observer: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Quantized:
     """The graph to lower: fake-quantized, or at fp16 the captured one."""
 
@@ -104,13 +103,6 @@ class Quantized:
         if self.calibration and self.calibration.source == "the verified calls":
             return len(calls)
         return sum(hash_of(call) in self.seen for call in calls) if self.seen else 0
-
-    def __deepcopy__(self, memo: object) -> Quantized:
-        """It travels in its graph's meta, which passes copy again and again."""
-        return self
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()
 
 
 def quantize(captured: Captured, config: QuantConfig) -> Quantized:
@@ -134,7 +126,7 @@ def quantize(captured: Captured, config: QuantConfig) -> Quantized:
 
 
 def calibration_batches(captured: Captured, batches: Iterable[Any]) -> Iterator[Tensors]:
-    if isinstance(batches, Spool):
+    if isinstance(batches, DiskBackedCalls):
         return iter(batches)
     signature = captured.signature
     return signature.calibration(batches, signature.keywords(captured.model), same_shapes=captured.dims is None)
@@ -182,18 +174,6 @@ def _observed_weights(prepared: GraphModule) -> dict[tuple[str, int], torch.Tens
 def _variety(batch: Tensors) -> float:
     """The share of values that differ from the next one. Silence has none."""
     return sum(float((x.flatten() != x.flatten().roll(1)).float().mean()) for x in batch)
-
-
-def handed_out(quantized: Quantized) -> GraphModule:
-    """The graph, from which `provenance_of` gives the rest back."""
-    quantized.graph.meta[_PROVENANCE] = quantized
-    return quantized.graph
-
-
-def provenance_of(module: object) -> Quantized | None:
-    """None for a module that `prepare` did not make."""
-    provenance = module.meta.get(_PROVENANCE) if isinstance(module, GraphModule) else None
-    return dataclasses.replace(provenance, graph=module) if provenance else None
 
 
 def _chain_widths(module: GraphModule) -> None:

@@ -61,7 +61,6 @@ def _weights(module: Module) -> int:
     return sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers()))
 
 
-def make_room_for(module: object) -> None:
+def return_freed_memory() -> None:
     """glibc keeps the memory of freed weights, and a lowering's peak would come on top of that."""
-    if is_heavy(module):
-        ctypes.CDLL(None).malloc_trim(0)
+    ctypes.CDLL(None).malloc_trim(0)

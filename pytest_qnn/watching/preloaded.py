@@ -73,7 +73,7 @@ def _load() -> None:
             with contextlib.suppress(Exception):  # pytest will tell, unless it is switched off
                 plugin.load()
     load_toolchain(True)
-    importlib.import_module("pytest_qnn.pipeline.api")
-    from pytest_qnn.toolchain.rehearsal import rehearse
+    importlib.import_module("pytest_qnn.api")
+    from pytest_qnn.toolchain.warm_up import warm_up
 
-    rehearse()
+    warm_up()

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import Agreement, Metric, OutputMismatch, Sqnr, Steps
+from pytest_qnn.accuracy.concat_labels import label_parts
 from pytest_qnn.accuracy.difference import Difference
-from pytest_qnn.accuracy.effects import _shows_through_the_noise
-from pytest_qnn.accuracy.parts import label_parts
+from pytest_qnn.accuracy.input_sensitivity import _shows_through_the_noise
 from pytest_qnn.accuracy.slices import lost_slices
 from pytest_qnn.graph.capture import capture
 from pytest_qnn.graph.inputs import Signature
@@ -91,7 +91,7 @@ def test_plain_rounding_loses_no_slice(seed):
     want = torch.randn(shape, generator=generator) * 10 ** (seed % 4 - 1)
     step = float(want.max() - want.min()) / 255
     got = (want / step + torch.randn(shape, generator=generator)).round() * step
-    assert not list(lost_slices([got], [want], step, unsquashed=lambda: [want]))
+    assert not list(lost_slices([got], [want], step, pre_activation=lambda: [want]))
 
 
 def test_scores_that_are_lost_beside_coordinates(export_and_verify):
@@ -255,7 +255,7 @@ def test_a_few_scores_that_lie_near_zero_in_one_call_of_many_are_no_loss(export_
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)).eval()
     first, *others = torch.randn(20, 1, 64) * 20
-    monkeypatch.setattr("pytest_qnn.lab.observing._calls_to_read", lambda *_: (0, [0]))  # as if it were the worst
+    monkeypatch.setattr("pytest_qnn.execution.collect._calls_to_read", lambda *_: (0, [0]))  # as if it were the worst
     model[2].bias.data -= model(first)[0].detach() + 0.002
     assert export_and_verify(model, first, more_inputs=others, precision="16a8w").accuracy.sqnr_db > 35
 

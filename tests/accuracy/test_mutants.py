@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.networks import Op, varied
-from pytest_qnn.accuracy.judging import Run, judge
-from pytest_qnn.accuracy.ops import Readings, doubtful_pairs
-from pytest_qnn.accuracy.taps import plan
-from pytest_qnn.accuracy.trace import evaluate
+from pytest_qnn.accuracy.instrument import plan
+from pytest_qnn.accuracy.ops import Intermediates, check_ops, with_pairs_told_apart
+from pytest_qnn.accuracy.verdict import Run, judge
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.interpreter import evaluate
 from pytest_qnn.graph.kinds import short_name
-from pytest_qnn.pipeline.head import capture_task, expectation_of
+from pytest_qnn.pipeline.references import capture_task, expectation_of
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.settings import Settings
@@ -144,14 +144,15 @@ def verdict_on(expectation, values):
     trace = expectation.trace
     outputs = [tuple(values[node.name] for node in queries.outputs(trace.graph))]
 
-    def read(apart=()):
-        return Readings(
-            [0], [{each.tap.node: values[each.tap.node.name] for each in plan(trace, apart)}], outputs, apart
+    def read(unfused=()):
+        return Intermediates(
+            [0], [{each.tensor.node: values[each.tensor.node.name] for each in plan(trace, unfused)}], outputs, unfused
         )
 
-    verdict = judge(expectation, Run(outputs, read()))
-    pairs = [op for each in doubtful_pairs(verdict.report) for op in each.group.computing]
-    return judge(expectation, Run(outputs, read(), apart=read(pairs))) if pairs else verdict
+    report = check_ops(trace, read())
+    if report.doubtful_ops:
+        report = with_pairs_told_apart(report, check_ops(trace, read(report.doubtful_ops)))
+    return judge(expectation, Run(outputs, report))
 
 
 def is_above_the_noise(got, want, step, bits, loosest_db):
@@ -180,12 +181,12 @@ def test_every_mutant_above_the_noise_is_caught(toolchain, kind, precision, reco
     task = Task.parse(find_soc("SM8750"), PRECISIONS[precision], Settings(), **arguments)
     expectation = expectation_of(task, quantize(capture_task(task), task.config))
     trace = expectation.trace
-    tap = next(
-        t for t in trace.taps if short_name(t.op.target) == name and queries.module_path(t.op).startswith("suspect")
+    tensor = next(
+        t for t in trace.tensors if short_name(t.op.target) == name and queries.module_path(t.op).startswith("suspect")
     )
-    victim = queries.producer(tap.node)
-    group = next(each for each in plan(trace) if tap.op in each.ops)
-    read = group.tap.node
+    victim = queries.producer(tensor.node)
+    group = next(each for each in plan(trace) if tensor.op in each.ops)
+    read = group.tensor.node
 
     healthy = run(trace.graph, task.calls, None, None, bits is None)
     assert verdict_on(expectation, healthy).passed

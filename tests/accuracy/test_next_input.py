@@ -28,7 +28,7 @@ class Attention(nn.Module):
 
     def forward(self, ids, mask):
         x = self.embed(ids)
-        return (self.project(x) @ x.mT / 4 + (mask[:, None] - 1) * 30).softmax(-1) @ x
+        return (self.project(x) @ x.transpose(1, 2) / 4 + (mask[:, None] - 1) * 30).softmax(-1) @ x
 
 
 @pytest.mark.parametrize("check", [None, Agreement(0.9)], ids=repr)

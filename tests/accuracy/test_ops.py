@@ -1,7 +1,7 @@
 """Each op is checked in place, so the outputs cannot hide a wrong one."""
 
-import contextlib
 import dataclasses
+import types
 
 import pytest
 import torch
@@ -11,8 +11,8 @@ from torch import nn
 from benchmarks.networks import Op
 from pytest_qnn import LoweringError, Metric, NotDelegated, OutputMismatch, QnnError, QuantizeError
 from pytest_qnn.cli import main
+from pytest_qnn.execution.session import Session
 from pytest_qnn.graph import queries
-from pytest_qnn.lab.session import Session
 from pytest_qnn.targets.emulator import Emulator
 from tests.helpers import on_sm8750_emulator
 from tests.htp.common import Counter
@@ -131,19 +131,19 @@ def test_a_result_that_reading_would_spoil_is_checked_with_the_next_op(export_an
 
 
 def refuse_readers(monkeypatch, most_outputs, **how):
-    """As if no program that reads more results than these could be built. It gives the list of those refused."""
-    lowering, refused = Session.lowering, []
+    """As if no program that reads more results than these could be built. It gives a list that grows with each refusal."""
+    lowering, refused = Session.start_lowering, []
 
     def fail():
+        refused.append(None)
         raise LoweringError("it is too large", **how)
 
     def refusing(self, source, request, settings):
         if request.allow_cpu is None and len(queries.outputs(source.module)) > most_outputs:
-            refused.append(source)
-            return contextlib.nullcontext(fail)
+            return types.SimpleNamespace(result=fail, close=lambda: None)
         return lowering(self, source, request, settings)
 
-    monkeypatch.setattr(Session, "lowering", refusing)
+    monkeypatch.setattr(Session, "start_lowering", refusing)
     return refused
 
 
@@ -213,8 +213,8 @@ def test_of_a_fused_pair_the_op_that_is_wrong_by_itself_is_named(export_and_veri
 
 
 def test_one_op_is_lowered_once_and_many_calls_are_read_on_a_few(export_and_verify, monkeypatch):
-    lowering, run, programs, calls = Session.lowering, Emulator.run, [], []
-    monkeypatch.setattr(Session, "lowering", lambda *args: programs.append(args) or lowering(*args))
+    lowering, run, programs, calls = Session.start_lowering, Emulator.run, [], []
+    monkeypatch.setattr(Session, "start_lowering", lambda *args: programs.append(args) or lowering(*args))
     monkeypatch.setattr(Emulator, "run", lambda *args: calls.append(len(args[1].calls)) or run(*args))
     export_and_verify(lambda x: x.view(2, 4).sigmoid().flatten(), torch.randn(8))
     assert (len(programs), calls) == (1, [1])

@@ -8,7 +8,7 @@ from torch import nn
 
 from pytest_qnn import OutputMismatch
 from pytest_qnn.accuracy.difference import sqnr_db
-from pytest_qnn.accuracy.ties import decision_of, is_tie
+from pytest_qnn.accuracy.near_ties import decision_of, is_tie
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import capture
 from pytest_qnn.graph.inputs import Signature

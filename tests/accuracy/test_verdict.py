@@ -9,7 +9,7 @@ from pytest_qnn import Close, Cosine, InputError, OutputMismatch, Sqnr, Steps
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.expectation import Expectation, refuse_vacuous_checks
 from pytest_qnn.accuracy.floors import Tolerances
-from pytest_qnn.accuracy.judging import Run, judge
+from pytest_qnn.accuracy.verdict import Run, judge
 from pytest_qnn.diagnosis.findings import Diagnosis, Failure
 from pytest_qnn.diagnosis.render import render
 
@@ -66,11 +66,16 @@ def test_one_wild_element_fails_and_is_shown(case, index, size):
     assert f"\n  [{index}] " in mismatch(expectation, output).message
 
 
-@given(cases(), st.sampled_from([Sqnr(90), Cosine(1), Close(rtol=1e-3)]), st.floats(0.01, 0.3))
-def test_a_fitted_check_passes(case, check, noise):
-    _, output = case
-    difference = Difference(output + noise * output.roll(1), output)
-    assert check.fitted(difference).passes(difference)
+@given(cases(), st.integers(1, 31))
+def test_calls_that_are_pooled_have_the_figures_of_one_call_with_all_their_values(case, cut):
+    expectation, output = case
+    (want,) = expectation.floats[0]
+    whole, pooled = (
+        Difference(output, want),
+        Difference.pooled([(output[:cut], want[:cut]), (output[cut:], want[cut:])]),
+    )
+    for name in ("sqnr_db", "gain", "cosine", "max_error", "peak", "rms"):
+        assert getattr(pooled, name) == pytest.approx(getattr(whole, name))
 
 
 @given(st.lists(st.integers(-(2**31), 2**31 - 2), min_size=1, max_size=20), st.sampled_from([(), (Sqnr(1),)]))

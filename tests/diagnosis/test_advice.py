@@ -10,7 +10,7 @@ from torch import nn
 from pytest_qnn import Agreement, InputError, Metric, OutputMismatch, Pipeline, QnnError, Sqnr
 from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.accuracy.simulation import Simulation
-from pytest_qnn.toolchain.quantize import provenance_of
+from pytest_qnn.pipeline.origin import Origin
 from tests.helpers import on_sm8750_emulator, pasted
 
 pytestmark = on_sm8750_emulator
@@ -69,7 +69,7 @@ def test_a_narrow_calibration_is_blamed_and_may_be_a_generator(export_and_verify
 
 @pytest.mark.parametrize("check", [None, Sqnr(40), Metric(lambda got, want: sqnr_db(got[0][0], want[0][0]), 40)])
 def test_a_clear_miss_compiles_nothing(export_and_verify, monkeypatch, check):
-    monkeypatch.setattr("pytest_qnn.lab.session.Session.lower", lambda *_: pytest.fail("it compiled"))
+    monkeypatch.setattr("pytest_qnn.execution.session.Session.lower", lambda *_: pytest.fail("it compiled"))
     x = torch.randn(32, 16)
     error = failure_of(export_and_verify, linears("ab"), x, calibration=[x / 50], check=check, no_diagnosis=True)
     assert (error.blame, error.result) == ("quantization", None)
@@ -86,7 +86,7 @@ def test_a_line_that_did_not_reach_the_target_is_called_untried(export_and_verif
     def out_of_time(*_):
         raise TimeoutError
 
-    monkeypatch.setattr("pytest_qnn.lab.lab.Lab.verify_with", out_of_time)
+    monkeypatch.setattr("pytest_qnn.advice.trials.Trials.verify_with", out_of_time)
     model, x = with_one_large_channel()
     message = failure_of(export_and_verify, model, x, calibration=[x]).message
     assert "untried: layer_precision={'c': '16a8w', 'd': '16a8w'}" in message and "try:" not in message
@@ -171,7 +171,7 @@ def test_the_simulation_agrees_with_the_quantizer(qnn_pipeline):
     coarse, fine = (
         qnn_pipeline.quantize(qnn_pipeline.prepare(model, x, precision=name), [x]) for name in ("8a8w", "16a8w")
     )
-    simulation = Simulation(provenance_of(coarse))
+    simulation = Simulation(Origin.of_graph(coarse).quantized)
 
     def likeness(bits, other):
         return sqnr_db(simulation.run([(x,)], bits)[0][0], other.detach())

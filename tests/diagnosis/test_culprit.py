@@ -63,13 +63,13 @@ def unreadable(*_, **__):
 
 
 def test_bisection_finds_it_too(export_and_verify, monkeypatch):
-    monkeypatch.setattr("pytest_qnn.lab.observing.read_ops", unreadable)
+    monkeypatch.setattr("pytest_qnn.execution.intermediates.IntermediatesReader.read", unreadable)
     mismatch = mismatch_of(export_and_verify, *network("pad", "middle"))
     assert (mismatch.culprit.op, "may be fused" in mismatch.message) == ("aten.pad.default", True)
 
 
 def test_bisection_names_no_op_that_the_user_has_accepted(export_and_verify, monkeypatch):
-    monkeypatch.setattr("pytest_qnn.lab.observing.read_ops", unreadable)
+    monkeypatch.setattr("pytest_qnn.execution.intermediates.IntermediatesReader.read", unreadable)
     assert mismatch_of(export_and_verify, *network("pad", "middle"), allow_inexact="aten.pad").culprit is None
 
 
@@ -90,9 +90,9 @@ def test_too_wide_a_range_is_named_with_the_precision_that_passes(export_and_ver
 
 
 def test_a_failing_search_does_not_hide_the_mismatch(export_and_verify, monkeypatch):
-    monkeypatch.setattr("pytest_qnn.lab.observing.read_ops", unreadable)
-    monkeypatch.setattr("pytest_qnn.pipeline.failing._AT_LEAST_SECONDS", 0)
-    monkeypatch.setattr("pytest_qnn.pipeline.failing._TIMES_THE_TEST", 0)
+    monkeypatch.setattr("pytest_qnn.execution.intermediates.IntermediatesReader.read", unreadable)
+    monkeypatch.setattr("pytest_qnn.advice.search._AT_LEAST_SECONDS", 0)
+    monkeypatch.setattr("pytest_qnn.advice.search._TIMES_THE_TEST", 0)
     mismatch = mismatch_of(export_and_verify, *network("pad", "end"), no_cache=True)
     assert mismatch.culprit is None
     assert "is wrong. blame: backend" in mismatch.message and "not found in time" in mismatch.message
@@ -109,6 +109,6 @@ def test_it_can_be_switched_off(export_and_verify):
 
 @pytest.mark.qnn_xfail(raises=OutputMismatch, reason="the pad value is clipped")
 def test_it_costs_nothing_on_a_pass_or_an_expected_failure(export_and_verify, monkeypatch):
-    monkeypatch.setattr("pytest_qnn.pipeline.failing._deadline", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr("pytest_qnn.advice.search._deadline", lambda *_: pytest.fail("it searched"))
     export_and_verify(torch.relu, torch.randn(8))
     export_and_verify(*network("pad", "end"))

@@ -12,7 +12,7 @@ from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.faults.rewrites import rewrite_of
 from pytest_qnn.faults.rewriting import holds_for, rewrite
 from pytest_qnn.graph.inputs import Signature
-from pytest_qnn.graph.running import run_graph
+from pytest_qnn.graph.interpreter import run_graph
 from tests.faults.helpers import CASES, scene_of
 
 LOWEST = torch.finfo().min

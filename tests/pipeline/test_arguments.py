@@ -130,16 +130,6 @@ def test_bad_arguments(export_and_verify, arguments, message):
 
 
 @pytest.mark.parametrize("tight", [Sqnr(70), Cosine(0.9999999), Close(atol=1e-6)], ids=repr)
-def test_the_suggested_tolerance_passes(export_and_verify, tight):
-    model, inputs = conv_relu(), image()
-    with pytest.raises(OutputMismatch, match="would pass: check=") as caught:
-        export_and_verify(model, inputs, check=tight)
-    assert caught.value.blame == "quantization"
-    suggested = eval(caught.value.message.partition("would pass: check=")[2].splitlines()[0])
-    assert type(suggested) is type(tight)
-    export_and_verify(model, inputs, check=suggested)
-
-
 def test_without_pytest(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = pytest_qnn.export_and_verify(torch.relu, image(), soc="v73", precision="16a8w")

@@ -10,8 +10,8 @@ from torch import nn
 from pytest_qnn import Agreement, InputError, Metric, OutputMismatch
 from pytest_qnn.cli import main
 from pytest_qnn.compat.internals import pytree
-from pytest_qnn.graph import spool
-from pytest_qnn.graph.running import dequantized_weights, run_graph
+from pytest_qnn.graph import queries, spool
+from pytest_qnn.graph.interpreter import run_graph
 from tests.helpers import on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator
@@ -132,7 +132,7 @@ def test_the_target_follows_its_own_outputs(export_and_verify, cache, precision)
 def test_weights_that_are_dequantized_once_give_the_modules_own_outputs(qnn_pipeline, qnn_precision):
     calls = [(torch.tensor([token]),) for token in (1, 7, 30)]
     graph = qnn_pipeline.quantize(qnn_pipeline.prepare(Step().eval(), calls[0]), calls)
-    assert dequantized_weights(graph)
+    assert any(map(queries.is_dequantize, graph.graph.nodes))
     got = run_graph(graph, calls)
     torch.testing.assert_close(got, [tuple(pytree.tree_leaves(graph(*call))) for call in calls], rtol=0, atol=0)
 

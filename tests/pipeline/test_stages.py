@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pytest_qnn import InputError, OutputMismatch, Pipeline, QuantizeError
-from pytest_qnn.pipeline import arguments
+from pytest_qnn.pipeline import options
 from pytest_qnn.precision import PRECISIONS, PrecisionName
 from pytest_qnn.settings import FIELDS, PER_TEST
 from pytest_qnn.targets.emulator import Emulator
@@ -123,9 +123,9 @@ def test_a_mismatch_that_does_not_repeat_says_so_and_names_the_cpu(export_and_ve
 def test_the_typed_keywords_are_the_real_ones():
     parameters = inspect.signature(Pipeline.export_and_verify).parameters
     keywords = {name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
-    assert set(arguments.CallSettings.__annotations__) == set(PER_TEST)
-    assert set(arguments.Options.__annotations__) == keywords | set(PER_TEST)
-    assert set(arguments.PipelineSettings.__annotations__) <= set(FIELDS)
+    assert set(options.CallSettings.__annotations__) == set(PER_TEST)
+    assert set(options.Options.__annotations__) == keywords | set(PER_TEST)
+    assert set(options.PipelineSettings.__annotations__) <= set(FIELDS)
     assert set(typing.get_args(PrecisionName)) == set(PRECISIONS)
 
 

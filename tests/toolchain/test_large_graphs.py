@@ -11,8 +11,8 @@ from benchmarks.networks import Op
 from pytest_qnn import InputError, OutputMismatch, Pipeline
 from pytest_qnn.compat import retracing
 from pytest_qnn.toolchain import size
+from pytest_qnn.toolchain.compile_pool import Lowering
 from pytest_qnn.toolchain.isolate import Child
-from pytest_qnn.toolchain.lowerer import Lowering
 from tests.helpers import on_sm8750_emulator
 
 pytestmark = on_sm8750_emulator
@@ -53,7 +53,7 @@ def test_a_remembered_signature_follows_each_change(toolchain):
 
 def test_too_many_ops_are_refused_before_any_lowering(export_and_verify, monkeypatch):
     monkeypatch.setattr(size, "MOST_OPS", 3)
-    monkeypatch.delattr(Lowering, "finish")
+    monkeypatch.delattr(Lowering, "result")
     with pytest.raises(InputError, match="has 4 ops, and the limit is 3"):
         export_and_verify(lambda x: x.relu().sigmoid().neg().tanh(), torch.randn(8), no_cache=True)
 
@@ -76,8 +76,8 @@ def test_only_the_default_timeout_grows_with_the_graph(export_and_verify, monkey
     for name, value in ordinary.items():
         monkeypatch.setattr(size, name, value)
     limits = []
-    finish = Lowering.finish
-    monkeypatch.setattr(Lowering, "finish", lambda self, timeout: limits.append(timeout) or finish(self, timeout))
+    result = Lowering.result
+    monkeypatch.setattr(Lowering, "result", lambda self: limits.append(self.timeout) or result(self))
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
     export_and_verify(model, torch.randn(4, 8), precision="fp16", no_cache=True, outputs_only=True, **given)
     assert limits == [limit]

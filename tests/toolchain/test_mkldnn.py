@@ -8,7 +8,7 @@ import torch
 
 from pytest_qnn import ExportError, apply_workarounds
 from pytest_qnn.toolchain.isolate import Child
-from pytest_qnn.toolchain.rehearsal import rehearse
+from pytest_qnn.toolchain.warm_up import warm_up
 from tests.helpers import needs_qnn
 
 pytestmark = needs_qnn
@@ -44,7 +44,7 @@ def test_a_child_runs_without_it():
 
 
 def test_preloading_for_watch_leaves_it_on():
-    rehearse()
+    warm_up()
     assert torch.backends.mkldnn.enabled
 
 

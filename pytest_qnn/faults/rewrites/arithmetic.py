@@ -132,8 +132,8 @@ def flattened(site: Site) -> Replacement:
 
 @rewrites("max-of-a-vector")
 def keeping_the_dim(site: Site) -> Replacement:
-    apart = values_and_indices_apart(site)
-    return lambda input, **_: tuple(each.view(()) for each in apart(input, 0, True))
+    unfused = values_and_indices_apart(site)
+    return lambda input, **_: tuple(each.view(()) for each in unfused(input, 0, True))
 
 
 @rewrites("rsub-alpha")

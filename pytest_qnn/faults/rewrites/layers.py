@@ -60,17 +60,17 @@ def sum_of_pointwise_convolutions(site: Site) -> Replacement:
     weight = constant(site, "weight")
     bias = constant(site, "bias")
 
-    def window(axis: int, tap: int) -> tuple[slice, tuple[int, int]] | None:
+    def window(axis: int, tensor: int) -> tuple[slice, tuple[int, int]] | None:
         """The part of the input that one tap of the kernel meets, and the zeros around its result."""
         stride = site.each("stride")[axis]
         size = site.shape_out[2 + axis]
-        first = tap * site.each("dilation")[axis] - site.each("padding")[axis]
+        first = tensor * site.each("dilation")[axis] - site.each("padding")[axis]
         met = [out for out in range(size) if 0 <= first + out * stride < site.shape()[2 + axis]]
         if not met:
             return None
         return slice(first + met[0] * stride, first + met[-1] * stride + 1, stride), (met[0], size - 1 - met[-1])
 
-    taps = [
+    tensors = [
         (rows, columns, weight[..., i : i + 1, j : j + 1].clone())
         for i, j in itertools.product(*map(range, weight.shape[2:]))
         if (rows := window(0, i)) and (columns := window(1, j))
@@ -78,7 +78,7 @@ def sum_of_pointwise_convolutions(site: Site) -> Replacement:
     shift = None if bias is None else _per_channel(site, bias)
 
     def convolve(input: Tensor, groups: int, **_: Any) -> Any:
-        parts = ((F.conv2d(input[..., r[0], c[0]], w, groups=groups), [*c[1], *r[1]]) for r, c, w in taps)
+        parts = ((F.conv2d(input[..., r[0], c[0]], w, groups=groups), [*c[1], *r[1]]) for r, c, w in tensors)
         total = _total(F.pad(part, pad) if any(pad) else part for part, pad in parts)
         return total if shift is None else total + shift
 
@@ -129,8 +129,8 @@ def depth_as_channels(site: Site) -> Replacement:
 
     def convolve(input: Tensor, bias: Tensor | None, **_: Any) -> Any:
         x = (F.pad(input, (0, 0, 0, 0, pad, pad)) if pad else input).transpose(1, 2)
-        taps = [x[:, k * gap : k * gap + (depth - 1) * stride + 1 : stride] for k in range(weight.shape[2])]
-        stacked = torch.cat([tap.reshape(batch * depth, -1, *plane) for tap in taps], 1)
+        tensors = [x[:, k * gap : k * gap + (depth - 1) * stride + 1 : stride] for k in range(weight.shape[2])]
+        stacked = torch.cat([tensor.reshape(batch * depth, -1, *plane) for tensor in tensors], 1)
         return F.conv2d(stacked, flat, bias, strides, pads, gaps).unflatten(0, (batch, depth)).transpose(1, 2)
 
     return convolve

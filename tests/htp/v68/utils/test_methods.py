@@ -33,8 +33,8 @@ def test_weight_sharing_stores_a_weight_once(qnn_pipeline):
     models, inputs = one_layer_at_two_sizes()
     graphs = {name: quantized(qnn_pipeline, models[name], inputs[name]) for name in models}
     shared = qnn_pipeline.lower(graphs, inputs, compiler_options={"use_weight_sharing": True})
-    apart = lower_and_verify_methods(qnn_pipeline, models, inputs)
-    assert len(apart.pte) - len(shared.pte) > 0.9 * models["small"].weight.numel()  # a byte per weight
+    unfused = lower_and_verify_methods(qnn_pipeline, models, inputs)
+    assert len(unfused.pte) - len(shared.pte) > 0.9 * models["small"].weight.numel()  # a byte per weight
 
 
 @pytest.mark.qnn_xfail(**known("weight-sharing", match="SIGSEGV"))

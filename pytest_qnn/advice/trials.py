@@ -1,0 +1,54 @@
+"""Running the failed test again with other arguments, or another module in its place. Nothing here is recorded."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_qnn.accuracy.expectation import Expectation
+from pytest_qnn.errors import QnnError
+from pytest_qnn.execution.runner import GraphRunner
+from pytest_qnn.pipeline.stages import Stages
+from pytest_qnn.pipeline.task import Task
+from pytest_qnn.pipeline.verify import quantize_and_expect, verify_module
+from pytest_qnn.records import Result
+from pytest_qnn.toolchain.quantize import Quantized
+
+Changes = Mapping[str, Any]  # arguments of `export_and_verify`, in place of the test's own
+
+
+@dataclass(frozen=True, repr=False)
+class Trials:
+    """Each method raises TimeoutError once the runner's deadline has passed."""
+
+    task: Task
+    stages: Stages
+    runner: GraphRunner
+
+    def verify_with(self, changes: Changes) -> Result:
+        """Verify the test's module with these changes. It compiles only if the fake-quantized module passes."""
+        task = self.task.varied(changes)
+        with self._unrecorded(task.config.precision.name) as stages:
+            return verify_module(task, stages, only_if_simulation_passes=True)
+
+    def quantize_with(self, changes: Changes) -> tuple[Quantized, Expectation]:
+        """Go only as far as the CPU is enough."""
+        task = self.task.varied(changes)
+        with self._unrecorded(task.config.precision.name) as stages:
+            return quantize_and_expect(task, stages)
+
+    def export_and_verify(self, module: object, inputs: object, precision: str | None = None, **options: Any) -> None:
+        """Verify another module, such as a reproducer."""
+        with self._unrecorded(precision) as stages:
+            verify_module(stages.task(module, inputs, **options), stages)
+
+    @contextlib.contextmanager
+    def _unrecorded(self, precision: str | None) -> Iterator[Stages]:
+        with self.runner.in_time() as settings, self.stages.for_trials(settings).call(precision) as stages:
+            try:
+                yield stages
+            except QnnError as error:
+                error.explanation = None  # it holds the trial's graphs and tensors
+                raise

@@ -1,0 +1,89 @@
+"""What outlives one verification: the child processes, the cache and the target."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+from pytest_qnn.graph.allowed import Allowed
+from pytest_qnn.records import Program
+from pytest_qnn.settings import Settings
+from pytest_qnn.targets.emulator import Emulator
+from pytest_qnn.targets.select import open_target
+from pytest_qnn.toolchain import size
+from pytest_qnn.toolchain.cache import ProgramCache
+from pytest_qnn.toolchain.compile_pool import CompilePool, Lowering, Untimed
+from pytest_qnn.toolchain.compile_worker import Request
+from pytest_qnn.toolchain.float_layers import with_conversions
+from pytest_qnn.toolchain.keys import builders_are_stock, program_key, source_key, toolchain_fingerprint
+from pytest_qnn.toolchain.loading import load_toolchain
+from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
+from pytest_qnn.util.files import user_cache_dir
+
+
+class Session:
+    """What all the tests of a process share."""
+
+    def __init__(
+        self, settings: Settings, devices: Mapping[str, str] | None = None, untimed: Untimed = contextlib.nullcontext
+    ) -> None:
+        """Work that is done once for all tests is done inside `untimed`."""
+        self._speed_up = not settings.no_speedups
+        load_toolchain(self._speed_up)
+        self.emulator = Emulator()
+        self.target = open_target(settings, devices) if settings.device else self.emulator
+        if not settings.no_cache:
+            toolchain_fingerprint()
+        socs = (devices or {}).values()
+        self.pool = CompilePool(
+            speed_up=not settings.no_speedups, several_socs=len({*settings.soc, *socs}) > 1, untimed=untimed
+        )
+        self.cache = ProgramCache(settings.cache_dir or user_cache_dir() / "programs", settings.cache_size * 2**20)
+
+    def lower(
+        self,
+        source: LoweringInput | Recipe,
+        compiler: CompilerConfig,
+        settings: Settings,
+        allow_cpu: Allowed | None = None,
+    ) -> Program:
+        """Return the program, from the cache or newly lowered. If `allow_cpu` rules it out, it may lack a `.pte`."""
+        with contextlib.closing(self.start_lowering(source, Request(compiler, allow_cpu), settings)) as lowering:
+            return lowering.result()
+
+    def survey(self, source: LoweringInput, compiler: CompilerConfig, settings: Settings) -> Program:
+        """Find where each op would run, without compiling."""
+        with contextlib.closing(self.start_lowering(source, Request(compiler, survey=True), settings)) as lowering:
+            return lowering.result()
+
+    def start_lowering(self, source: LoweringInput | Recipe, request: Request, settings: Settings) -> Lowering:
+        """Look in the cache, or else queue the work. It starts at once if a core and memory are free."""
+        compiler = request.compiler
+        compiler.check()
+        graph_key = module = None
+        if isinstance(source, LoweringInput):
+            for each in source.module.values() if isinstance(source.module, Mapping) else [source.module]:
+                size.refuse_too_many_weights(each)
+            module = with_conversions(source.module)
+            source = dataclasses.replace(source, module=module)
+            source.check()
+            # The saver writes to the working directory, which a child that was kept may no longer share.
+            graph_key = source_key(source) if builders_are_stock() and not compiler.options.get("saver") else None
+        key = None
+        if not (settings.no_cache or request.prune):
+            key = program_key(graph_key, compiler, toolchain_fingerprint(), speed_up=self._speed_up)
+        timeout = settings.timeout or settings.seconds_allowed * size.times_ordinary(module)
+        lowering = Lowering(self.pool, source, request, graph_key, timeout, is_heavy=size.is_heavy(module))
+        if key:
+            lowering.outcome = self.cache.get(key)
+            lowering.on_success = functools.partial(self.cache.put, key)
+        if lowering.outcome is None:
+            self.pool.submit(lowering)
+        return lowering
+
+    def close(self) -> None:
+        self.pool.close()
+        self.target.close()
+        self.emulator.close()
