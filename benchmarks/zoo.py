@@ -16,6 +16,7 @@ import torch
 
 from benchmarks import harness
 from benchmarks.architectures import ZOO, make
+from benchmarks.small_segments import limit_segments
 from pytest_qnn import Pipeline, Program, QnnError
 from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.util.files import write_atomically
@@ -85,10 +86,13 @@ def _on_new_inputs(name: str, module: torch.nn.Module, program: Program) -> str:
     return "passes"
 
 
-def try_one(name: str, precision: str) -> None:
+def try_one(name: str, precision: str, segment_ops: int | None) -> None:
+    if segment_ops:
+        limit_segments(segment_ops)
     started = time.monotonic()
     found = _tested(name, precision=precision)
-    write_atomically(FOLDER / f"{name}-{precision}.json", json.dumps(found).encode())
+    if not segment_ops:
+        write_atomically(FOLDER / f"{name}-{precision}.json", json.dumps(found).encode())
     print(f"{name} at {precision}, {time.monotonic() - started:.0f} s: {found.get('message') or found}", flush=True)
 
 
@@ -120,14 +124,15 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--precision", action="append", choices=_ALL)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--segment-ops", type=int, help="read the ops in segments of this many, and write no page")
     options = parser.parse_args()
     cases = [(name, each) for name in options.names or ZOO for each in options.precision or _ALL]
     cases = [case for case in cases if options.names or not (FOLDER / f"{'-'.join(case)}.json").exists()]
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
-        for future in [pool.submit(try_one, *case) for case in cases]:
+        for future in [pool.submit(try_one, *case, options.segment_ops) for case in cases]:
             future.result()
     paths = {(name, each): FOLDER / f"{name}-{each}.json" for name in ZOO for each in _ALL}
-    if all(path.exists() for path in paths.values()):
+    if not options.segment_ops and all(path.exists() for path in paths.values()):
         found = {case: json.loads(path.read_text()) for case, path in paths.items()}
         write_atomically(harness.ROOT / "docs" / "zoo.md", table(found))
 

@@ -10,7 +10,7 @@ from torch import nn
 from pytest_qnn import Agreement, InputError, Metric, OutputMismatch
 from pytest_qnn.cli import main
 from pytest_qnn.compat.internals import pytree
-from pytest_qnn.graph import queries, spool
+from pytest_qnn.graph import queries, storage
 from pytest_qnn.graph.interpreter import run_graph
 from tests.helpers import on_sm8750_emulator
 
@@ -35,7 +35,7 @@ def test_agreement_counts_positions_and_takes_no_flat_output_for_a_pick():
 
 
 def test_a_task_check_replaces_the_floors_and_every_call_is_kept(export_and_verify, monkeypatch):
-    monkeypatch.setattr(spool, "_KEPT_BYTES", 1000)
+    monkeypatch.setattr(storage.TensorFile.__init__, "__defaults__", (1000,))
     model, batches = classifier(), torch.randn(30, 4, 16)
     options = {"more_inputs": iter(batches[1:]), "precision": "16a2w", "no_diagnosis": True}
     result = export_and_verify(model, batches[0], check=Metric(lambda got, want: len(got), 30), **options)

@@ -46,6 +46,18 @@ def test_every_floor_is_listed_with_its_measurement():
     assert "\n".join(["|---|---|---|", *rows, ""]) + "\n" in PAGES[ROOT / "docs/accuracy.md"]
 
 
+def test_every_exception_of_the_verdict_is_listed_and_names_a_real_fault():
+    from pytest_qnn.accuracy.instrument import UNREADABLE
+    from pytest_qnn.accuracy.tolerated import TOLERATED
+    from pytest_qnn.faults.catalogue import CATALOGUE
+
+    tolerated = [f"| {r.ops} | {r.precisions} | {r.may_return} | {r.measured} | {r.fault} |" for r in TOLERATED]
+    unreadable = [f"| {r.ops} | {r.precisions} | {r.measured} | {r.fault} |" for r in UNREADABLE]
+    for rows in (tolerated, unreadable):
+        assert "\n".join(["---|", *rows, "", ""]) in PAGES[ROOT / "docs/accuracy.md"]
+    assert {row.fault for row in (*TOLERATED, *UNREADABLE)} <= {"", *CATALOGUE}
+
+
 def test_every_setting_is_listed_with_its_default():
     rows = re.findall(
         r"(?m)^\| `(--qnn-[a-z-]+).*?` \| `(\w+)` \| (.*?) \| (\w*) \|", PAGES[ROOT / "docs/configuration.md"]
