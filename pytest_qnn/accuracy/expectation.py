@@ -11,9 +11,9 @@ import torch
 from torch.fx import GraphModule
 
 from pytest_qnn.accuracy.checks import Check
-from pytest_qnn.accuracy.concat_labels import label_parts
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.floors import Tolerances
+from pytest_qnn.accuracy.slices import label_parts
 from pytest_qnn.accuracy.tasks import TaskCheck
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.errors import InputError, QuantizeError, summarize
@@ -137,7 +137,7 @@ def form_error(floats: Sequence[Tensors], outputs: Sequence[Tensors], whose: str
 
 
 def refuse_vacuous_checks(expectation: Expectation) -> None:
-    """A check that zeros would pass cannot tell a working op from a dead one."""
+    """Refuse checks that zeros would pass, since they cannot tell a working op from a dead one."""
     references = {"float": expectation.floats, "quantized": expectation.references}
     for call in expectation.user_calls if expectation.checks else ():
         for index, exact in enumerate(expectation.floats[call]):

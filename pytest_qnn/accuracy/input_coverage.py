@@ -1,4 +1,4 @@
-"""Kind inputs hide faults: a wrong resize of a constant image is right. This finds calls that exercise the ops."""
+"""Finding calls in which every tensor varies. Constant inputs hide faults: a wrong resize of a blank image is right."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def cover_the_ops(trace: Trace, batches: Iterable[Tensors]) -> Coverage:
         return Coverage()
 
     def take(call: Tensors, before: Sequence[Tensors], *, anyway: bool = False) -> bool:
-        """A call in which the float module fails, or gives NaN where it did not, is no safe one."""
+        """Whether to add the call: it covers something new, and the float module neither fails nor gives a new NaN."""
         with contextlib.suppress(RuntimeError, IndexError):
             *_, found = _scan(graph, [*before, call] if stateful else [call], watched)
             if (anyway or found.features - covered) and (found.finite or not all_finite):
@@ -137,13 +137,13 @@ def _worth_scanning(calls: Sequence[Tensors]) -> list[int]:
 
 
 def _is_plain(node: Node, x: torch.Tensor, covered: set[_Feature]) -> bool:
-    """Integers are often alike along a dim on purpose, and other ones may be no valid indices."""
+    """Whether an input must be varied. Integers only if they never vary, since others may be no valid indices."""
     wanted = _features([(node, x)], wanted=True)
     return bool(wanted - covered) and (x.is_floating_point() or wanted.isdisjoint(covered))
 
 
 def _varied(call: Tensors, plain: Sequence[int], masks: Sequence[int], generator: torch.Generator) -> Tensors:
-    """A constant varies towards zero, since a calibrated range always reaches zero. Zeros take other inputs' range."""
+    """The call with these inputs varied: a constant towards zero, which every range holds; zeros like the others."""
     floats = [x.nan_to_num(0, 0, 0) for x in call if x.is_floating_point()]
     largest = min((float(x.abs().max()) for x in floats if x.any()), default=0)
 
@@ -172,7 +172,7 @@ def _padded(mask: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 
 def _refuse_constant_inputs(trace: Trace, constant: Sequence[int], covered: set[_Feature]) -> None:
-    """Constant integers beside other inputs, such as token types of zero, still lead to rows that vary."""
+    """Refuse an input that could not be varied, except integers beside other inputs, such as token types of zero."""
     inputs = trace.captured.graph.graph.find_nodes(op="placeholder")
     nothing_varies = not any(node in inputs for node, _ in covered)
     for position in constant:
@@ -185,7 +185,7 @@ def _refuse_constant_inputs(trace: Trace, constant: Sequence[int], covered: set[
 
 
 def _refuse_ranges_of_zero(trace: Trace, call: Tensors, plain: Sequence[int]) -> None:
-    """A tensor that was calibrated on zeros clips every other value, so the ops after it cannot be exercised."""
+    """Refuse a tensor that was calibrated on zeros. It clips every other value, so the ops after it see only zeros."""
     if trace.graph is trace.captured.graph:
         return
     inputs = trace.captured.graph.graph.find_nodes(op="placeholder")

@@ -35,7 +35,7 @@ class Probe(NamedTuple):
 
 
 def probes_for(expectation: Expectation, outputs: Sequence[Tensors]) -> list[Probe]:
-    """One for each input that may have been lost; and if there is any, one for the strongest input, to compare with."""
+    """Return a probe for each input that may have been lost, and one for the strongest input to compare them with."""
     trace = expectation.trace
     if trace is None or trace.call not in expectation.real_calls:
         return []
@@ -58,8 +58,9 @@ def lost_inputs(
     probes: Sequence[tuple[Probe, Tensors]],
     skipped: Collection[int],
 ) -> Iterator[Cause]:
-    """`probes` holds what the target gave for each. The outputs in `skipped` are computed from a wrong op."""
-    if not (trace := expectation.trace) or not probes:
+    """Yield each input whose effect the target has lost. The outputs in `skipped` are computed from a wrong op."""
+    trace = expectation.trace
+    if not (trace and probes):
         return
     exact = tuple(trace.floats[trace.captured.graph.graph.output_node()])
     # Weights of two bits leave an error as large as the effect, without losing anything in particular.
@@ -83,7 +84,7 @@ def lost_inputs(
 
 
 def _shows_through_the_noise(effect: Difference) -> bool:
-    """Among many values, an effect can be there although the noise is as large: by least squares, half of it is."""
+    """Whether by least squares at least half of the effect is there, beyond chance, although the noise is as large."""
     by_chance = 3 * effect.rms_error / effect.rms / math.sqrt(effect.size)
     return abs(effect.gain - 1) + by_chance <= _KEPT_WITHIN
 
@@ -95,7 +96,8 @@ def _probes(trace: Trace, expectation: Expectation) -> Iterator[Probe]:
         real = [each[position] for each in others if each[position].shape == x.shape]
         real.sort(key=lambda other: -Difference(other, x).rms_error)
         synthetic = [x.flatten().flip(0).roll(1).view_as(x), *([x / 2] if x.is_floating_point() else [])]
-        if (changed := next((other for other in (*real, *synthetic) if not other.equal(x)), None)) is not None:
+        changed = next((other for other in (*real, *synthetic) if not other.equal(x)), None)
+        if changed is not None:
             calls = [*before, (*call[:position], changed, *call[position + 1 :])]
             with contextlib.suppress(RuntimeError, IndexError):  # a changed input may leave the module's domain
                 floats = run_graph(trace.captured.graph, calls)[-1]

@@ -11,8 +11,7 @@ from torch.fx import Node
 
 from pytest_qnn.accuracy.difference import FP16_LARGEST, Difference
 from pytest_qnn.accuracy.floors import FP16_SMALLEST, OP_16
-from pytest_qnn.accuracy.sensitivity import SensitivityAnalysis
-from pytest_qnn.accuracy.simulation import Rounded
+from pytest_qnn.accuracy.simulation import Rounded, SensitivityAnalysis
 from pytest_qnn.accuracy.trace import Cause, OpTensor, Trace, parameters
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.kinds import Kind

@@ -88,7 +88,7 @@ class Losses:
                 yield Cause(None, "quantization", what)
 
     def _inside(self) -> Iterator[Cause]:
-        """A loss inside the graph counts if it reaches the outputs, where it need not show in any one slice."""
+        """Yield the loss inside the graph that makes most of the outputs' error, if there is one."""
         trace = self._trace
         lossy = list(self._lossy)
         if not (trace and lossy):
@@ -123,7 +123,8 @@ class Losses:
     @functools.cached_property
     def _lossy(self) -> Mapping[Node, tuple[torch.Tensor, str]]:
         """For each result that has lost something: the lost elements, and what they are."""
-        if not (trace := self._trace) or trace.call not in self._expectation.real_calls:
+        trace = self._trace
+        if trace is None or trace.call not in self._expectation.real_calls:
             return {}
         tied = [tensor.origin for tensor in trace.tensors if _decides_otherwise(trace, tensor, self._results)]
         skipped = queries.descendants(tied) | (set() if self._expectation.quantized else set(self._tainted))
@@ -147,7 +148,7 @@ class Losses:
         return found
 
     def _may_be_near_zero_by_chance(self, result: torch.Tensor) -> bool:
-        """The trace's call is the worst of several, such as the one sentence that a classifier is unsure of."""
+        """Whether it has few values, in the worst of several calls: the one sentence that a classifier is unsure of."""
         return (
             bool(self._expectation.quantized) and len(self._expectation.real_calls) > 1 and result.numel() < FEW_VALUES
         )
@@ -173,7 +174,7 @@ class Losses:
 
 
 def _decides_otherwise(trace: Trace, tensor: OpTensor, results: Mapping[Node, Any]) -> bool:
-    """What follows a tie differs from float by right."""
+    """Whether this is a decision that differs from float's, so that all after it may differ too."""
     decided = tensor.origin in results and near_ties.decision_of(tensor.origin)
     return bool(decided) and not torch.equal(results[tensor.origin].long(), trace.floats[tensor.origin].long())
 
@@ -196,7 +197,7 @@ def _rms_error(got: torch.Tensor, want: torch.Tensor) -> float:
 
 
 def _dropped_writes(trace: Trace) -> Iterator[Cause]:
-    """A quantize between a tensor and its slice makes the slice a copy, so the program lacks a write to it."""
+    """Yield each write to a slice that the program lacks. A quantize before the slice has made it a copy."""
     for write in trace.ops:
         if (target := queries.writes_to(write)) and queries.is_view(target):
             matters = [_matters(graph, write.name, trace) for graph in (trace.captured.graph, trace.graph)]

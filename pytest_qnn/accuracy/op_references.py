@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from pytest_qnn.accuracy.floors import FP16_ROUNDING, FP16_SMALLEST
 from pytest_qnn.accuracy.trace import Trace
-from pytest_qnn.graph import norms, queries
+from pytest_qnn.graph import queries
 from pytest_qnn.graph.interpreter import Compute, GraphInterpreter, run_graph
 from pytest_qnn.graph.storage import DiskBackedCalls, lazy_map
 from pytest_qnn.graph.tensors import Tensors
@@ -58,7 +58,7 @@ class OpReferences:
 
     def whole_norm(self, node: Node) -> Sequence[Any]:
         """A spelled-out RMS norm from its input, as its fused op computes it, whatever its parts gave."""
-        return self.plain(node, unread=norms.parts_before(node))
+        return self.plain(node, unread=queries.rms_norm_parts(node))
 
     def unclipped(self, node: Node) -> Sequence[Any]:
         """With each value that lies beyond its calibrated range kept as it is."""

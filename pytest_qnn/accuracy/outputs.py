@@ -240,7 +240,7 @@ def _below_the_floor(
 
 
 def _is_as_near(target: Difference, quantized: Difference) -> bool:
-    """A target that is as near to float as the fake-quantized module is not at fault."""
+    """Whether the target is as near to float as the fake-quantized module is, and so is not at fault."""
     return target.rms_error <= quantized.rms_error and target.max_error <= 1.5 * quantized.max_error
 
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from pytest_qnn.accuracy.instrument import FusedGroup
 from pytest_qnn.accuracy.trace import Trace
-from pytest_qnn.graph import norms, queries
+from pytest_qnn.graph import queries
 from pytest_qnn.graph.kinds import Kind
 
 
@@ -62,7 +62,9 @@ def _possible_starts(trace: Trace, groups: Sequence[FusedGroup]) -> list[int]:
     position = {node: at for at, group in enumerate(groups) for node in (group.tensor.origin, group.tensor.node)}
     spans = []
     for at, group in enumerate(groups):
-        spans.append([at, *(position[part] for part in norms.parts_before(group.tensor.origin) if part in position)])
+        spans.append(
+            [at, *(position[part] for part in queries.rms_norm_parts(group.tensor.origin) if part in position)]
+        )
         if all(queries.is_reshape(op) or op in Kind.TRANSPOSE for op in group.ops):  # alone, it leaves nothing to lower
             spans.append([at - 1, at])
     for write in filter(queries.writes_to, trace.graph.graph.nodes):

@@ -14,7 +14,7 @@ from pytest_qnn.accuracy.difference import FP16_LARGEST, Pairs
 from pytest_qnn.accuracy.floors import BLOCKS_DB, FP16_SMALLEST, added_db, op_rule
 from pytest_qnn.accuracy.instrument import FusedGroup
 from pytest_qnn.accuracy.op_references import OpReferences
-from pytest_qnn.graph import norms, queries
+from pytest_qnn.graph import queries
 from pytest_qnn.graph.kinds import Kind, short_name
 from pytest_qnn.graph.storage import lazy_map
 
@@ -223,7 +223,7 @@ TOLERATED = (
         may_return="the norm of its input, whatever its parts return",
         measured="lowering makes one op of it",
         fault="rms-norm-many-rows",
-        applies=lambda run: bool(norms.parts_before(run.node)),
+        applies=lambda run: bool(queries.rms_norm_parts(run.node)),
         reference=lambda run: run.references.whole_norm(run.node),
     ),
     Tolerated(

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from pytest_qnn.accuracy.loss_source import full_biases
 from pytest_qnn.accuracy.precheck import precheck, with_error_times
-from pytest_qnn.accuracy.sensitivity import SensitivityAnalysis
+from pytest_qnn.accuracy.simulation import SensitivityAnalysis
 from pytest_qnn.accuracy.verdict import SkipOpsReason
 from pytest_qnn.advice.trials import Changes, Trials
 from pytest_qnn.diagnosis.findings import Advice, Diagnosis, Failure, NoAdviceReason
@@ -50,7 +50,8 @@ def _why_not(failure: Failure) -> NoAdviceReason | None:
         return NoAdviceReason.CUSTOM if config.custom else NoAdviceReason.TRAINED
     if calibration and not calibration.batches:
         return NoAdviceReason.NO_DATA
-    if expectation := failure.verdict and failure.verdict.expectation:
+    if failure.verdict:
+        expectation = failure.verdict.expectation
         floats = expectation.floats[: len(expectation.user_calls)]
         if not all(task.measure(floats, floats) >= task.needed for task in expectation.tasks):
             return NoAdviceReason.BEYOND_FLOAT

@@ -94,7 +94,8 @@ def _files(trace: Trace, ops: list[Node], config: QuantConfig) -> dict[str, byte
         forward=textwrap.indent(forward, " " * 8),
         options=_options(dataclasses.replace(config, precision=config.precision_at(ops[-1])), weights),
     )
-    torch.save((inputs, weights), stored := io.BytesIO())
+    stored = io.BytesIO()
+    torch.save((inputs, weights), stored)
     return {FILE: source.encode(), FILE.replace(".py", ".pt"): stored.getvalue()}
 
 

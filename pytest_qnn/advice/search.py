@@ -10,16 +10,15 @@ from typing import Any
 
 from pytest_qnn.accuracy.loss_source import ADDS_UP, costliest_op, origin_at_fp16
 from pytest_qnn.accuracy.outputs import accuracy_of, wrong_outputs
-from pytest_qnn.accuracy.sensitivity import SensitivityAnalysis
+from pytest_qnn.accuracy.simulation import SensitivityAnalysis
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.accuracy.verdict import SkipOpsReason
 from pytest_qnn.advice import reproducer
 from pytest_qnn.advice.other_settings import find_advice
 from pytest_qnn.advice.trials import Trials
 from pytest_qnn.diagnosis.bisection import by_bisection
-from pytest_qnn.diagnosis.diagnose import diagnose, figures_of, is_an_ops_doing, name_culprit
+from pytest_qnn.diagnosis.diagnose import cpu_culprits, diagnose, figures_of, is_an_ops_doing, name_culprit
 from pytest_qnn.diagnosis.findings import CpuTrial, Failure, Suspect
-from pytest_qnn.diagnosis.suspects import cpu_culprits
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, QnnError
 from pytest_qnn.execution.collect import collect_and_judge
 from pytest_qnn.execution.intermediates import IntermediatesReader

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from pytest_qnn.accuracy.sensitivity import Costs
+from pytest_qnn.accuracy.simulation import Costs
 from pytest_qnn.accuracy.trace import OpTensor, Trace
 from pytest_qnn.accuracy.verdict import Verdict
 from pytest_qnn.errors import QnnError
@@ -50,7 +50,8 @@ class Failure:
         return sorted(agreeing, key=lambda match: match.entry.ops == ANY_OP)
 
     def symptom_at(self, op: Node) -> Symptom:
-        if not (verdict := self.verdict) or not verdict.blame:
+        verdict = self.verdict
+        if not (verdict and verdict.blame):
             return Symptom(type(self.error), self.error.statement)
         blame = next((cause.blame for cause in verdict.causes if cause.op is op), verdict.blame)
         own = [each.sqnr_db for each in (verdict.report.wrong if verdict.report else ()) if op in each.group.ops]

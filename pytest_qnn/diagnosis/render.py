@@ -10,7 +10,7 @@ from pytest_qnn.accuracy.checks import Check, Close, Cosine
 from pytest_qnn.accuracy.difference import SQNR_LIMIT_DB, Difference, Mask, as_array
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.outputs import EXACT, Output, WrongOutput
-from pytest_qnn.accuracy.sensitivity import Costs
+from pytest_qnn.accuracy.simulation import Costs
 from pytest_qnn.accuracy.trace import OpTensor
 from pytest_qnn.accuracy.verdict import SkipOpsReason, Verdict
 from pytest_qnn.diagnosis.findings import Advice, CpuTrial, Diagnosis, Failure, Suspect
@@ -56,7 +56,8 @@ def notes_of(verdict: Verdict) -> list[str]:
     """What a test should tell its author even if it passes."""
     expectation = verdict.expectation
     notes = list(verdict.ties)
-    if why := verdict.run.skip_ops.value if verdict.run.skip_ops else verdict.blame and verdict.unchecked:
+    if verdict.run.skip_ops or (verdict.blame and verdict.unchecked):
+        why = verdict.run.skip_ops.value if verdict.run.skip_ops else verdict.unchecked
         notes.insert(0, f"only the outputs were checked, and not each op: {why}")
     if expectation.added:
         source = "varied inputs" if expectation.synthetic else "calibration batches"
@@ -66,7 +67,7 @@ def notes_of(verdict: Verdict) -> list[str]:
         notes.append(f"{why}, so the program was also checked on {source}")
     if trace := expectation.trace:
         accepted = [f"{place(op, trace.captured.model)}: {reason}" for op, _, reason in verdict.accepted if op]
-        if accepted[_SHOWN:]:
+        if len(accepted) > _SHOWN:
             accepted[_SHOWN:] = [f"and {len(accepted) - _SHOWN} more ops"]
         notes += [f"{text} (allow_inexact accepts it)" for text in accepted]
         unused = expectation.allow_inexact.unused(trace.ops)
@@ -302,7 +303,7 @@ def _not_delegated(culprits: Sequence[Culprit]) -> Iterator[str]:
     yield f"{plural(len(culprits), 'op')} did not reach HTP:"
     for culprit in culprits[:_OPS_LISTED]:
         yield f"  {culprit.place}\n    {culprit.reason}"
-    if culprits[_OPS_LISTED:]:
+    if len(culprits) > _OPS_LISTED:
         yield f"  and {len(culprits) - _OPS_LISTED} more; qnn_pipeline.inspect lists all"
 
 
@@ -332,12 +333,12 @@ def _costs(costs: Costs, culprit: Culprit | None) -> Iterator[str]:
         ]
         yield f"cause: {blamed}"
         yield f"  Each was simulated alone. At the outputs, {', '.join(figures[:-1])}, and {figures[-1]}."
-    if costs.layers[1:]:
+    if len(costs.layers) > 1:
         rows = [[name, f"{db:.1f}"] for name, db in costs.layers[:_LAYERS_SHOWN] if db < _FLAWLESS_DB]
         yield from table(
             ["the layers that cost most", "outputs' dB if only that layer is quantized"], rows, indent="  "
         )
-    if costs.layers[1:] and culprit:
+    if len(costs.layers) > 1 and culprit:
         own = [(len(name), db) for name, db in costs.layers if is_within(culprit.module, name)]
         if not own:
             yield "The culprit is in no layer, so this ranking leaves it out."
@@ -386,4 +387,4 @@ def _faults(faults: Sequence[Fault], elsewhere: Sequence[Fault]) -> Iterator[str
 
 
 def _listed(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -16,7 +16,7 @@ from torch.fx import Node, map_arg
 
 from pytest_qnn.compat.internals import pytree, schema_of
 from pytest_qnn.faults.bounds import Analysis, Bounds
-from pytest_qnn.graph import norms, queries
+from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.constants import constant_nodes
 from pytest_qnn.graph.interpreter import evaluate, state_of
@@ -270,7 +270,7 @@ class Site:
     @property
     def is_an_rms_norm(self) -> bool:
         """Or the last op of one that is spelled out."""
-        return self.name == "rms_norm" or bool(norms.parts_before(self.node))
+        return self.name == "rms_norm" or bool(queries.rms_norm_parts(self.node))
 
     @property
     def constant_ancestors(self) -> list[Site]:

@@ -1,4 +1,4 @@
-"""Capturing a module as a graph, and running it eagerly, without changing the caller's objects."""
+"""Capturing a module as a graph, without changing the caller's objects."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from pytest_qnn.compat.speedups import lowers_like_strict_export
 from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.copies import modules_of, private_copy, stored
+from pytest_qnn.graph.eager import hidden_state_error, refuse_hidden_state, run_eagerly, same_outputs
 from pytest_qnn.graph.inputs import Signature, check_tensor, output_leaves
-from pytest_qnn.graph.interpreter import left_as_found, restored, run_graph
+from pytest_qnn.graph.interpreter import left_as_found, run_graph
 from pytest_qnn.graph.kinds import Kind
 from pytest_qnn.graph.masks import input_names
-from pytest_qnn.graph.storage import DiskBackedCalls
-from pytest_qnn.graph.tensors import Tensors, dense_copy, dtype_name
+from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.records import Fault
 
 # In a node's meta: the name that it had when it was captured. Most of the quantizer's passes hand it on.
@@ -31,8 +31,6 @@ _NOTES = "qnn_notes"
 _OPS = "qnn_ops"
 _SINGLE_OP = "qnn_single_op"
 _CALLS_REPLAYED = 16
-_CALLS_WITH_STATE = 3
-_FAR_AHEAD = 720_720_000  # a multiple of every usual period
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +43,6 @@ class Captured:
     calls: Sequence[Tensors]
     graph: GraphModule
     eager: Sequence[Tensors]  # each call's outputs, with any Python values among them
-    shared: Sequence[torch.Tensor] = ()  # the model's own tensors that a call may change
     workarounds: tuple[Fault, ...] = ()  # the faults that a rewrite of the graph avoids
     declined: tuple[str, ...] = ()  # why each other rewrite was not made
     original: GraphModule | None = None  # the graph before its work-arounds, if any were asked for
@@ -62,7 +59,7 @@ class Captured:
         graph: GraphModule | None = None,
     ) -> Captured:
         """For looking at the graph, where nothing is compared with the module's own outputs."""
-        graph = graph or capture(model, signature, dims)[0]
+        graph = graph or capture(model, signature, dims)
         return cls(model, signature, dims, calls or [signature.example], graph, ())
 
     @property
@@ -104,8 +101,8 @@ def capture(
     *,
     training: bool = False,
     speed_up: bool = True,
-) -> tuple[GraphModule, list[torch.Tensor]]:
-    """The graph, which owns its tensors, and the tensors it was made from, which a closure may share.
+) -> GraphModule:
+    """Export the model to a graph that owns its tensors.
 
     ExecuTorch's QNN flow exports strictly. The other mode is faster and takes more models, so it serves where
     it is known to lower alike, and where strict export fails.
@@ -143,16 +140,16 @@ def capture(
                 f"the module was exported with strict=False, since strict=True fails ({summarize(error, lines=1)}). "
                 "Ship the saved program, or export it in the same way"
             )
-    shared = _take_ownership(module)
+    originals = _take_ownership(module)
     if not training and queries.mutated_roots(module):
         module = _write_state_last(module, signature.example, dims)
         notes += _drop_writes_to_inputs(module, input_names(model, signature))
     _mark(module)
     only = queries.only_op(module)
-    module.meta[_NOTES] = (*notes, *_layout_notes(model, shared))
+    module.meta[_NOTES] = (*notes, *_layout_notes(model, originals))
     module.meta[_OPS] = queries.op_names(module)
     module.meta[_SINGLE_OP] = queries.op_name(only.target) if only else ""
-    return module, shared
+    return module
 
 
 def recapture(captured: Captured, changed: GraphModule, *, functional: bool = False) -> Captured:
@@ -194,49 +191,10 @@ def is_captured(module: object) -> bool:
     return isinstance(module, GraphModule) and any(ORIGIN in node.meta for node in module.graph.nodes)
 
 
-def run_eagerly(
-    model: Any,
-    signature: Signature,
-    calls: Sequence[Tensors],
-    shared: Sequence[torch.Tensor] = (),
-    after: Callable[[list[Any]], None] = lambda _: None,
-) -> DiskBackedCalls:
-    """The float reference: each call's output leaves, starting from the model's present state.
-
-    `after` is given each call's leaves, and may append the next call to `calls`.
-    """
-    copied = private_copy(model) if calls else model
-    results = DiskBackedCalls()
-    with torch.no_grad(), restored(shared), left_as_found(copied):
-        for call in calls:
-            args, kwargs = signature.private().unflatten(map(dense_copy, call))
-            try:
-                output = copied(*args, **kwargs)
-            except Exception as error:
-                _name_other_floats(model, call)
-                raise InputError(f"the module fails on these inputs in plain PyTorch: {summarize(error)}") from error
-            leaves = [dense_copy(x) if isinstance(x, torch.Tensor) else x for x in output_leaves(output)]
-            _check_outputs(leaves)
-            results.append(leaves)
-            after(leaves)
-    return results
-
-
-def _check_outputs(leaves: Sequence[Any]) -> None:
-    if not any(map(torch.is_tensor, leaves)):
-        raise InputError("the module returns no tensor, so there is nothing to compare. Return one.")
-    for index, leaf in enumerate(leaves):
-        if isinstance(leaf, torch.Tensor):
-            check_tensor(f"output {index}", leaf)
-
-
 def check_state_is_captured(captured: Captured) -> None:
     """Refuse a module whose later calls differ from its graph's, as export drops state in Python without a word."""
     # A few calls show such state. With dynamic shapes, each has to be seen to fit.
     given = captured.calls if captured.dims else captured.calls[:_CALLS_REPLAYED]
-    example = captured.signature.example
-    shuffled = tuple(x.flatten().roll(1).view_as(x) for x in example)
-    further = [shuffled, example, example, example, example]
     with torch.random.fork_rng(devices=[]):
         try:
             replayed = run_graph(captured.graph, given if len(given) > 1 else [])
@@ -244,50 +202,9 @@ def check_state_is_captured(captured: Captured) -> None:
             raise InputError(
                 f"more_inputs do not fit the captured graph ({summarize(error)}). Keep them within dynamic_shapes."
             ) from error
-    if not all(map(_same_outputs, replayed, captured.eager)):
-        raise _hidden_state("")
-    _compare_further_calls(captured, [example, *further])
-
-
-def _compare_further_calls(captured: Captured, calls: Sequence[Tensors]) -> None:
-    """Run the module beside its graph. After three calls, any Python counter is moved far ahead for the rest."""
-    copied = private_copy(captured.model)
-    seed = torch.get_rng_state()
-    results: list[list[torch.Tensor]] = []
-    counters: list[str] = []
-    with torch.no_grad(), restored(captured.shared), left_as_found(copied) as reachable:
-        for call in calls:
-            if len(results) == _CALLS_WITH_STATE:
-                for counter in reachable.counters():
-                    counters.append(counter.name)
-                    counter.write(_FAR_AHEAD - 2)
-                if not counters:
-                    break
-            args, kwargs = captured.signature.private().unflatten(map(dense_copy, call))
-            try:
-                results.append([dense_copy(x) for x in output_leaves(copied(*args, **kwargs)) if torch.is_tensor(x)])
-            except Exception:  # the calls are none of the user's: a cache may be full, or an input out of its domain
-                break
-    torch.set_rng_state(seed)
-    if not all(map(_same_outputs, run_graph(captured.graph, calls[: len(results)]), results)):
-        raise _hidden_state(", ".join(counters))
-
-
-def _same_outputs(outputs: Tensors, leaves: Sequence[Any]) -> bool:
-    wanted = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    if [x.shape for x in outputs] != [x.shape for x in wanted]:
-        return False
-    pairs = ((x.double().nan_to_num(0, 0, 0) for x in pair) for pair in zip(outputs, wanted, strict=True))
-    return all((got - want).norm() <= 1e-3 * want.norm() for got, want in pairs)
-
-
-def _hidden_state(counters: str) -> ExportError:
-    found = f" Each call changes {counters}." if counters else ""
-    return ExportError(
-        "over several calls the captured graph differs from the module, so the module has state that torch.export "
-        f"does not see, such as a plain attribute, a Python counter or a global.{found} Keep state in a registered "
-        "buffer and update it in place, or pass it in and return it."
-    )
+    if not all(map(same_outputs, replayed, captured.eager)):
+        raise hidden_state_error()
+    refuse_hidden_state(captured.model, captured.signature, captured.graph)
 
 
 def _refuse_unusable_layer_names(model: Any) -> None:
@@ -304,17 +221,6 @@ def _mark(module: GraphModule) -> None:
         forget_source(node)
 
 
-def _name_other_floats(model: Any, call: Tensors) -> None:
-    """For a module that fails in PyTorch: a checkpoint in another float type than its inputs is the likely cause."""
-    inputs = {x.dtype for x in call if x.is_floating_point()}
-    for name, weight in (pair for module in modules_of(model) for pair in module.named_parameters()):
-        if weight.is_floating_point() and weight.dim() and inputs and weight.dtype not in {*inputs, torch.float32}:
-            raise InputError(
-                f"the module's tensor {name} is {dtype_name(weight)}, and its inputs are not. "
-                "Convert the module and its inputs with .float()."
-            )
-
-
 def _layout_notes(model: Any, constants: Sequence[torch.Tensor]) -> list[str]:
     named = {
         name: x for module in modules_of(model) for name, x in (*module.named_parameters(), *module.named_buffers())
@@ -324,7 +230,7 @@ def _layout_notes(model: Any, constants: Sequence[torch.Tensor]) -> list[str]:
     if not strided:
         return []
     return [
-        f"{strided[0]}{f' and {len(strided) - 1} more weights' if strided[1:] else ''} had to be made contiguous. "
+        f"{strided[0]}{f' and {len(strided) - 1} more weights' if len(strided) > 1 else ''} had to be made contiguous. "
         "ExecuTorch lowers other layouts wrongly, so do the same before your own export"
     ]
 

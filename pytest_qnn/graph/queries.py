@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import re
 from collections.abc import Callable, Collection
@@ -11,10 +12,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pytest_qnn.compat.internals import TorchOp, pytree, schema_of
-from pytest_qnn.graph.kinds import Kind
+from pytest_qnn.graph.kinds import Kind, short_name
 
 REPLACED = "qnn_replaced"
 SCALES_ROUNDED = "qnn_scales_rounded"
+_RMS_NORM_BACKWARDS = ("mul", "mul", "rsqrt", "add", "mean", "pow")
 
 
 def op_name(target: Any) -> str:
@@ -161,7 +163,7 @@ def mutated_roots(module: GraphModule) -> set[Node]:
 def overwritten(module: GraphModule) -> set[Node]:
     """The nodes whose memory a later op writes to."""
     last = {root(node): node for node in module.graph.nodes if writes_to(node)}
-    return {node for node in module.graph.nodes if (write := last.get(root(node))) and node < write} if last else set()
+    return {node for node in module.graph.nodes if node < last.get(root(node), node)} if last else set()
 
 
 def ancestors(node: Node) -> list[Node]:
@@ -217,9 +219,8 @@ def quantized_bits(node: Node) -> int:
 
 def step_of(node: Any) -> float | None:
     """The quantization scale of a result that has just one."""
-    if not (isinstance(node, Node) and is_dequantize(node := before_reshapes(node))):
-        return None
-    scale = arguments(node).get("scale")
+    source = before_reshapes(node) if isinstance(node, Node) else None
+    scale = arguments(source).get("scale") if source and is_dequantize(source) else None
     return scale if isinstance(scale, float) else None
 
 
@@ -243,3 +244,16 @@ def outputs(module: GraphModule) -> list[Node]:
 
 def inputs(module: GraphModule) -> list[torch.Tensor]:
     return [value for node in module.graph.find_nodes(op="placeholder") for value in values(node)]
+
+
+def rms_norm_parts(last: Node) -> list[Node]:
+    """The ops of a spelled-out RMS norm from its square on, if `last` is its product with the weight."""
+    chain = [last]
+    for name, before in itertools.pairwise(_RMS_NORM_BACKWARDS):
+        sources = map(before_reshapes, chain[-1].all_input_nodes)
+        found = next((node for node in sources if short_name(node.target) == before), None)
+        if found is None or short_name(chain[-1].target) != name:
+            return []
+        chain.append(found)
+    casts = [node for part in chain[:-1] for node in part.all_input_nodes if before_reshapes(node) in chain]
+    return sorted({*chain[1:], *casts})

@@ -39,6 +39,7 @@ class Reachable:
 
     variables: list[Variable] = field(default_factory=list)
     containers: list[tuple[Container, Container]] = field(default_factory=list)  # each with a shallow copy
+    modules: list[torch.nn.Module] = field(default_factory=list)
     tensors: list[torch.Tensor] = field(default_factory=list)
 
     @classmethod
@@ -101,10 +102,14 @@ class Reachable:
         if isinstance(value, type):
             return self._enter_class(value)
         if isinstance(value, torch.nn.Module):
+            self.modules.append(value)
             self.containers.append((vars(value), dict(vars(value))))
             return [type(value), *(each for name, each in vars(value).items() if name not in _MODULE_INTERNALS)]
         if isinstance(value, types.SimpleNamespace) or type(value).__module__.partition(".")[0] not in _NOT_ENTERED:
-            return [type(value), getattr(value, "__dict__", None)] if not isinstance(value, types.ModuleType) else []
+            slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
+            return (
+                [] if isinstance(value, types.ModuleType) else [type(value), getattr(value, "__dict__", None), *slots]
+            )
         return []
 
     def _enter_class(self, kind: type) -> list[Any]:

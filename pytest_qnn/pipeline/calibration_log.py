@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from pytest_qnn.graph.batches import in_the_examples_size
+from pytest_qnn.graph.inputs import in_the_examples_size
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.toolchain.quantize import Quantized, calibrate, hash_of
 

@@ -6,8 +6,8 @@ import dataclasses
 from dataclasses import dataclass
 
 from pytest_qnn.accuracy.trace import Trace
+from pytest_qnn.diagnosis.diagnose import cpu_culprits
 from pytest_qnn.diagnosis.findings import Failure
-from pytest_qnn.diagnosis.suspects import cpu_culprits
 from pytest_qnn.errors import LoweringError, NotDelegated, QnnError, QuantizeError
 from pytest_qnn.faults.matching import find_matches, patched_faults
 from pytest_qnn.faults.rewriting import as_faults, rewrite
@@ -69,7 +69,8 @@ def inspect(task: Task, stages: Stages) -> Inspection:
     except NotDelegated as error:
         reasons = {op.name: culprit.reason for op, culprit in cpu_culprits(error, scene, trace).items()}
         ops = [(op, reasons.get(stand_ins.get(op.name, op.name))) for op in whole.graph.graph.nodes]
-        if not (cpu_ops := tuple(culprit_at(op, whole.model, reason) for op, reason in ops if reason)):
+        cpu_ops = tuple(culprit_at(op, whole.model, reason) for op, reason in ops if reason)
+        if not cpu_ops:
             errors.append(error)
     except (QuantizeError, LoweringError) as error:
         errors.append(error)

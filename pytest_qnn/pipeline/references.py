@@ -12,11 +12,11 @@ from pytest_qnn.accuracy.input_coverage import CALLS_WITH_STATE, Coverage, cover
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.faults.rewriting import rewrite
 from pytest_qnn.graph import queries
-from pytest_qnn.graph.capture import Captured, capture, check_state_is_captured, run_eagerly
+from pytest_qnn.graph.capture import Captured, capture, check_state_is_captured
+from pytest_qnn.graph.eager import refuse_training_mode, run_eagerly
 from pytest_qnn.graph.interpreter import state_of
 from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import Tensors
-from pytest_qnn.graph.training import refuse_training_mode
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.toolchain.quantize import Quantized
 from pytest_qnn.toolchain.size import refuse_too_many_ops, refuse_too_many_weights
@@ -25,12 +25,10 @@ from pytest_qnn.toolchain.size import refuse_too_many_ops, refuse_too_many_weigh
 def capture_task(task: Task) -> Captured:
     """The float graph, rewritten if the task asks for work-arounds, with what the user's own module returns."""
     refuse_too_many_weights(task.module)
-    graph, shared = capture(
-        task.module, task.signature, task.dims, training=task.config.qat, speed_up=task.config.speed_up
-    )
+    graph = capture(task.module, task.signature, task.dims, training=task.config.qat, speed_up=task.config.speed_up)
     refuse_too_many_ops(graph)
     task.config.layers.refuse_unknown_paths(graph)
-    captured = Captured(task.module, task.signature, task.dims, task.calls, graph, (), shared)
+    captured = Captured(task.module, task.signature, task.dims, task.calls, graph, ())
     if not task.config.qat:
         captured = run_in_float(task, captured)
         check_state_is_captured(captured)
@@ -42,11 +40,11 @@ def run_in_float(task: Task, captured: Captured, calls: Sequence[Tensors] | None
     if calls is None and task.decoding:
         calls = [task.signature.example]
         extend = functools.partial(task.decoding.extend, calls)
-        eager = run_eagerly(task.module, task.signature, calls, captured.shared, extend)
+        eager = run_eagerly(task.module, task.signature, calls, extend)
     else:
         calls = calls or task.calls
-        eager = run_eagerly(task.module, task.signature, calls, captured.shared)
-    refuse_training_mode(task.module, task.signature, calls, captured.shared)
+        eager = run_eagerly(task.module, task.signature, calls)
+    refuse_training_mode(task.module, task.signature, calls)
     return dataclasses.replace(captured, calls=calls, eager=eager)
 
 

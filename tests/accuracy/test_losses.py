@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_qnn import Agreement, Metric, OutputMismatch, Sqnr, Steps
-from pytest_qnn.accuracy.concat_labels import label_parts
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.input_sensitivity import _shows_through_the_noise
-from pytest_qnn.accuracy.slices import lost_slices
+from pytest_qnn.accuracy.slices import label_parts, lost_slices
 from pytest_qnn.graph.capture import capture
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.targets.emulator import Emulator

@@ -131,7 +131,7 @@ def test_a_result_that_reading_would_spoil_is_checked_with_the_next_op(export_an
 
 
 def refuse_readers(monkeypatch, most_outputs, **how):
-    """As if no program that reads more results than these could be built. It gives a list that grows with each refusal."""
+    """As if no program that reads more results than these could be built. It gives a list of the refusals."""
     lowering, refused = Session.start_lowering, []
 
     def fail():

@@ -65,7 +65,7 @@ def in_place(x):
 @pytest.mark.parametrize("model", [Residual(), in_place], ids=["residual", "in_place"])
 def test_a_segment_computes_what_the_graph_does_wherever_it_is_cut(model):
     x = torch.randn(4, 16)
-    graph = capture(model, Signature(x))[0]
+    graph = capture(model, Signature(x))
     (values,) = evaluate(graph, [(x,)])
     cutter, ops = Cutter(graph), queries.varying_ops(graph)
     for count in range(len(ops)):

@@ -31,7 +31,7 @@ DECISIONS = {
 @pytest.mark.parametrize("name", DECISIONS)
 def test_a_decision_is_a_tie_only_within_the_slack(name):
     decide = DECISIONS[name]
-    decision = decision_of(*queries.outputs(capture(decide, Signature(torch.zeros(4, 6)))[0]))
+    decision = decision_of(*queries.outputs(capture(decide, Signature(torch.zeros(4, 6)))))
     (operand,) = decision.operands
 
     @given(st.integers(0, 2**31))
@@ -115,7 +115,7 @@ def test_decisions_that_the_precision_has_destroyed_are_no_ties(export_and_verif
     ids=["greater", "argmax"],
 )
 def test_values_that_are_exactly_equal_are_no_tie(decide, wrongly):
-    decision = decision_of(*queries.outputs(capture(decide, Signature(torch.zeros(4, 6)))[0]))
+    decision = decision_of(*queries.outputs(capture(decide, Signature(torch.zeros(4, 6)))))
     (operand,) = decision.operands
     values, slack = {operand: torch.zeros(4, 6)}, {operand: torch.ones(4, 6)}
     assert is_tie(decision, decide(values[operand]), values, slack)

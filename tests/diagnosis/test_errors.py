@@ -156,7 +156,7 @@ def test_inspect_surveys_a_repeated_layer_once_and_lists_it_each_time(qnn_pipeli
             return x + self.function(self.linear(x))
 
     model = nn.Sequential(*map(Block, [torch.erf, torch.erf, torch.erf, torch.sigmoid, torch.erf]))
-    graph, stand_ins = without_repeats(capture(model, Signature(torch.ones(2, 4)))[0])
+    graph, stand_ins = without_repeats(capture(model, Signature(torch.ones(2, 4))))
     assert {queries.module_path(node)[0] for node in graph.graph.nodes if queries.is_op(node)} == {"0", "3", "4"}
     assert stand_ins["erf_2"] == "erf"
     found = qnn_pipeline.inspect(model, torch.randn(2, 4), precision="fp16")

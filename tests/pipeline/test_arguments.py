@@ -129,7 +129,16 @@ def test_bad_arguments(export_and_verify, arguments, message):
         export_and_verify(lambda x: x.relu(), image(), **arguments)
 
 
-@pytest.mark.parametrize("tight", [Sqnr(70), Cosine(0.9999999), Close(atol=1e-6)], ids=repr)
+@pytest.mark.parametrize(
+    ("tight", "figure"),
+    [(Sqnr(70), " dB"), (Cosine(0.9999999), "cosine similarity"), (Close(atol=1e-6), "largest error")],
+)
+def test_a_check_that_fails_says_what_was_reached(export_and_verify, tight, figure):
+    with pytest.raises(OutputMismatch, match=f"\nmeasured: .*{figure}") as caught:
+        export_and_verify(conv_relu(), image(), check=tight, no_diagnosis=True)
+    assert caught.value.blame == "quantization"
+
+
 def test_without_pytest(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = pytest_qnn.export_and_verify(torch.relu, image(), soc="v73", precision="16a8w")

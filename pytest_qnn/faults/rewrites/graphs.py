@@ -15,7 +15,7 @@ from torch.fx import Node, map_arg
 from pytest_qnn.faults.entry import HIGHEST_RANK
 from pytest_qnn.faults.rewrites import Unsupported, rewrites_the_graph
 from pytest_qnn.faults.site import Scene, Site
-from pytest_qnn.graph import constants, norms, queries
+from pytest_qnn.graph import constants, queries
 from pytest_qnn.graph.capture import Captured, recapture
 from pytest_qnn.graph.copies import copy_graph
 from pytest_qnn.graph.kinds import Kind
@@ -49,7 +49,7 @@ def with_the_rows_merged(scene: Scene, sites: list[Site]) -> Captured:
 
 def _spelled_out_norm(site: Site) -> tuple[Node, Node, float]:
     """The input, the weight and the eps of `weight * (x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt())`."""
-    parts = norms.parts_before(site.node)
+    parts = queries.rms_norm_parts(site.node)
     square, mean, add, _, scaled = (Site(site.scene, part) for part in parts if not queries.is_reshape(part))
     (weight,) = set(site.node.all_input_nodes) - set(parts)
     x = square["input"]
