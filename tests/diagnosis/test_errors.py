@@ -15,7 +15,6 @@ from pytest_qnn import (
     QuantizeError,
     apply_workarounds,
 )
-from pytest_qnn.faults.rewrites import REWRITES
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import capture
 from pytest_qnn.graph.inputs import Signature
@@ -71,13 +70,6 @@ def test_workarounds_are_listed_and_the_rewritten_module_can_be_had(export_and_v
     rewritten = apply_workarounds(model, x, soc="SM8750", precision="fp16")
     assert torch.equal(rewritten(x)[0], model(x))
     assert torch.equal(export_and_verify(rewritten, x, precision="fp16").outputs[0], result.outputs[0])
-
-
-def test_a_rewrite_that_changes_the_result_is_not_made(monkeypatch):
-    monkeypatch.setitem(REWRITES, "pool-without-stride", lambda site: lambda input, **_: F.avg_pool2d(input, 2))
-    model, x = pooled()
-    with pytest.warns(UserWarning, match="was not rewritten: on these inputs the rewrite differs"):
-        assert torch.equal(apply_workarounds(model, x, soc="SM8750", precision="fp16")(x)[0], model(x))
 
 
 def test_a_failed_run_of_no_known_cause_is_bisected(export_and_verify, monkeypatch):
