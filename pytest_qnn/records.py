@@ -33,6 +33,11 @@ class Soc(str):
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
         return Soc, (self.name, self.htp, self.vtcm_mb, self.fp16, self.qnn_id)
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _source: object, handler: Any) -> Any:
+        """Let pydantic read a stored SoC as its bare name, which the reader then looks up."""
+        return handler(str)
+
     @property
     def name(self) -> str:
         return str.__str__(self)

@@ -19,11 +19,10 @@ _SOURCES = ("graphs", "opinfo")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--minutes", type=float, default=10, help="no batch is begun after this (default: 10)")
+    parser.add_argument("--minutes", type=float, default=10, help="no case is begun after this (default: 10)")
     parser.add_argument("--source", choices=_SOURCES, help="small graphs, or PyTorch's samples (default: both)")
     parser.add_argument("-o", "--output", type=Path, default=Path("qnn-fuzz"), metavar="DIR", help="default: qnn-fuzz")
     parser.add_argument("-n", "--workers", type=int, metavar="N", help="default: one for each core")
-    parser.add_argument("--batch", type=int, default=16, metavar="N", help="cases in one graph (default: 16)")
     parser.add_argument("--no-catalogue", action="store_true", help="treat the known faults as new")
     add_settings(parser, *TARGET_SETTINGS, "precision", "seed")
 
@@ -32,8 +31,8 @@ def main(options: argparse.Namespace) -> int:
     given = {"timeout": 120} | given_settings(options)
     settings = resolve_arguments(given)
     workers = options.workers or len(os.sched_getaffinity(0))
-    if not (options.minutes >= 0 and options.batch > 0 and workers > 0):
-        raise InputError("--minutes must be at least 0, and --batch and --workers at least 1.")
+    if not (options.minutes >= 0 and workers > 0):
+        raise InputError("--minutes must be at least 0, and --workers at least 1.")
     soc, *others = settings.soc or (DEFAULT_SOC,)
     precisions = [name for name in settings.precision if not PRECISIONS[name].missing_on(soc)]
     if others or not precisions:
@@ -47,17 +46,17 @@ def main(options: argparse.Namespace) -> int:
         journal = Journal(options.output, search_of)
         if options.minutes:
             load_toolchain(not settings.no_speedups)
-            from pytest_qnn.generate.search import batches, search
+            from pytest_qnn.generate.search import cases_left, search
             from pytest_qnn.generate.worker import Worker
             from pytest_qnn.toolchain.warm_up import warm_up
 
             if not settings.no_speedups:
                 warm_up()
             sources = [options.source] if options.source else _SOURCES
-            work = batches(sources, precisions, options.batch, journal, settings.seed)
+            cases = cases_left(sources, precisions, journal, settings.seed)
             worker = Worker(soc, given, settings.seed, catalogue=not options.no_catalogue)
             with contextlib.suppress(KeyboardInterrupt), mkldnn_off_on_amd():
-                search(worker, work, journal, workers, options.minutes * 60)
+                search(worker, cases, journal, workers, options.minutes * 60)
         lines, new = summarize(journal, catalogue=not options.no_catalogue)
     print(f"{soc}, on the {settings.target}", *lines, sep="\n")
     return 1 if new else 0

@@ -72,7 +72,7 @@ class Session:
             # The saver writes to the working directory, which a child that was kept may no longer share.
             graph_key = source_key(source) if builders_are_stock() and not compiler.options.get("saver") else None
         key = None
-        if not (settings.no_cache or request.prune):
+        if not settings.no_cache:
             key = program_key(graph_key, compiler, toolchain_fingerprint(), speed_up=self._speed_up)
         timeout = settings.timeout or settings.seconds_allowed * size.times_ordinary(module)
         lowering = Lowering(self.pool, source, request, graph_key, timeout, is_heavy=size.is_heavy(module))

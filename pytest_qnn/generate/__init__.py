@@ -1,1 +1,1 @@
-"""`pytest-qnn fuzz`: generating cases, screening them in batches, and shrinking those that fail."""
+"""`pytest-qnn fuzz`: generating cases, running them, and shrinking those that fail."""

@@ -1,4 +1,4 @@
-"""What a search's worker does with one batch: screen it, confirm each failure alone, and shrink the new ones."""
+"""What a search's worker does with one case: verify it, and shrink it if it fails in a new way."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from pytest_qnn.cases.values import Call
 from pytest_qnn.errors import OutputMismatch, QnnError
 from pytest_qnn.generate import graphs, opinfo, sources
 from pytest_qnn.generate.findings import Finding, Outcome
-from pytest_qnn.generate.screening import screen
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
@@ -34,8 +33,8 @@ _OUTCOMES: Mapping[type[QnnError], Outcome] = {
 }
 
 
-class Batch(NamedTuple):
-    names: tuple[str, ...]  # "graph:12", or an OpInfo's name and its sample's number
+class GeneratedCase(NamedTuple):
+    name: str  # "graph:12", or an OpInfo's name and its sample's number
     precision: Any
 
 
@@ -51,29 +50,22 @@ class Worker:
     def _stages(self) -> Stages:
         return Stages.standalone(self._soc, {**self._settings, "no_cache": True, "no_diagnosis": True})
 
-    def serve(self, batch: Batch) -> list[Finding] | QnnError:
-        """An error of the host or the device ends the search."""
+    def serve(self, case: GeneratedCase) -> Finding | QnnError:
+        """Return what became of the case, or an error of the host or the device, which ends the search."""
         try:
-            return self._findings(batch)
+            return self._examine(case.name, case.precision)
         except (errors.SetupError, errors.DeviceError) as error:
             return errors.SetupError(error.message)
 
-    def _findings(self, batch: Batch) -> list[Finding]:
-        precision = batch.precision
-        made = {n: graphs.generate(self._seed, int(n.removeprefix(GRAPH))) for n in batch.names if n.startswith(GRAPH)}
-        calls = {name: _call(made[name]) if name in made else opinfo.samples()[name] for name in batch.names}
-        with self._stages.call(precision) as stages:
-            passed, on_the_cpu = screen(stages, calls if len(calls) > 1 else {}, catalogue=self._catalogue)
-        found = [Finding(name, precision, "passed") for name in passed]
-        found += [Finding(name, precision, "not delegated", message=why) for name, why in on_the_cpu.items()]
-        for name in (name for name in calls if name not in passed and name not in on_the_cpu):
-            finding = self._alone(name, calls[name], precision)
-            if finding.is_new(self._catalogue):
-                finding = self._shrunk(finding, made[name]) if name in made else _with_its_source(finding, calls[name])
-            found.append(finding)
-        return found
+    def _examine(self, name: str, precision: Any) -> Finding:
+        graph = graphs.generate(self._seed, int(name.removeprefix(GRAPH))) if name.startswith(GRAPH) else None
+        call = _call(graph) if graph else opinfo.samples()[name]
+        finding = self._verify(name, call, precision)
+        if not finding.is_new(self._catalogue):
+            return finding
+        return self._shrunk(finding, graph) if graph else _with_its_source(finding, call)
 
-    def _alone(self, name: str, call: Call, precision: Any) -> Finding:
+    def _verify(self, name: str, call: Call, precision: Any) -> Finding:
         try:
             Pipeline(self._soc, _stages=self._stages.for_trials()).export_and_verify(*call, precision=precision)
         except (errors.SetupError, errors.DeviceError):
@@ -85,7 +77,7 @@ class Worker:
                 outcome = "precision"
             elif outcome == "left in float" and not faults and find_soc(self._soc).fp16 and precision != "fp16":
                 # The quantizer needs no rule for an op that the backend does not have.
-                unquantized = self._alone(name, call, "fp16")
+                unquantized = self._verify(name, call, "fp16")
                 if unquantized.outcome == "not delegated":
                     return unquantized._replace(precision=precision)
             return Finding(
@@ -100,7 +92,7 @@ class Worker:
         while trials < _SHRINKING_TRIALS and (smaller := next(candidates, None)):
             if graphs.write(smaller):
                 trials += 1
-                other = self._alone(finding.name, _call(smaller), finding.precision)
+                other = self._verify(finding.name, _call(smaller), finding.precision)
                 if other.outcome == finding.outcome and finding.op in ("", other.op):
                     finding = other
                     graph = smaller

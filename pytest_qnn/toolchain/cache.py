@@ -13,11 +13,11 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Any
 
-from pytest_qnn.records import CpuNode, HtpNode, Program, Widths
+from pytest_qnn.errors import InputError
+from pytest_qnn.records import Program
 from pytest_qnn.socs import find_soc
-from pytest_qnn.util.files import starts_with_mark, write_atomically
+from pytest_qnn.util.files import parse_as, starts_with_mark, write_atomically
 
 _MARK = "pytest-qnn program "
 _MAGIC = f"{_MARK}1".encode()
@@ -39,19 +39,9 @@ class ProgramCache:
             magic, checksum, header, pte = path.read_bytes().split(b"\n", 3)
             if magic != _MAGIC or checksum != _checksum(key, header, pte):
                 return None
-            facts: dict[str, Any] = {
-                name: tuple(v) if isinstance(v, list) else v for name, v in json.loads(header).items()
-            }
-            facts.update(pte=pte, soc=find_soc(facts["soc"]), cached=True)
-            facts["widths"] = {name: Widths(tuple(a), tuple(w), f) for name, (a, w, f) in facts["widths"].items()}
-            facts["cpu_nodes"] = tuple(CpuNode(*node) for node in facts["cpu_nodes"])
-            facts["htp_nodes"] = tuple(HtpNode(*node) for node in facts["htp_nodes"])
-            facts["masks"] = {  # JSON's keys are strings
-                method: {int(position): name for position, name in names.items()}
-                for method, names in facts.get("masks", {}).items()
-            }
-            program = Program(**facts)
-        except (OSError, ValueError, TypeError, KeyError):
+            stored = parse_as(Program, json.dumps(json.loads(header) | {"pte": ""}), str(path))
+            program = dataclasses.replace(stored, pte=pte, soc=find_soc(stored.soc), cached=True)
+        except (OSError, ValueError, InputError):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)  # eviction goes by last use

@@ -10,31 +10,27 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from pytest_qnn.compat.block_scales import padded_block_scales
-from pytest_qnn.compat.partition import after_partitioning, without_refused_parts
+from pytest_qnn.compat.partition import after_partitioning
 from pytest_qnn.compat.verbosity import compiling_verbosely
 from pytest_qnn.errors import summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
-from pytest_qnn.records import CpuNode
 from pytest_qnn.toolchain import nativelog, program_info
 from pytest_qnn.toolchain.causes import root_cause
 from pytest_qnn.toolchain.delegation import is_allowed
 from pytest_qnn.toolchain.lower import CompilerConfig, Recipe, compile_program
 
-RAISES = "its builder raises"
-
 
 @dataclass(frozen=True)
 class Request:
-    """With `allow_cpu`, it stops before compiling if any other op stays on the CPU. With `survey`, it always does.
+    """What to compile for, and when to stop before compiling.
 
-    With `prune`, it drops the unconnected parts that have such an op, whose `source` is then an input of its part.
+    With `allow_cpu`, it stops if any other op stays on the CPU. With `survey`, it always does.
     """
 
     compiler: CompilerConfig
     allow_cpu: Allowed | None = None
     survey: bool = False
-    prune: bool = False
 
 
 class Raised(NamedTuple):
@@ -73,19 +69,10 @@ def _serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
             raise _Stopped({"pte": b"", "partitions": partitions, "cpu_ops": cpu_ops, "cpu_nodes": nodes})
 
     def log_as_rejected(node: Node, error: Exception) -> None:
-        print(nativelog.rejection(queries.op_name(node.target), f"{RAISES} {summarize(error, lines=1)}"))
+        print(nativelog.rejection(queries.op_name(node.target), f"its builder raises {summarize(error, lines=1)}"))
 
     watching = after_partitioning(look, log_as_rejected if request.survey else None)
-    dropped = list[CpuNode]()
-
-    def drop(op: Node, given: Node) -> None:
-        dropped.append(CpuNode(queries.op_name(op.target), "", given.name))
-
     try:
-        if request.prune:
-            with without_refused_parts(queries.is_op, drop, log_as_rejected):
-                facts = compile_program(recipe, request.compiler)
-            return facts | {"cpu_nodes": (*dropped, *facts["cpu_nodes"])}
         with watching if allowed or request.survey else contextlib.nullcontext():
             return compile_program(recipe, request.compiler)
     except _Stopped as stopped:

@@ -1,23 +1,20 @@
-"""Generating, screening and shrinking cases, and resuming a search."""
+"""Generating and shrinking cases, and resuming a search."""
 
+import itertools
 import json
+import os
 
 import pytest
-import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_qnn import InputError
-from pytest_qnn.cases.values import Call
 from pytest_qnn.cli import main
 from pytest_qnn.generate import graphs, opinfo
 from pytest_qnn.generate.families import FAMILIES
 from pytest_qnn.generate.findings import Finding, Journal, summarize
-from pytest_qnn.generate.screening import screen
-from pytest_qnn.generate.search import batches, search
-from pytest_qnn.generate.worker import Batch, Worker
-from tests.helpers import on_sm8750_emulator
+from pytest_qnn.generate.search import cases_left, search
+from pytest_qnn.generate.worker import GeneratedCase, Worker
 
 
 def test_every_family_gives_a_graph_of_its_own():
@@ -39,21 +36,11 @@ def test_each_op_gets_a_sample_before_any_gets_a_second():
     assert sorted(order) == names and order == opinfo.in_turns(names, 0) != opinfo.in_turns(names, 1)
 
 
-@on_sm8750_emulator
-def test_screening_passes_only_the_cases_that_are_right(qnn_pipeline):
-    x = torch.rand(2, 2, 4, 4)
-    ops = {"relu": torch.relu, "wrong": torch.nn.ConstantPad2d(1, 4.5), "cpu": lambda x: x.softmax(0), "exp": torch.exp}
-    calls = {name: Call(op, (x,), {}) for name, op in (ops | {"pool": lambda x: F.max_pool2d(x, 2)}).items()}
-    with qnn_pipeline._stages.call("8a8w") as stages:
-        passed, on_the_cpu = screen(stages, calls)
-    assert (passed, list(on_the_cpu)) == (["relu", "exp"], ["cpu"])
-
-
 def test_a_new_failure_is_shrunk_to_a_test_that_fails(project, run_pytest, monkeypatch):
     steps = [graphs.Step(text, 0) for text in ("F.relu({x})", "torch.pow(2.0, {x})", "torch.neg({x})")]
     monkeypatch.setattr(graphs, "generate", lambda *_: graphs.Graph((4, 8), False, tuple(steps), 0))
     journal = Journal(project.path, {})
-    search(Worker("SM8750", {}, 0, catalogue=False), iter([Batch(("graph:0",), "8a8w")]), journal, 1, 600)
+    search(Worker("SM8750", {}, 0, catalogue=False), iter([GeneratedCase("graph:0", "8a8w")]), journal, 1, 600)
     assert summarize(journal, catalogue=True)[1] == 0 and summarize(journal, catalogue=False)[1] == 1
     assert "faults of the catalogue, found again: pow-scalar-base" in summarize(journal, catalogue=False)[0]
     (found,) = project.path.glob("found_*.py")
@@ -63,12 +50,10 @@ def test_a_new_failure_is_shrunk_to_a_test_that_fails(project, run_pytest, monke
 
 def test_a_case_that_kills_its_worker_costs_no_other(toolchain, tmp_path):
     class Fragile:
-        def serve(self, batch):
-            return [
-                Finding(name, "fp16", "passed") if name != "b" else __import__("os").abort() for name in batch.names
-            ]
+        def serve(self, case):
+            return os.abort() if case.name == "b" else Finding(case.name, "fp16", "passed")
 
-    search(Fragile(), iter([Batch(("a", "b", "c"), "fp16")]), journal := Journal(tmp_path, {}), 2, 600)
+    search(Fragile(), (GeneratedCase(name, "fp16") for name in "abc"), journal := Journal(tmp_path, {}), 2, 600)
     assert sorted(each[::2][:2] for each in journal.findings) == [
         ("a", "passed"),
         ("b", "failed to run"),
@@ -77,11 +62,12 @@ def test_a_case_that_kills_its_worker_costs_no_other(toolchain, tmp_path):
 
 
 def test_a_search_resumes_even_from_a_cut_line_and_never_mixes_with_another(tmp_path):
-    first = next(batches(["graphs"], ["fp16"], 4, journal := Journal(tmp_path, {"seed": 0})))
-    journal.add([Finding(name, "fp16", "passed") for name in first.names[:3]])
+    journal = Journal(tmp_path, {"seed": 0})
+    names = [case.name for case in itertools.islice(cases_left(["graphs"], ["fp16"], journal), 4)]
+    journal.add([Finding(name, "fp16", "passed") for name in names[:3]])
     with (tmp_path / "journal.jsonl").open("a") as file:
-        file.write(json.dumps({"name": first.names[3]})[:-5])
-    assert next(batches(["graphs"], ["fp16"], 4, Journal(tmp_path, {"seed": 0}))).names[0] == first.names[3]
+        file.write(json.dumps({"name": names[3]})[:-5])
+    assert next(cases_left(["graphs"], ["fp16"], Journal(tmp_path, {"seed": 0}))).name == names[3]
     with pytest.raises(InputError, match="another search"):
         Journal(tmp_path, {"seed": 1})
 
