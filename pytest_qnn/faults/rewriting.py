@@ -90,8 +90,7 @@ def holds_for(captured: Captured, calls: Sequence[Tensors]) -> bool:
 
 
 def _same(one: GraphModule, other: GraphModule, calls: Sequence[Tensors]) -> bool:
-    runs = [calls] if queries.mutated_roots(other) else ([call] for call in calls)
-    return all(_equal(run_graph(one, run), run_graph(other, run)) for run in runs)
+    return all(map(_equal, run_graph(one, calls), run_graph(other, calls)))
 
 
 def as_faults(matches: Sequence[Match]) -> list[Fault]:
