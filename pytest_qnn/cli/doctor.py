@@ -14,7 +14,7 @@ from pytest_qnn.compat.probes import describe_speedups
 from pytest_qnn.errors import QnnError, SetupError
 from pytest_qnn.settings import resolve_arguments
 from pytest_qnn.socs import DEFAULT_SOC
-from pytest_qnn.targets.bundle import warnings_for
+from pytest_qnn.targets.target import Target, choose_target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,25 +29,15 @@ def main(options: argparse.Namespace) -> int:
         return 1
     on_emulator = given | {"device": (), "shared_buffer": False}
     passed = [_step(f"emulator, {soc}", _one_op, soc, on_emulator) for soc in settings.soc or (DEFAULT_SOC,)]
-    if not settings.device:
+    target = choose_target(settings)
+    if not target.is_device:
         print("skip  devices: none was asked for; pass --device all, or a serial")
         return 0 if all(passed) else 1
 
-    from pytest_qnn.targets.preflight import check_devices
-
-    for warning in warnings_for(settings):
+    for warning in target.warnings():
         print(f"warn  {warning}")
-    devices: dict[str, str] = {}
-
-    def preflight() -> str:
-        found, passed_over = check_devices(settings)
-        devices.update(found)
-        if passed_over:
-            raise SetupError("\n".join(passed_over))
-        return ", ".join(found)
-
-    passed.append(_step("devices", preflight))
-    for serial, soc in devices.items():
+    passed.append(_step("devices", _preflight, target))
+    for serial, soc in target.devices.items():
         passed.append(_step(f"device {serial}, {soc}", _one_op, soc, given | {"device": serial}))
     return 0 if all(passed) else 1
 
@@ -83,6 +73,12 @@ def _toolchain(speed_up: bool) -> str:
             describe_speedups(speed_up),
         ]
     )
+
+
+def _preflight(target: Target) -> str:
+    if passed_over := target.preflight():
+        raise SetupError("\n".join(passed_over))
+    return ", ".join(target.devices)
 
 
 def _one_op(soc: str, settings: dict[str, Any]) -> str:

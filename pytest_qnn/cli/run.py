@@ -21,7 +21,8 @@ from pytest_qnn.util.tables import printable
 if TYPE_CHECKING:
     from pytest_qnn.graph.tensors import Tensors
     from pytest_qnn.pipeline.artifacts import Replay
-    from pytest_qnn.targets.base import Job, Target
+    from pytest_qnn.targets.base import Job
+    from pytest_qnn.targets.target import Target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +78,7 @@ def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> Sequ
     from pytest_qnn.pipeline.masks import check_masks
     from pytest_qnn.pipeline.saved import read_record
     from pytest_qnn.targets.base import UNSHARED, Job
-    from pytest_qnn.targets.select import open_target
+    from pytest_qnn.targets.target import open_target
 
     if saved := None if options.model.is_dir() else read_record(options.model, pte):
         print(printable(f"{options.model.name} was {saved}"))

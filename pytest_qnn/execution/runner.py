@@ -19,7 +19,8 @@ from pytest_qnn.graph.interpreter import run_graph
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
-from pytest_qnn.targets.base import Job, Target
+from pytest_qnn.targets.base import Job
+from pytest_qnn.targets.target import Target
 from pytest_qnn.toolchain.compile_pool import Lowering
 from pytest_qnn.toolchain.compile_worker import Request
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput

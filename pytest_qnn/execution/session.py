@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
-from pytest_qnn.targets.emulator import Emulator
-from pytest_qnn.targets.select import open_target
+from pytest_qnn.targets.target import EmulatorTarget, open_target
 from pytest_qnn.toolchain import size
 from pytest_qnn.toolchain.cache import ProgramCache
 from pytest_qnn.toolchain.compile_pool import CompilePool, Lowering, Untimed
@@ -32,8 +31,8 @@ class Session:
         """Work that is done once for all tests is done inside `untimed`."""
         self._speed_up = not settings.no_speedups
         load_toolchain(self._speed_up)
-        self.emulator = Emulator()
-        self.target = open_target(settings, devices) if settings.device else self.emulator
+        self.target = open_target(settings, devices)
+        self.emulator = self.target if isinstance(self.target, EmulatorTarget) else EmulatorTarget(settings)
         if not settings.no_cache:
             toolchain_fingerprint()
         socs = (devices or {}).values()

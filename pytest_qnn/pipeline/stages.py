@@ -162,7 +162,7 @@ class Stages:
     def hold_unrun(self, program: Program, task: Task) -> tuple[str, ...]:
         """Hold a program that is only compiled to its cost. The notes say which limits could not be applied."""
         self._hold_to_its_cost(program, task.method)
-        return budget_notes(task.max_latency_ms, self.settings)
+        return budget_notes(task.max_latency_ms, self.session.target)
 
     def _hold_to_its_cost(self, program: Program, method: str) -> None:
         if self.settings.gates_a_count:

@@ -17,13 +17,13 @@ from pytest_qnn.profiling.dump import ETDump, ETDumpError
 from pytest_qnn.profiling.layers import Names, by_layer
 from pytest_qnn.records import Cost, Profile, Record, plain
 from pytest_qnn.settings import Settings
-from pytest_qnn.targets.base import Execution, Job, Target
+from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.targets.target import Target
 from pytest_qnn.toolchain import nativelog
 from pytest_qnn.toolchain.sdk import versions
 
 # A disturbance passes and a regression stays, so only a slowdown that repeats fails a test.
 _MEASUREMENTS = 3
-_COOLING_SECONDS = 2
 # Counting each op's cycles slows hardware down, so it has a short run of its own.
 _WHOLE_GRAPH = 1
 _EACH_OP = 2
@@ -55,7 +55,8 @@ class Timer:
         """At the level of the baseline's entry, so that the two can be compared."""
         saved = before.get("level") if before else None
         level = self.settings.profile_level or (_EACH_OP if saved == _EACH_OP else _WHOLE_GRAPH)
-        return self._measure(level, *latency.run_counts(self.settings))
+        warmup = self.target.warmup if self.settings.warmup is None else self.settings.warmup
+        return self._measure(level, warmup, self.settings.iterations or self.target.iterations)
 
     def count_cycles(self, timed: Profile) -> Measurement | None:
         """`timed` with each op's cycles; None if it has them, or a level was asked for."""
@@ -74,7 +75,7 @@ class Timer:
     def _measure(self, level: int, warmup: int, iterations: int) -> Measurement:
         counts = {"warmup": warmup, "iterations": iterations, "profile_level": level, "debug_buffer_size": 0}
         run = self.target.run(dataclasses.replace(self.job, calls=self.job.calls[:1], **counts), self.settings)  # type: ignore[arg-type]
-        at_fault = DeviceError if run.device else ExecutionError
+        at_fault = DeviceError if self.target.is_device else ExecutionError
         try:
             profile = latency.profile_of(ETDump(run.etdump or b""), warmup, level, run.target, run.device, run.thermal)
         except ETDumpError as error:
@@ -99,9 +100,9 @@ class Timer:
                     )
 
 
-def budget_notes(budget_ms: float | None, settings: Settings) -> tuple[str, ...]:
+def budget_notes(budget_ms: float | None, target: Target) -> tuple[str, ...]:
     """A note if there is a budget and no device. The emulator's time says nothing about a budget."""
-    if budget_ms is None or settings.device:
+    if budget_ms is None or target.is_device:
         return ()
     return (f"{baseline.UNAPPLIED_BUDGET}: the budget of {budget_ms:g} ms needs a device",)
 
@@ -147,13 +148,13 @@ def hold_to_limits(
 ) -> tuple[Profile | None, tuple[str, ...]]:
     """The profile, if one is wanted, and any notes. It raises if the program is over its budget or its baseline."""
     settings = timer.settings
-    notes = budget_notes(budget_ms, settings)
-    budget_ms = budget_ms if settings.device else None
+    notes = budget_notes(budget_ms, timer.target)
+    budget_ms = budget_ms if timer.target.is_device else None
     if not (settings.profiling or budget_ms):
         return None, notes
     for number in range(_MEASUREMENTS):
-        if number and settings.device:
-            time.sleep(_COOLING_SECONDS)
+        if number:
+            time.sleep(timer.target.cooling_seconds)
         profile = timer.time(before).profile
         now = baseline.entry_of(plain(profile), versions(), None, timer.job.method.name)
         comparison = baseline.compare(now, before, settings.threshold) if settings.gates_time else None

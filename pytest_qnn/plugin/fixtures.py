@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from pytest_qnn.pipeline.recorder import Recorder
     from pytest_qnn.pipeline.saved import VerifiedPrograms
     from pytest_qnn.targets.device import Device
-    from pytest_qnn.targets.pool import Pool
 
 RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
 VERIFIED_PROGRAMS: pytest.StashKey[VerifiedPrograms] = pytest.StashKey()
@@ -86,10 +85,10 @@ def qnn_precision(request: pytest.FixtureRequest, qnn_soc: Soc) -> PrecisionName
 def qnn_device(request: pytest.FixtureRequest, qnn_soc: Soc) -> Iterator[Device | None]:
     """A device with this SoC, held for the whole test; None on the emulator."""
     state = request.config.stash[STATE]
-    if not state.settings.device:
+    if not state.target.is_device:  # then the toolchain need not be loaded
         yield None
         return
-    with cast("Pool", state.session.target).hold(find_soc(qnn_soc)) as device:
+    with state.session.target.hold(find_soc(qnn_soc)) as device:
         yield device
 
 

@@ -18,6 +18,7 @@ from pytest_qnn.records import Soc
 from pytest_qnn.reports.xfails import excuses
 from pytest_qnn.settings import Settings, check_threshold, override
 from pytest_qnn.socs import htp_versions
+from pytest_qnn.targets.target import Target
 from pytest_qnn.util.names import choose
 
 if TYPE_CHECKING:
@@ -184,7 +185,7 @@ def _apply(item: pytest.Item, settings: Settings) -> None:
     for mark in marks:
         _validate(mark)
     needs = [mark.kwargs for mark in marks if mark.name == "qnn_requires"]
-    absent = next(filter(None, (_run_lacks(need, settings) for need in needs)), None)
+    absent = next(filter(None, (_run_lacks(need, item.config.stash[STATE].target) for need in needs)), None)
     if soc is None:  # it uses no QNN fixture, so it runs once if any SoC of the run will do
         lacks = [_soc_lacks(needs, each) for each in item.config.stash[STATE].socs] if needs else [None]
         if reason := absent or (lacks[0] if all(lacks) else None):
@@ -214,8 +215,8 @@ def _soc_lacks(needs: list[Any], soc: Soc) -> str | None:
     return None
 
 
-def _run_lacks(need: Any, settings: Settings) -> str | None:
-    if need.get("device") is not None and need["device"] != bool(settings.device):
+def _run_lacks(need: Any, target: Target) -> str | None:
+    if need.get("device") is not None and need["device"] != target.is_device:
         return _because(need, "needs a device (--device)" if need["device"] else "runs on the emulator only")
     sdk_programs = os.path.join(os.environ.get("QNN_SDK_ROOT") or os.devnull, "bin", "x86_64-linux-clang")
     for program in _many(need.get("program", ())):

@@ -124,7 +124,7 @@ class Profiles:
                 self._notes.append(f"warning: the trace was not written: {error}")
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        on_device = bool(self._state.settings.device)
+        on_device = self._state.target.is_device
         whole = terminalreporter.verbosity > 0
         sections = {}
         if self._profiled:

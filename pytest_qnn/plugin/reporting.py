@@ -24,12 +24,11 @@ class Reporter:
         if not self._state.configured:
             return []
         from pytest_qnn.compat.probes import describe_speedups
-        from pytest_qnn.targets.bundle import warnings_for
         from pytest_qnn.toolchain.sdk import toolchain_remarks, versions
 
         settings = self._state.settings
         speedups = describe_speedups(not settings.no_speedups)
-        remarks = [speedups, *toolchain_remarks(), *(f"warning: {text}" for text in warnings_for(settings))]
+        remarks = [speedups, *toolchain_remarks(), *(f"warning: {text}" for text in self._state.target.warnings())]
         return [self._headline([versions()]), *(f"qnn: {remark}" for remark in remarks)]
 
     @pytest.hookimpl(tryfirst=True)
@@ -41,14 +40,13 @@ class Reporter:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not self.tests:
             return
-        from pytest_qnn.targets.bundle import warnings_for
 
         write = terminalreporter.write_line
         terminalreporter.section("qnn")
         write(self._headline([test.main["toolchain"] for test in self.tests]))
         for reason in self._state.passed_over:
             write(f"not used: {reason}", yellow=True)
-        for warning in warnings_for(self._state.settings):
+        for warning in self._state.target.warnings():
             write(f"warning: {warning}", yellow=True)
         for soc in self._state.socs:
             counts = Counter(test.outcome for test in self.tests if test.records[0]["soc"] == soc)
@@ -73,11 +71,8 @@ class Reporter:
     def _headline(self, toolchains: list[dict[str, str]]) -> str:
         from pytest_qnn.toolchain.sdk import describe_versions
 
-        settings = self._state.settings
         socs = ", ".join(f"{soc} (v{soc.htp})" for soc in self._state.socs)
-        where = (
-            "compile-only: nothing is run, and no output is judged" if settings.compile_only else "on the HTP emulator"
-        )
-        if settings.device:
-            where = "on " + ", ".join(f"device {serial}" for serial in self._state.devices or settings.device)
+        where = self._state.target.describe()
+        if self._state.settings.compile_only:
+            where = "compile-only: nothing is run, and no output is judged"
         return f"qnn: {socs}, {where}; " + " | ".join(dict.fromkeys(map(describe_versions, filter(None, toolchains))))

@@ -18,6 +18,7 @@ from pytest_qnn.profiling.baseline import baseline_for
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import check_threshold, resolve
 from pytest_qnn.socs import DEFAULT_SOC, parse_socs
+from pytest_qnn.targets.target import choose_target
 from pytest_qnn.util.files import refuse_foreign
 
 if TYPE_CHECKING:
@@ -43,18 +44,18 @@ class PluginState:
         told = getattr(config, "workerinput", {}).get("qnn")
         self.is_worker = told is not None
         self.runs_tests = not any(config.getoption(name, None) for name in _RUN_NOTHING)
-        self.devices: dict[str, str] = {}  # SoCs by serial
         self.passed_over: list[str] = []
         self.baseline: dict[str, Any] = {}
         self.sources: dict[str, str] = {}  # where each setting was given; only the controller knows
         try:
             if told:
-                self.devices = told["devices"]
                 self.baseline = told["baseline"]
                 self.settings = resolve((told["settings"], config.rootpath))
+                self.target = choose_target(self.settings, told["devices"])
                 self.configured = True
             else:
                 self.settings, self.sources = read_settings(config)
+                self.target = choose_target(self.settings)
                 self.configured = bool(self.sources)
                 self._check_threshold()
                 self._check_setup()
@@ -67,7 +68,7 @@ class PluginState:
 
     @property
     def socs(self) -> tuple[Soc, ...]:
-        return self.settings.soc or parse_socs(self.devices.values()) or (DEFAULT_SOC,)
+        return self.settings.soc or parse_socs(self.target.devices.values()) or (DEFAULT_SOC,)
 
     @functools.cached_property
     def session(self) -> Session:
@@ -78,7 +79,7 @@ class PluginState:
             importlib.import_module("pytest_qnn.api")
             from pytest_qnn.execution.session import Session
 
-            return Session(self.settings, self.devices, self.clock.stopped)
+            return Session(self.settings, self.target.devices, self.clock.stopped)
 
     def say(self, line: str) -> None:
         """Write to the terminal now, past pytest's capturing. A worker's stderr is the controller's."""
@@ -104,14 +105,14 @@ class PluginState:
                 gc.enable()
 
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:
-        if "session" in vars(self) and getattr(self.session.target, "exhausted", False):
+        if "session" in vars(self) and self.session.target.exhausted:
             item.session.shouldfail = "no QNN device is left"
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["qnn"] = {
             "settings": self.settings.to_plain(self.config.rootpath),
-            "devices": self.devices,
+            "devices": self.target.devices,
             "baseline": self.baseline,
         }
 
@@ -127,7 +128,7 @@ class PluginState:
 
     def _check_setup(self) -> None:
         """Asking for a SoC or a device where QNN cannot run is an error; merely having QNN tests is not."""
-        asked = self.config.getoption("qnn_soc") or self.settings.device
+        asked = self.config.getoption("qnn_soc") or self.target.is_device
         remote = any(not spec.endswith("popen") for spec in self.config.getoption("tx", None) or ())
         if asked and not remote:
             from pytest_qnn.compat import refuse_an_old_executorch
@@ -136,7 +137,5 @@ class PluginState:
             find_sdk()
             refuse_an_old_executorch()
         only_listing = self.config.getoption("help") or (self.config.getoption("collectonly") and self.settings.soc)
-        if self.settings.device and not only_listing:
-            from pytest_qnn.targets.preflight import check_devices
-
-            self.devices, self.passed_over = check_devices(self.settings)
+        if not only_listing:
+            self.passed_over = self.target.preflight()

@@ -8,17 +8,10 @@ from typing import Any
 from pytest_qnn.profiling.dump import ETDump
 from pytest_qnn.profiling.statistics import Stats
 from pytest_qnn.records import Profile, TargetName
-from pytest_qnn.settings import Settings
 from pytest_qnn.util.tables import table
 
 _ACCELERATOR = "Accelerator (execute) time"
 _OPS_SHOWN = 8
-
-
-def run_counts(settings: Settings) -> tuple[int, int]:
-    """Warm-ups and iterations."""
-    warmup, iterations = (10, 100) if settings.device else (5, 10)
-    return warmup if settings.warmup is None else settings.warmup, settings.iterations or iterations
 
 
 def profile_of(

@@ -1,15 +1,13 @@
-"""The one thing that a target does: run this program on these inputs."""
+"""What a target is given to run, and what it gives back."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph.tensors import Tensors, describe, dtype_name
 from pytest_qnn.records import Soc, TargetName
-from pytest_qnn.settings import Settings
 from pytest_qnn.toolchain.pte import Method
 
 # The largest that the runner takes. Only the part that is written takes memory.
@@ -94,9 +92,3 @@ class Execution:
     device: str | None = None
     thermal: str | None = None
     host_cpu: str | None = None  # of the emulator
-
-
-class Target(Protocol):
-    def run(self, job: Job, settings: Settings) -> Execution: ...
-
-    def close(self) -> None: ...

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from pytest_qnn.compat import internal, package_version
 from pytest_qnn.errors import DeviceError, SetupError
 from pytest_qnn.settings import DEVICE_TARGETS, Settings
-from pytest_qnn.toolchain.sdk import HOST_LIBRARIES, Sdk, build_id, find_sdk
+from pytest_qnn.toolchain.sdk import HOST_LIBRARIES, Sdk, build_id
 
 if TYPE_CHECKING:
     from pytest_qnn.targets.adb import Link
@@ -116,10 +116,6 @@ class Bundle:
         root = re.search(r"(?m)^QNN_SDK_ROOT:\w+=(.+)$", text)
         library = Path(root[1].strip(), HOST_LIBRARIES, "libQnnHtp.so") if root else None
         return build_id(library) if library and library.is_file() else None
-
-
-def warnings_for(settings: Settings) -> list[str]:
-    return [*settings.warnings, *(Bundle(settings, find_sdk(), None).warnings() if settings.device else ())]
 
 
 def _revision() -> str:

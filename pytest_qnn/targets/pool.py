@@ -89,9 +89,6 @@ class Pool:
             f"another process held every {soc} device for {self._patience:.0f} s. Let it finish, or end it."
         )
 
-    def close(self) -> None:
-        """Nothing stays open between runs."""
-
     def _lock_of(self, device: Device) -> Path:
         # A folder, since any user may open another's folder to lock it.
         name = hashlib.sha256(f"{self.server.address} {device.serial}".encode()).hexdigest()[:16]

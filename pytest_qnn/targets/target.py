@@ -1,0 +1,142 @@
+"""The targets: one class for each kind of place where programs run, and the choice between them.
+
+The plugin asks a target about itself before any test runs, so torch and adbutils are imported only where they are used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar
+
+from pytest_qnn.records import Soc
+from pytest_qnn.settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_qnn.targets.base import Execution, Job
+    from pytest_qnn.targets.device import Device
+    from pytest_qnn.targets.emulator import Emulator
+    from pytest_qnn.targets.pool import Pool
+
+
+def choose_target(settings: Settings, devices: Mapping[str, str] | None = None) -> Target:
+    """Return the target that the settings ask for. There is no falling back from one to another."""
+    if settings.device:
+        return AdbTarget(settings, devices)
+    return EmulatorTarget(settings)
+
+
+def open_target(settings: Settings, devices: Mapping[str, str] | None = None) -> Target:
+    """Choose the target and make it ready to run: its preflight is run, unless `devices` is the answer of one."""
+    target = choose_target(settings, devices)
+    if not devices:
+        target.preflight()
+    return target
+
+
+class Target(ABC):
+    """Runs jobs, and answers whatever depends on where they run. Making one starts nothing."""
+
+    # Whether it is real hardware: only there does a latency budget apply, and `qnn_requires(device=True)` hold.
+    is_device: ClassVar[bool]
+    warmup: ClassVar[int]  # the default counts of a timed run
+    iterations: ClassVar[int]
+    cooling_seconds: ClassVar[float] = 0  # before a slow measurement is repeated
+
+    def __init__(self, settings: Settings, devices: Mapping[str, str] | None = None) -> None:
+        """`devices` gives each device's SoC by serial, if another process has run the preflight already."""
+        self._settings = settings
+        self.devices = dict(devices or {})
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Say where the tests run, for pytest's header."""
+
+    @abstractmethod
+    def run(self, job: Job, settings: Settings) -> Execution:
+        """Run the job with one test's settings."""
+
+    def warnings(self) -> list[str]:
+        """List what may be wrong with the set-up, but does not stop a run."""
+        return []
+
+    def preflight(self) -> list[str]:
+        """Check the set-up and fill in `devices`, or raise a SetupError. Return why any device was passed over."""
+        return []
+
+    def hold(self, soc: Soc) -> contextlib.AbstractContextManager[Device | None]:
+        """Keep a device with this SoC for one test, if the target has devices."""
+        return contextlib.nullcontext()
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether all its devices are lost, so that no further test can run."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """End whatever stays open between runs."""
+
+
+class EmulatorTarget(Target):
+    """Qualcomm's HTP emulator, on this host."""
+
+    is_device = False
+    warmup = 5
+    iterations = 10
+
+    @functools.cached_property
+    def _emulator(self) -> Emulator:
+        from pytest_qnn.targets.emulator import Emulator
+
+        return Emulator()
+
+    def describe(self) -> str:
+        return "on the HTP emulator"
+
+    def run(self, job: Job, settings: Settings) -> Execution:
+        return self._emulator.run(job, settings)
+
+    def close(self) -> None:
+        self._emulator.close()
+
+
+class AdbTarget(Target):
+    """Phones and boards that are reached through adb."""
+
+    is_device = True
+    warmup = 10
+    iterations = 100
+    cooling_seconds = 2
+
+    @functools.cached_property
+    def pool(self) -> Pool:
+        from pytest_qnn.targets.pool import Pool
+
+        return Pool(self._settings, self.devices)
+
+    def describe(self) -> str:
+        return "on " + ", ".join(f"device {serial}" for serial in self.devices or self._settings.device)
+
+    def run(self, job: Job, settings: Settings) -> Execution:
+        return self.pool.run(job, settings)
+
+    def warnings(self) -> list[str]:
+        from pytest_qnn.targets.bundle import Bundle
+        from pytest_qnn.toolchain.sdk import find_sdk
+
+        return [*self._settings.warnings, *Bundle(self._settings, find_sdk(), None).warnings()]
+
+    def preflight(self) -> list[str]:
+        from pytest_qnn.targets.preflight import check_devices
+
+        self.devices, passed_over = check_devices(self._settings)
+        return passed_over
+
+    def hold(self, soc: Soc) -> contextlib.AbstractContextManager[Device]:
+        return self.pool.hold(soc)
+
+    @property
+    def exhausted(self) -> bool:
+        return self.pool.exhausted
