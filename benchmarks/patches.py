@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import harness
-from pytest_qnn.compat import probes
-from pytest_qnn.compat.probes import Speedup
+from pytest_qnn.compat import digests
+from pytest_qnn.compat.digests import Speedup
 from pytest_qnn.util.tables import table
 
 JOBS = {
@@ -33,8 +33,8 @@ _LEAST = 0.05
 
 def one(job: str, off: str) -> float:
     """CPU seconds, with the children's."""
-    is_on = probes.is_on
-    probes.is_on = lambda speedup: speedup.name != off and is_on(speedup)  # before the patches' modules import it
+    is_on = digests.is_on
+    digests.is_on = lambda speedup: speedup.name != off and is_on(speedup)  # before the patches' modules import it
 
     from torch import nn
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from pytest_qnn import SetupError, compat
-from pytest_qnn.compat import probes
-from pytest_qnn.compat.probes import NEEDS, Speedup
+from pytest_qnn.compat import digests
+from pytest_qnn.compat.digests import NEEDS, Speedup
 from tests.helpers import needs_qnn
 
 
@@ -20,7 +20,7 @@ def test_a_source_build_is_not_the_checked_release(monkeypatch, suffix, checked)
 @needs_qnn
 def test_the_digests_are_those_of_the_checked_releases():
     known = {need: digest for needs in NEEDS.values() for need, digest in needs.items()}
-    assert {need: probes.digest_of(need) for need in known} == known
+    assert {need: digests.digest_of(need) for need in known} == known
 
 
 @needs_qnn
@@ -35,14 +35,14 @@ def test_the_digests_are_those_of_the_checked_releases():
     ids=["a_builder", "a_new_match_on_sources", "patched_code", "renamed"],
 )
 def test_an_edit_in_a_checkout_turns_off_only_what_relies_on_it(monkeypatch, tmp_path, file, old, new, off):
-    (installed,), backend = probes.package_folders("executorch"), tmp_path / "backends/qualcomm"
+    (installed,), backend = digests.package_folders("executorch"), tmp_path / "backends/qualcomm"
     for folder in ("_passes", "builders", "partition", "quantizer", "serialization", "utils"):
         shutil.copytree(installed / "backends/qualcomm" / folder, backend / folder)
     (tmp_path / "exir").symlink_to(installed / "exir")
     (backend / file).write_text((backend / file).read_text().replace(old, new))
-    monkeypatch.setattr(probes, "package_folders", lambda _: [tmp_path])
-    monkeypatch.setattr(probes, "is_checked", lambda package: package != "executorch")
-    assert {speedup for speedup in Speedup if not probes.is_on.__wrapped__(speedup)} == off
+    monkeypatch.setattr(digests, "package_folders", lambda _: [tmp_path])
+    monkeypatch.setattr(digests, "is_checked", lambda package: package != "executorch")
+    assert {speedup for speedup in Speedup if not digests.is_on.__wrapped__(speedup)} == off
 
 
 @pytest.mark.parametrize("version", ["1.6.0a0+1a2b3c", "1.6.0.dev20261201", "1.10.0", "2.0.0", "missing", "1.5.1"])
@@ -56,15 +56,15 @@ def test_only_an_older_executorch_is_refused(monkeypatch, version):
 
 
 SPY = """
-from pytest_qnn.compat import partition, probes, retracing, speedups
+from pytest_qnn.compat import digests, lowering, retracing, speedups
 from pytest_qnn.toolchain.loading import load_toolchain
 
 def is_on(speedup):
     with open({log!r}, "a") as log:
         print(speedup, file=log)
-    return probes.is_on(speedup)
+    return digests.is_on(speedup)
 
-partition.is_on = retracing.is_on = speedups.is_on = is_on
+lowering.is_on = retracing.is_on = speedups.is_on = is_on
 load_toolchain.cache_clear()
 """
 EVERY_PATH = """
@@ -105,12 +105,12 @@ UNKNOWN_RELEASE = """
 import sys
 import executorch.backends.qualcomm.utils as package
 from executorch.backends.qualcomm.builders import node_visitor, node_visitor_manager as manager
-from pytest_qnn.compat import internals, probes
+from pytest_qnn.compat import internals, digests
 from pytest_qnn.toolchain.loading import load_toolchain
 
-probes.is_checked = lambda package: False
-probes.digest_of = lambda need: "changed"
-for cached in (probes.is_on, load_toolchain, internals.annotation_keys):
+digests.is_checked = lambda package: False
+digests.digest_of = lambda need: "changed"
+for cached in (digests.is_on, load_toolchain, internals.annotation_keys):
     cached.cache_clear()
 """
 # Importing these names fails for us, while ExecuTorch's own code still has them.

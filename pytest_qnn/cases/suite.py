@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pytest_qnn.cases.marks import fault_id_of
 from pytest_qnn.cases.values import Case
 from pytest_qnn.precision import PRECISIONS
-from pytest_qnn.util.places import suite_root
+from pytest_qnn.util.files import suite_root
 
 
 class Marked(NamedTuple):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO, cast
 
 from pytest_qnn.cli import coverage, doctor, etdump, faults, fuzz, report, run, socs, suite, watch
-from pytest_qnn.cli.streams import drop_output, ignoring_closed_pipes
 from pytest_qnn.errors import InputError, QnnError, SetupError
 
 
@@ -47,3 +49,41 @@ def _status_of(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+class _Stream:
+    """Drops what is written once the pipe is closed, so that a command under `| head` ends with its own status."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+        except BrokenPipeError:
+            drop_output(self._stream)
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            drop_output(self._stream)
+
+
+def drop_output(stream: TextIO) -> None:
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), stream.fileno())
+
+
+@contextlib.contextmanager
+def ignoring_closed_pipes() -> Iterator[None]:
+    out = cast(TextIO, _Stream(sys.stdout))
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(cast(TextIO, _Stream(sys.stderr))):
+        try:
+            yield
+        finally:
+            out.flush()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
-from pytest_qnn.compat.probes import describe_speedups
+from pytest_qnn.compat.digests import describe_speedups
 from pytest_qnn.errors import QnnError, SetupError
 from pytest_qnn.settings import resolve_arguments
 from pytest_qnn.socs import DEFAULT_SOC

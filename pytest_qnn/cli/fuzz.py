@@ -37,7 +37,7 @@ def main(options: argparse.Namespace) -> int:
     precisions = [name for name in settings.precision if not PRECISIONS[name].missing_on(soc)]
     if others or not precisions:
         raise InputError("pass one --soc, and a --precision that it has. `pytest-qnn socs` lists them.")
-    from pytest_qnn.generate.findings import Journal, summarize
+    from pytest_qnn.generate.journal import Journal, summarize
     from pytest_qnn.toolchain.loading import load_toolchain
     from pytest_qnn.toolchain.sdk import versions
 
@@ -46,8 +46,7 @@ def main(options: argparse.Namespace) -> int:
         journal = Journal(options.output, search_of)
         if options.minutes:
             load_toolchain(not settings.no_speedups)
-            from pytest_qnn.generate.search import cases_left, search
-            from pytest_qnn.generate.worker import Worker
+            from pytest_qnn.generate.search import Worker, cases_left, search
             from pytest_qnn.toolchain.warm_up import warm_up
 
             if not settings.no_speedups:

@@ -72,15 +72,15 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> Sequence[Tensors]:
-    from pytest_qnn.cli.input_list import read_input_list
-    from pytest_qnn.cli.run_outputs import OutputFolder
+    from pytest_qnn.cli.run_files import OutputFolder, read_input_list
     from pytest_qnn.graph.tensors import describe
     from pytest_qnn.pipeline.masks import check_masks
     from pytest_qnn.pipeline.saved import read_record
     from pytest_qnn.targets.base import UNSHARED, Job
     from pytest_qnn.targets.target import open_target
 
-    if saved := None if options.model.is_dir() else read_record(options.model, pte):
+    saved = None if options.model.is_dir() else read_record(options.model, pte)
+    if saved:
         print(printable(f"{options.model.name} was {saved}"))
     methods = read_methods(pte)
     only = [method.name for method in methods.values() if method.partitions]

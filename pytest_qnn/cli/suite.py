@@ -10,7 +10,7 @@ import os
 import shlex
 from pathlib import Path
 
-from pytest_qnn.util.places import suite_root
+from pytest_qnn.util.files import suite_root
 
 PASSES_ARGUMENTS_ON = True
 _TESTS = "tests/htp"

@@ -12,6 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from pytest_qnn.watching.loop import watch
+    from pytest_qnn.watching import watch
 
     return watch(options.rest)

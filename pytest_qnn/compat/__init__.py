@@ -1,8 +1,8 @@
 """Every reach into the internals of torch, torchao and ExecuTorch, and the one version check.
 
-`block_scales`, `internals`, `mkldnn` and `quiet` hold what any release needs, and `internal` says what one lacks.
-`speedups`, `retracing` and `partition` hold the patches, each of which applies only if `probes.is_on` says so.
-This module, `mkldnn`, `probes` and `quiet` do not import torch.
+`internals`, `mkldnn` and `quiet` hold what any release needs, and `internal` says what one lacks.
+`speedups`, `retracing` and `lowering` hold the patches. One that saves time applies only if `digests.is_on` says so.
+This module, `mkldnn`, `digests` and `quiet` do not import torch.
 """
 
 from __future__ import annotations

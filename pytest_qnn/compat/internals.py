@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import pkgutil
+import re
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from pytest_qnn.compat import internal
 from pytest_qnn.compat.conversions import NAMESPACE
+from pytest_qnn.errors import summarize
 
 __all__ = ["pytree"]
 
@@ -126,3 +129,13 @@ def release_models() -> None:
     ):
         with contextlib.suppress(ImportError, AttributeError):
             pkgutil.resolve_name(name).cache_clear()
+
+
+def root_cause(error: BaseException) -> tuple[str, Node | None]:
+    """Its text, and the node that was being worked on. ExecuTorch wraps a pass's error in a list of earlier passes."""
+    in_pass = re.search(r"when running the '(\w+)' pass", str(error))
+    while in_pass and error.__cause__:
+        error = error.__cause__
+    frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    nodes = (node for names in reversed(frames) for name in ("node", "n") if isinstance(node := names.get(name), Node))
+    return summarize(error) + (f", in the pass {in_pass[1]}" if in_pass else ""), next(nodes, None)

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from pytest_qnn.compat.probes import Speedup, is_on
+from pytest_qnn.compat.digests import Speedup, is_on
 
 # The passes on the way to the edge dialect that look at one op at a time. OpReplacePass always runs, and retraces.
 _OP_BY_OP = (

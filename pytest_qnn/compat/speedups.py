@@ -19,8 +19,8 @@ from unittest import mock
 
 import torch
 
+from pytest_qnn.compat.digests import Speedup, is_on
 from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
-from pytest_qnn.compat.probes import Speedup, is_on
 from pytest_qnn.compat.quiet import quiet
 
 _MATCHED_BY_SOURCE = tuple(

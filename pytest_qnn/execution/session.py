@@ -12,11 +12,10 @@ from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.target import EmulatorTarget, open_target
 from pytest_qnn.toolchain import size
-from pytest_qnn.toolchain.cache import ProgramCache
+from pytest_qnn.toolchain.cache import ProgramCache, builders_are_stock, program_key, source_key, toolchain_fingerprint
 from pytest_qnn.toolchain.compile_pool import CompilePool, Lowering, Untimed
 from pytest_qnn.toolchain.compile_worker import Request
 from pytest_qnn.toolchain.float_layers import with_conversions
-from pytest_qnn.toolchain.keys import builders_are_stock, program_key, source_key, toolchain_fingerprint
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
 from pytest_qnn.util.files import user_cache_dir

@@ -12,15 +12,16 @@ import torch
 
 from pytest_qnn import errors
 from pytest_qnn.accuracy import checks
+from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.floors import Tolerances
+from pytest_qnn.accuracy.tasks import Agreement
 from pytest_qnn.accuracy.verdict import Run, Verdict, judge
 from pytest_qnn.diagnosis.diagnose import diagnose
 from pytest_qnn.diagnosis.findings import Failure
 from pytest_qnn.diagnosis.render import render
 from pytest_qnn.errors import Blame, ExecutionError, InputError, OutputMismatch, QnnError, summarize
 from pytest_qnn.graph.tensors import Tensors, identical
-from pytest_qnn.pipeline.kept_calls import calls_to_keep
 from pytest_qnn.records import Culprit, Fault, Program, TargetName, plain
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain.pte import read_method
@@ -30,6 +31,9 @@ from pytest_qnn.util.files import read_document_as, read_text, write_document
 _VERSION = 4
 _CHECKS = {kind.__name__: kind for kind in (checks.Steps, checks.Sqnr, checks.Cosine, checks.Close)}
 _FIX = "Run the test again."
+_CALLS_KEPT = 8
+# A target answers several calls at a time, so any of the next few may be the one that it failed in.
+_UNANSWERED_CALLS_KEPT = 32
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class _Rule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Case:
+class StoredFailure:
     """`case.json`. Each field with a default is missing from some earlier version."""
 
     soc: str
@@ -110,7 +114,7 @@ class Artifacts:
         }
         files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
         files |= {**self.extra_files, "model.pte": self.program.pte if self.program else b""}
-        case = Case(
+        case = StoredFailure(
             soc=self.soc,
             precision=self.precision,
             method=self.method,
@@ -170,9 +174,9 @@ class Replay:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.case = read_document_as(Case, folder / CASE_FILE, "case", _VERSION, _FIX)
+        self.case = read_document_as(StoredFailure, folder / CASE_FILE, "case", _VERSION, _FIX)
         try:
-            self.expectation = self._expectation(rule) if (rule := self.case.verdict) else None
+            self.expectation = self._expectation(self.case.verdict) if self.case.verdict else None
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(f"{folder / CASE_FILE} is damaged ({summarize(error)}). {_FIX}") from None
 
@@ -240,3 +244,48 @@ def load_tensor(path: Path) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise InputError(f"{path} does not hold one tensor. Write it with torch.save(tensor, path).")
     return tensor
+
+
+def calls_to_keep(count: int, verdict: Verdict | None, answered: int | None, *, has_state: bool) -> list[int]:
+    """The numbers of the calls to keep, in order. The first call is always among them.
+
+    Args:
+        count: How many calls the test has.
+        verdict: The verdict that failed, if the test got so far.
+        answered: If the run failed, how many calls the target had answered.
+        has_state: Whether a call can be repeated only after all those before it.
+    """
+    if count <= _CALLS_KEPT:
+        return list(range(count))
+    if answered is not None:
+        unanswered = range(min(answered, count - 1), min(answered + _UNANSWERED_CALLS_KEPT, count))
+        return list(range(unanswered.stop)) if has_state else sorted({0, *unanswered})
+    if verdict is None or len(verdict.run.outputs) != count:
+        return [0]
+    blamed = _blamed_calls(verdict)
+    worst_first = _worst_first(verdict)
+    if has_state:
+        return list(range(max(_CALLS_KEPT, (blamed or worst_first)[0] + 1)))
+    return sorted(list(dict.fromkeys([0, *blamed, *worst_first]))[:_CALLS_KEPT])
+
+
+def _blamed_calls(verdict: Verdict) -> list[int]:
+    """The calls with a wrong output, and then those in which a wrong op was read."""
+    calls = [wrong.output.calls[0] for wrong in verdict.wrong_outputs]
+    trace = verdict.expectation.trace
+    if verdict.causes and trace:
+        calls += [trace.call, *(verdict.run.ops.calls if verdict.run.ops else ())]
+    return calls
+
+
+def _worst_first(verdict: Verdict) -> list[int]:
+    """The user's calls: first those that miss float's class, and then by how far their outputs are from float's."""
+    missed = [score.task for score in verdict.scores if not score.met and isinstance(score.task, Agreement)]
+
+    def nearness(call: int) -> tuple[float, float]:
+        outputs = verdict.run.outputs[call]
+        floats = verdict.expectation.floats[call]
+        agreement = min((task.measure([outputs], [floats]) for task in missed), default=1)
+        return agreement, min(map(sqnr_db, outputs, floats), default=0)
+
+    return sorted(verdict.expectation.user_calls, key=nearness)

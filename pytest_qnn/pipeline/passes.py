@@ -78,7 +78,8 @@ def apply_alone(statement: Statement, graph_pass: Any, captured: Captured) -> No
         raise LoweringError(f"{statement.name} raises {summarize(error)}") from error
     statement.check([_change(before, _count(graph))])
     try:
-        if type(graph_pass) in (early := backend_passes()[1]).values():  # some leave a number where a tensor belongs
+        early = backend_passes()[1]
+        if type(graph_pass) in early.values():  # some leave a number where a tensor belongs
             with quiet():
                 graph = early["LiftConstantScalarOperands"]()(graph).graph_module
         (after,) = run_graph(graph, captured.calls)

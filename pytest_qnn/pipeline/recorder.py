@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import errno
+import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,20 +16,60 @@ from torch.fx import Node
 from pytest_qnn.accuracy.checks import describe_checks
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.verdict import Verdict
-from pytest_qnn.errors import InputError, OutputMismatch, QnnError, UnsupportedPrecision
+from pytest_qnn.errors import (
+    ExecutionError,
+    ExportError,
+    InputError,
+    LoweringError,
+    OutputMismatch,
+    QnnError,
+    QuantizeError,
+    SetupError,
+    UnsupportedPrecision,
+)
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.source import culprit_at
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.artifacts import Artifacts
-from pytest_qnn.pipeline.disk import blaming_a_full_disk
-from pytest_qnn.pipeline.unverified import Unverified
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Comparison
 from pytest_qnn.profiling.layers import slowest_ops
 from pytest_qnn.records import Accuracy, Fault, Layer, Profile, Program, Record, Result, Soc, TargetName
 from pytest_qnn.targets.base import Execution
+from pytest_qnn.toolchain.pte import read_methods
+from pytest_qnn.util.files import full_temporary_folder
 
 _LAYERS_KEPT = 24
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+
+
+class Unverified:
+    """The methods that a test has lowered and then left alone. Each still has a cost, and so a record of its own."""
+
+    def __init__(self) -> None:
+        # Each with a hash of its program, which may be too large to keep.
+        self._records: list[tuple[int, Record]] = []
+
+    def add(self, record: Record, program: Program) -> None:
+        """Note each method that reached HTP. `record` is that of the stage that lowered the program."""
+        if not program.pte:
+            return
+        methods = read_methods(program.pte)
+        on_htp = [name for name, method in methods.items() if method.partitions]
+        for name in sorted(on_htp or list(methods)[:1]):
+            own = dataclasses.replace(record, method=name, cost=program.cost_of(name), only_lowered=True)
+            self._records.append((hash(program.pte), own))
+
+    def discard(self, program: Program, method: str) -> None:
+        """Forget a method that a call has verified or run, since that call has its own record."""
+        used = hash(program.pte), method
+        self._records = [(key, record) for key, record in self._records if (key, record.method) != used]
+
+    def records(self, test: str, others: int) -> list[Record]:
+        """The records, numbered on from the `others` that the test has."""
+        for number, (_, record) in enumerate(self._records, others + 1):
+            record.name = test if number == 1 else f"{test} #{number}"
+        return [record for _, record in self._records]
 
 
 class Attempt:
@@ -202,8 +246,28 @@ def _around_the_culprit(error: QnnError) -> tuple[Layer, ...]:
     """For the report's chart. Without a culprit, a sample of all."""
     layers = error.result.layers if isinstance(error, OutputMismatch) and error.result else ()
     places = [(layer.op, layer.module, layer.location) for layer in layers]
-    if not (culprit := error.culprit) or (place := (culprit.op, culprit.module, culprit.location)) not in places:
+    culprit = error.culprit
+    place = (culprit.op, culprit.module, culprit.location) if culprit else None
+    if place not in places:
         return layers[:: len(layers) // _LAYERS_KEPT + 1]
     wrong = [index for index, layer in enumerate(layers) if layer.error and places[index] == place]
     start = max(0, (wrong or [places.index(place)])[0] - _LAYERS_KEPT // 2)
     return layers[start : start + _LAYERS_KEPT]
+
+
+@contextlib.contextmanager
+def blaming_a_full_disk() -> Iterator[None]:
+    """Raise a SetupError for a failure that a full disk caused. ExecuTorch and QNN lower through temporary files."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except (ExportError, QuantizeError, LoweringError, ExecutionError, OSError) as error:
+        # A large file that did not fit is gone by now, so the disk may look fine again.
+        said = next((text for text in _NO_ROOM if text in f"{error} {getattr(error, 'log', '')}"), None)
+        if not (problem := said or full_temporary_folder()):
+            raise
+        path = getattr(error, "filename", None) or tempfile.tempdir or "the temporary folder"
+        raise SetupError(
+            f"cannot write to {path}: {problem}. Free some space there, or point TMPDIR at another disk.",
+            log=getattr(error, "log", ""),
+        ) from error

@@ -61,7 +61,8 @@ class VerifiedPrograms:
             yield
         except QnnError as error:
             if self.folder and not isinstance(error, InputError):
-                self._failed.add(digest := digest_of(program.pte))
+                digest = digest_of(program.pte)
+                self._failed.add(digest)
                 self._changed[digest] = program
             raise
 
@@ -203,7 +204,8 @@ class Saved(SavedMethod):
 
 def read_record(path: Path, pte: bytes) -> Saved | None:
     """None for a `.pte` that has no record beside it."""
-    if not is_record(record := path.with_suffix(".json")):
+    record = path.with_suffix(".json")
+    if not is_record(record):
         return None
     saved = read_document_as(Saved, record, KIND, VERSION, "Run its test again with --qnn-save-programs.")
     if saved.sha256 != digest_of(pte):

@@ -164,7 +164,8 @@ def hold_to_limits(
         if complaint is None:
             break
     try:
-        profile = counted.profile if (counted := timer.count_cycles(profile)) else profile
+        if counted := timer.count_cycles(profile):
+            profile = counted.profile
     except Uncounted as error:
         notes += (str(error),)
         attempt.noted(notes)

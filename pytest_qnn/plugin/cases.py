@@ -14,7 +14,7 @@ from pytest_qnn.plugin.state import STATE
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import FIELDS, flag_of, from_environment
 from pytest_qnn.socs import SOCS, find_soc
-from pytest_qnn.util.places import INSTALLED_SUITE
+from pytest_qnn.util.files import INSTALLED_SUITE
 
 _NAMES = "|".join(SOCS)
 
@@ -55,7 +55,7 @@ def rerun_command(item: pytest.Item, *extra: str, from_the_root: bool = False) -
     precision = parameter(item, "qnn_precision")
     if precision and settings.precision != FIELDS["precision"].default:
         words.append(f"--qnn-precision={precision}")
-    words += [f"--qnn-device={serial}" for serial, soc in state.target.devices.items() if soc == soc_of(item)]
+    words += [f"--qnn-device={serial}" for serial, soc in state.devices.items() if soc == soc_of(item)]
     of_the_run = (
         "soc",
         "precision",

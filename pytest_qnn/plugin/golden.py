@@ -15,9 +15,8 @@ from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.markers import has_known_faults
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.records import Program, Result, Soc
-from pytest_qnn.reports.golden_store import GoldenStore, key_of, lines_of
-from pytest_qnn.reports.goldens import Lines, is_golden
-from pytest_qnn.reports.outcomes import Settled
+from pytest_qnn.reports.goldens import GoldenStore, Lines, is_golden, key_of, lines_of
+from pytest_qnn.reports.outcomes import FinishedTest
 
 _SEEN = pytest.StashKey[dict[str, Lines]]()
 _SELECTING = ("keyword", "markexpr", "lf", "deselect", "stepwise", "collectonly", "setuponly")
@@ -76,7 +75,7 @@ class Goldens:
             report.qnn_golden = {"htp": soc.htp, "seen": {k: list(v) for k, v in item.stash.get(_SEEN, {}).items()}}
         return report
 
-    def _add(self, test: Settled) -> None:
+    def _add(self, test: FinishedTest) -> None:
         """An entry that a test did not use is stale only if all of that test passed."""
         if told := test.main["golden"]:
             from pytest_qnn.toolchain.sdk import describe_versions

@@ -13,15 +13,15 @@ from pytest_qnn.plugin.cases import without_soc
 from pytest_qnn.plugin.state import PluginState
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Record, plain
-from pytest_qnn.reports.outcomes import Part, Settled
+from pytest_qnn.reports.outcomes import FinishedTest, Part
 from pytest_qnn.socs import SOCS
 
 
 class Ledger:
     def __init__(self, state: PluginState) -> None:
         self._state = state
-        self.tests: list[Settled] = []
-        self.on_settled: list[Callable[[Settled], None]] = []
+        self.tests: list[FinishedTest] = []
+        self.on_settled: list[Callable[[FinishedTest], None]] = []
         self._pending: dict[tuple[str, object], list[Part]] = {}
         self._handles_sigterm = False
 
@@ -66,7 +66,8 @@ class Ledger:
 
     def _settle(self, parts: list[Part]) -> None:
         if parts:
-            self.tests.append(test := Settled(parts))
+            test = FinishedTest(parts)
+            self.tests.append(test)
             for listener in self.on_settled:
                 listener(test)
 

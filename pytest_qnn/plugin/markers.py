@@ -18,11 +18,12 @@ from pytest_qnn.records import Soc
 from pytest_qnn.reports.xfails import excuses
 from pytest_qnn.settings import Settings, check_threshold, override
 from pytest_qnn.socs import htp_versions
-from pytest_qnn.targets.target import Target
 from pytest_qnn.util.names import choose
 
 if TYPE_CHECKING:
     from packaging.specifiers import SpecifierSet
+
+    from pytest_qnn.targets.target import Target
 
 _KEYWORDS = {
     "qnn_requires": ("htp", "device", "fp16", "vtcm_mb", "program", "reason"),

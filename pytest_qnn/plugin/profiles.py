@@ -12,15 +12,16 @@ from pytest_qnn.plugin.fixtures import RECORDER
 from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.markers import settings_for
 from pytest_qnn.plugin.state import PluginState
-from pytest_qnn.reports import gate
 from pytest_qnn.reports.profiles import (
     Profiled,
     add_to_baseline,
+    baseline_gaps,
     baseline_lines,
     budget_lines,
     cost_table,
     latency_table,
     measured_in,
+    skipped_in_baseline,
     write_profiles,
     write_trace,
 )
@@ -88,8 +89,8 @@ class Profiles:
         return picked and not asked_now
 
     def _close_the_gate(self) -> None:
-        self._errors += gate.gaps(self._tests, self._state.baseline)
-        if skipped := gate.skipped(self._tests, self._state.baseline):
+        self._errors += baseline_gaps(self._tests, self._state.baseline)
+        if skipped := skipped_in_baseline(self._tests, self._state.baseline):
             name, soc = skipped[0]
             line = f"warning: the run skipped {plural(len(skipped), 'test')} of the baseline, such as {name} on {soc}"
             self._notes.append(printable(line))
@@ -124,10 +125,10 @@ class Profiles:
                 self._notes.append(f"warning: the trace was not written: {error}")
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        on_device = self._state.target.is_device
         whole = terminalreporter.verbosity > 0
         sections = {}
         if self._profiled:
+            on_device = self._state.target.is_device
             where = "device" if on_device else "emulator: not device latency"
             sections[f"qnn latency in ms, on the {where}"] = latency_table(
                 self._profiled, on_device=on_device, whole=whole

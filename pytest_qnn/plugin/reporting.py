@@ -23,7 +23,7 @@ class Reporter:
     def pytest_report_header(self) -> list[str]:
         if not self._state.configured:
             return []
-        from pytest_qnn.compat.probes import describe_speedups
+        from pytest_qnn.compat.digests import describe_speedups
         from pytest_qnn.toolchain.sdk import toolchain_remarks, versions
 
         settings = self._state.settings

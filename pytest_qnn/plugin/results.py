@@ -12,8 +12,8 @@ import pytest
 from pytest_qnn.errors import InputError
 from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.reports import page
-from pytest_qnn.reports.outcomes import Settled
-from pytest_qnn.reports.results import Results, Row, check_folder, keep_previous, rows_of, write_results
+from pytest_qnn.reports.outcomes import FinishedTest
+from pytest_qnn.reports.results import ResultRow, Results, check_folder, keep_previous, rows_of, write_results
 from pytest_qnn.util.files import write_atomically
 from pytest_qnn.util.locks import sole_writer
 
@@ -25,7 +25,7 @@ _ALWAYS_SAVED = 20
 class ResultsWriter:
     def __init__(self, folder: Path, ledger: Ledger) -> None:
         self._folder = folder
-        self._rows: list[Row] = []
+        self._rows: list[ResultRow] = []
         self._due = -math.inf
         self._all_collected = True
         self._problem = ""
@@ -62,8 +62,8 @@ class ResultsWriter:
     def pytest_unconfigure(self) -> None:
         self._lock.close()
 
-    def _add(self, test: Settled) -> None:
-        self._rows += [row for part in test.telling for row in rows_of(part)]
+    def _add(self, test: FinishedTest) -> None:
+        self._rows += [row for part in test.parts_with_results for row in rows_of(part)]
         if len(self._rows) < _ALWAYS_SAVED or time.monotonic() > self._due:
             self._save(complete=False)
 

@@ -24,5 +24,6 @@ class _Hook:
 
 
 def install(config: pytest.Config) -> None:
-    sys.meta_path.insert(0, hook := _Hook())
+    hook = _Hook()
+    sys.meta_path.insert(0, hook)
     config.add_cleanup(lambda: sys.meta_path.remove(hook) if hook in sys.meta_path else None)

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import importlib
 import os
-from collections.abc import Generator
+import time
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_qnn.errors import InputError, QnnError
-from pytest_qnn.plugin.clock import Clock
 from pytest_qnn.plugin.options import read_settings
 from pytest_qnn.profiling.baseline import baseline_for
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import check_threshold, resolve
 from pytest_qnn.socs import DEFAULT_SOC, parse_socs
-from pytest_qnn.targets.target import choose_target
 from pytest_qnn.util.files import refuse_foreign
 
 if TYPE_CHECKING:
     from pytest_qnn.execution.session import Session
+    from pytest_qnn.targets.target import Target
 
 STATE = pytest.StashKey["PluginState"]()
 _RUN_NOTHING = (
@@ -37,6 +38,36 @@ _RUN_NOTHING = (
 )
 
 
+class Clock:
+    """Stops pytest-timeout's clock while the toolchain is loaded. That is no test's time, and must not be cut short."""
+
+    def __init__(self) -> None:
+        self._running: tuple[pytest.Item, Any, float] | None = None
+
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> Generator[None, Any, Any]:
+        self._running = item, settings, time.monotonic()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
+    def pytest_timeout_cancel_timer(self) -> Generator[None, Any, Any]:
+        self._running = None
+        return (yield)
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        if self._running is None:
+            yield
+            return
+        item, settings, since = self._running
+        left = max(round(settings.timeout - (time.monotonic() - since), 2), 0.01)
+        item.config.hook.pytest_timeout_cancel_timer(item=item)
+        try:
+            yield
+        finally:
+            item.config.hook.pytest_timeout_set_timer(item=item, settings=settings._replace(timeout=left))
+
+
 class PluginState:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
@@ -44,6 +75,7 @@ class PluginState:
         told = getattr(config, "workerinput", {}).get("qnn")
         self.is_worker = told is not None
         self.runs_tests = not any(config.getoption(name, None) for name in _RUN_NOTHING)
+        self.devices: dict[str, str] = {}  # SoCs by serial
         self.passed_over: list[str] = []
         self.baseline: dict[str, Any] = {}
         self.sources: dict[str, str] = {}  # where each setting was given; only the controller knows
@@ -51,11 +83,10 @@ class PluginState:
             if told:
                 self.baseline = told["baseline"]
                 self.settings = resolve((told["settings"], config.rootpath))
-                self.target = choose_target(self.settings, told["devices"])
+                self.devices = told["devices"]
                 self.configured = True
             else:
                 self.settings, self.sources = read_settings(config)
-                self.target = choose_target(self.settings)
                 self.configured = bool(self.sources)
                 self._check_threshold()
                 self._check_setup()
@@ -68,7 +99,14 @@ class PluginState:
 
     @property
     def socs(self) -> tuple[Soc, ...]:
-        return self.settings.soc or parse_socs(self.target.devices.values()) or (DEFAULT_SOC,)
+        return self.settings.soc or parse_socs(self.devices.values()) or (DEFAULT_SOC,)
+
+    @functools.cached_property
+    def target(self) -> Target:
+        """The target, to be asked about. Jobs go to the session's, which only a process that runs QNN tests has."""
+        from pytest_qnn.targets.target import choose_target
+
+        return choose_target(self.settings, self.devices)
 
     @functools.cached_property
     def session(self) -> Session:
@@ -79,7 +117,7 @@ class PluginState:
             importlib.import_module("pytest_qnn.api")
             from pytest_qnn.execution.session import Session
 
-            return Session(self.settings, self.target.devices, self.clock.stopped)
+            return Session(self.settings, self.devices, self.clock.stopped)
 
     def say(self, line: str) -> None:
         """Write to the terminal now, past pytest's capturing. A worker's stderr is the controller's."""
@@ -112,7 +150,7 @@ class PluginState:
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["qnn"] = {
             "settings": self.settings.to_plain(self.config.rootpath),
-            "devices": self.target.devices,
+            "devices": self.devices,
             "baseline": self.baseline,
         }
 
@@ -128,6 +166,8 @@ class PluginState:
 
     def _check_setup(self) -> None:
         """Asking for a SoC or a device where QNN cannot run is an error; merely having QNN tests is not."""
+        if not self.configured:
+            return
         asked = self.config.getoption("qnn_soc") or self.target.is_device
         remote = any(not spec.endswith("popen") for spec in self.config.getoption("tx", None) or ())
         if asked and not remote:
@@ -139,3 +179,4 @@ class PluginState:
         only_listing = self.config.getoption("help") or (self.config.getoption("collectonly") and self.settings.soc)
         if not only_listing:
             self.passed_over = self.target.preflight()
+            self.devices = self.target.devices

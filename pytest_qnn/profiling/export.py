@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_qnn.profiling.dump import DELEGATE_CALL, ETDump, Event
-from pytest_qnn.profiling.statistics import Row, Stats
+from pytest_qnn.profiling.dump import DELEGATE_CALL, ETDump, Event, Row, Stats
 from pytest_qnn.util.tables import csv_text, table
 
 # How each format's files begin.
@@ -86,7 +85,8 @@ def _spans(events: tuple[Event, ...]) -> Iterator[tuple[Event, int, int, int]]:
             at = event.start
             total = sum(op.value for op in ops)
             for op in ops:
-                yield op, 2, at, (length := event.value * op.value // total)
+                length = event.value * op.value // total
+                yield op, 2, at, length
                 at += length
 
 

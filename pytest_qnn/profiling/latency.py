@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from pytest_qnn.profiling.dump import ETDump
-from pytest_qnn.profiling.statistics import Stats
+from pytest_qnn.profiling.dump import ETDump, Stats
 from pytest_qnn.records import Profile, TargetName
 from pytest_qnn.util.tables import table
 
@@ -55,9 +54,9 @@ def describe(profile: Profile) -> str:
         f"mean {profile.mean_ms:.3f}, stdev {profile.stdev_ms:.3f} ms",
         ", ".join(f"{name} {value:.3f} ms" for name, value in parts.items() if value is not None),
     ]
-    dearest = sorted((profile.layer_cycles or profile.op_cycles).items(), key=lambda item: -item[1])[:_OPS_SHOWN]
+    slowest = sorted((profile.layer_cycles or profile.op_cycles).items(), key=lambda item: -item[1])[:_OPS_SHOWN]
     header = ["layer" if profile.layer_cycles else "op", "cycles" if profile.device else "host time, in QNN's cycles"]
-    return "\n".join(lines + (table(header, [(name, round(n)) for name, n in dearest]) if dearest else []))
+    return "\n".join(lines + (table(header, [(name, round(n)) for name, n in slowest]) if slowest else []))
 
 
 def properties(profile: Profile) -> dict[str, Any]:

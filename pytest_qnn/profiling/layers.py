@@ -56,7 +56,8 @@ def slowest_ops(op_cycles: Mapping[str, float], nodes: Sequence[HtpNode]) -> dic
     labelled = []
     for node in nodes:
         kind = node.op.split(".")[-2:][0].strip("_").removesuffix("_copy")
-        seen[label := f"{node.layer} ({kind})" if node.layer else kind] += 1
+        label = f"{node.layer} ({kind})" if node.layer else kind
+        seen[label] += 1
         labelled.append(node._replace(layer=label if seen[label] == 1 else f"{label} #{seen[label]}"))
     added = {name: Names(name, ()) for key in op_cycles for name in [key.partition("@")[0]]}
     return dict(Counter(by_layer(op_cycles, added | layer_names(labelled))).most_common(_OPS_KEPT))

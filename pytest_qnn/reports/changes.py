@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pytest_qnn.errors import InputError
 from pytest_qnn.profiling import baseline
 from pytest_qnn.records import plain
-from pytest_qnn.reports.results import Results, Row, worst
+from pytest_qnn.reports.results import ResultRow, Results, worst
 from pytest_qnn.settings import COUNTS, DEFAULT_THRESHOLD, parse_threshold
 
 LESS_CHECKED = "less checked"
@@ -41,8 +41,8 @@ class _Pair(NamedTuple):
     """One test on one SoC, in both runs. A side has several results if the test was repeated."""
 
     key: _Key
-    old: list[Row]
-    new: list[Row]
+    old: list[ResultRow]
+    new: list[ResultRow]
 
     @property
     def was(self) -> str:
@@ -75,14 +75,14 @@ def _comparable(one: str, other: str) -> bool:
     return one == other or _COMPILE_ONLY in (one, other)
 
 
-def _refuse_runs_that_do_not_meet(old: list[Row], new: list[Row]) -> None:
+def _refuse_runs_that_do_not_meet(old: list[ResultRow], new: list[ResultRow]) -> None:
     before = {(row.soc, row.target) for row in old}
     after = {(row.soc, row.target) for row in new}
     if not any(soc == other and _comparable(was, now) for soc, was in before for other, now in after):
         raise InputError("the two runs share no SoC and target, so nothing can be compared. Check the folders.")
 
 
-def _pairs(old: list[Row], new: list[Row]) -> Iterator[_Pair]:
+def _pairs(old: list[ResultRow], new: list[ResultRow]) -> Iterator[_Pair]:
     before = _by_key(old)
     after = _by_key(new)
     targets = sorted({row.target for row in new})
@@ -98,14 +98,14 @@ def _pairs(old: list[Row], new: list[Row]) -> Iterator[_Pair]:
         yield _Pair(key, [], after[key])
 
 
-def _by_key(rows: list[Row]) -> dict[_Key, list[Row]]:
-    grouped: dict[_Key, list[Row]] = defaultdict(list)
+def _by_key(rows: list[ResultRow]) -> dict[_Key, list[ResultRow]]:
+    grouped: dict[_Key, list[ResultRow]] = defaultdict(list)
     for row in rows:
         grouped[row.name, row.soc, row.target].append(row)
     return dict(grouped)
 
 
-def _state(rows: list[Row]) -> str:
+def _state(rows: list[ResultRow]) -> str:
     if not rows:
         return "absent"
     row = worst(rows)
@@ -194,7 +194,7 @@ class _Figures:
             if threshold is not None and figure not in self._used
         ]
 
-    def _accuracy(self, old: Row, new: Row) -> _Found:
+    def _accuracy(self, old: ResultRow, new: ResultRow) -> _Found:
         earlier = old.accuracy.sqnr_db if old.accuracy else None
         later = new.accuracy.sqnr_db if new.accuracy else None
         if earlier is None or later is None:
@@ -204,7 +204,7 @@ class _Figures:
         if later < min(earlier, _EXACT_ENOUGH_DB) - drop:
             yield "less accurate", f"{earlier:.1f} -> {later:.1f} dB against float"
 
-    def _growth(self, old: Row, new: Row) -> _Found:
+    def _growth(self, old: ResultRow, new: ResultRow) -> _Found:
         if not self._is_gated(old, new):
             return
         if old.method is None and old.cost and new.only_lowered and new.test in self.tests_of_several_results:
@@ -221,7 +221,7 @@ class _Figures:
         if comparison.slower:
             yield "costlier" if self.statistic in COUNTS else "slower", comparison.text
 
-    def _is_gated(self, old: Row, new: Row) -> bool:
+    def _is_gated(self, old: ResultRow, new: ResultRow) -> bool:
         """A count is asked of every program, and a time of every one that ran on a target where any was timed."""
         if self.statistic in COUNTS:
             return bool(old.cost or new.cost or new.partitions)

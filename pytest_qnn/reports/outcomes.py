@@ -11,7 +11,7 @@ from typing import Any
 from pytest_qnn.records import Outcome, Record, plain
 from pytest_qnn.util.failure_folder import remove_failure
 from pytest_qnn.util.names import plural
-from pytest_qnn.util.tables import printable
+from pytest_qnn.util.tables import first_lines, printable
 
 _NOTES_SHOWN = 20
 # What one of pytest's reports carries, in builtin types: that of a test's call, a subtest, or a phase that failed.
@@ -19,7 +19,7 @@ Part = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Settled:
+class FinishedTest:
     """A test that has ended."""
 
     parts: list[Part]
@@ -37,7 +37,7 @@ class Settled:
         return [record for part in self.parts for record in part["records"]]
 
     @property
-    def telling(self) -> list[Part]:
+    def parts_with_results(self) -> list[Part]:
         """The parts that verified a module, or failed; or else the test itself."""
         return [p for p in self.parts if p["records"][0]["name"] or p["outcome"] == "failed"] or [self.main]
 
@@ -49,7 +49,7 @@ def outcome_of_pass(records: list[Record], *, ran: bool) -> Outcome:
     return "passed" if ran else "compiled"
 
 
-def note_lines(tests: list[Settled], *, whole: bool) -> list[str]:
+def note_lines(tests: list[FinishedTest], *, whole: bool) -> list[str]:
     """What the tests that passed should still tell their author. A note that several SoCs share stands once."""
     records = [record for test in tests if test.outcome in ("passed", "compiled") for record in test.records]
     records = [record for record in records if not record["stage"]]
@@ -59,9 +59,7 @@ def note_lines(tests: list[Settled], *, whole: bool) -> list[str]:
         for record in records
         for text in (record[field] if whole or field == "notes" else _by_fault(record))
     )
-    lines = list(dict.fromkeys(told))
-    if len(lines) > _NOTES_SHOWN and not whole:
-        lines[_NOTES_SHOWN:] = [f"... and {len(lines) - _NOTES_SHOWN} more notes; -v shows all"]
+    lines = first_lines(list(dict.fromkeys(told)), _NOTES_SHOWN, whole=whole, rest="more notes")
     if partial := sum(record["ops_checked"] is False for record in records):
         lines.insert(0, f"warning: for {plural(partial, 'module')} that passed, only the outputs were checked")
     return list(map(printable, lines))
@@ -88,7 +86,7 @@ def _saved_line(record: dict[str, Any]) -> str:
     return f"saved: {record['saved']} (against float: {against_float})"
 
 
-def model_lines(tests: list[Settled], *, whole: bool) -> list[str]:
+def model_lines(tests: list[FinishedTest], *, whole: bool) -> list[str]:
     """Where each program was saved; and with -v, each model's top-1 agreement."""
     records = [record for test in tests for record in test.records]
     agreed = [
@@ -99,12 +97,10 @@ def model_lines(tests: list[Settled], *, whole: bool) -> list[str]:
     best_first = sorted((record for record in records if record["saved"]), key=_sqnr_db, reverse=True)
     worst = {record["saved"]: record for record in best_first}  # a program may have been verified several times
     saved = [_saved_line(worst[path]) for path in sorted(worst)]
-    if saved[_NOTES_SHOWN:] and not whole:
-        saved[_NOTES_SHOWN:] = [f"... and {len(saved) - _NOTES_SHOWN} more; -v shows all"]
-    return list(map(printable, agreed + saved))
+    return list(map(printable, agreed + first_lines(saved, _NOTES_SHOWN, whole=whole)))
 
 
-def emulator_lines(tests: list[Settled]) -> list[str]:
+def emulator_lines(tests: list[FinishedTest]) -> list[str]:
     """For --qnn-against-emulator."""
     compared = [record for test in tests for record in test.records if record["emulator_differences"] is not None]
     differing = [record for record in compared if record["emulator_differences"]]
@@ -125,7 +121,6 @@ def discard_artifacts(records: list[Record]) -> None:
 
 def junit_properties(record: Record, number: int) -> list[tuple[str, Any]]:
     """Flat values for JUnit. A test's second module gets `qnn.soc.2`, and so on."""
-
     from pytest_qnn.profiling import latency
 
     values = {name: getattr(record, name) for name in ("soc", "target", "precision", "device")}
@@ -137,7 +132,7 @@ def junit_properties(record: Record, number: int) -> list[tuple[str, Any]]:
 
 
 def section(record: Record) -> str:
-
+    """Word a record for its section of pytest's report."""
     from pytest_qnn.profiling import latency
 
     lines = [f"accuracy: {record.accuracy}"] if record.accuracy else []

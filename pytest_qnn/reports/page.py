@@ -16,7 +16,7 @@ from typing import Any
 
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.reports.changes import Change
-from pytest_qnn.reports.results import OUTCOMES, Results, Row
+from pytest_qnn.reports.results import OUTCOMES, ResultRow, Results
 from pytest_qnn.socs import SOCS
 
 _DETAILS = (
@@ -28,7 +28,7 @@ _FILES = ("page.html", "page.css", "data.js", "view.js", "details.js", "grid.js"
 _PRECISION = re.compile(rf"(?<=[\[-])(?:{'|'.join(PRECISIONS)})(?=[\]-])")
 
 
-def render(results: Results, changes: list[Change] | None = None, earlier: Sequence[Row] = ()) -> str:
+def render(results: Results, changes: list[Change] | None = None, earlier: Sequence[ResultRow] = ()) -> str:
     """Latencies that no baseline was given for are shown against those of the `earlier` run."""
     rows = results.rows
     before = {_timed_as(row): row.profile.p50_ms for row in earlier if row.profile}
@@ -76,14 +76,14 @@ def _pooled(values: Iterable[Any]) -> tuple[list[Any], list[int]]:
     return [value for _, value in found.values()], numbers
 
 
-def _chunk(rows: Sequence[Row], *, packed: bool) -> str:
+def _chunk(rows: Sequence[ResultRow], *, packed: bool) -> str:
     text = _json([{name: value for name in _DETAILS if (value := getattr(row, name))} for row in rows])
     if packed:
         text = base64.b64encode(gzip.compress(text.encode(), 3, mtime=0)).decode()
     return f'<script class="details" type="application/{"gzip" if packed else "json"}">{text}</script>'
 
 
-def _why(row: Row) -> str | None:
+def _why(row: ResultRow) -> str | None:
     """A failure in one line."""
     if row.outcome != "failed":
         return None
@@ -94,14 +94,14 @@ def _why(row: Row) -> str | None:
     return f"culprit: {row.culprit.place}" + (f"; known fault {row.faults[0].id}" if row.faults else "")
 
 
-def _timed_as(row: Row) -> tuple[object, ...]:
+def _timed_as(row: ResultRow) -> tuple[object, ...]:
     return row.name, row.soc, row.target, row.profile and row.profile.level
 
 
-def _headings(rows: Sequence[Row]) -> list[str]:
+def _headings(rows: Sequence[ResultRow]) -> list[str]:
     """Each result's row of the grid. One that captured nothing goes with the same test on another SoC or precision."""
 
-    def captured(row: Row) -> str | None:
+    def captured(row: ResultRow) -> str | None:
         op = row.single_op
         if op is None and row.ops:  # an earlier release did not record it
             op = row.ops[0] if len(row.ops) == 1 else ""

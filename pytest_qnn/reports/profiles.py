@@ -1,14 +1,15 @@
-"""A run's profiles and costs: the terminal's tables, the JSON file and the baseline."""
+"""A run's profiles and costs: the terminal's tables, the JSON file, and saving and comparing with the baseline."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pytest_qnn.profiling.baseline import UNAPPLIED_BUDGET, Entries, entry_of, group_of, save_baseline
 from pytest_qnn.records import Cost
-from pytest_qnn.reports.outcomes import Settled
+from pytest_qnn.reports.outcomes import FinishedTest
 from pytest_qnn.socs import SOCS
 from pytest_qnn.util.files import (
     parse_as,
@@ -21,7 +22,7 @@ from pytest_qnn.util.files import (
 )
 from pytest_qnn.util.locks import updating
 from pytest_qnn.util.names import byte_size, plural, with_method
-from pytest_qnn.util.tables import printable, table
+from pytest_qnn.util.tables import first_lines, printable, table
 
 _VERSION = 1
 _ROWS_SHOWN = 30
@@ -29,6 +30,7 @@ _MODELS_SHOWN = 5
 _FEW_LAYERS = 2
 # A record that has a profile or a cost, with its test's toolchain and whether that test failed.
 Profiled = dict[str, Any]
+_SAVE = "Save the baseline again, with --qnn-save-baseline=FILE in place of --qnn-baseline=FILE."
 
 
 @dataclass
@@ -41,7 +43,7 @@ class _Trace:
     traceEvents: list[dict[str, Any]]
 
 
-def measured_in(tests: list[Settled], *, every_cost: bool) -> list[Profiled]:
+def measured_in(tests: list[FinishedTest], *, every_cost: bool) -> list[Profiled]:
     """The records that were profiled or held to a baseline. With `every_cost`, so are those that were only lowered."""
 
     def is_measured(record: dict[str, Any]) -> bool:
@@ -80,8 +82,8 @@ def latency_table(profiled: list[Profiled], *, on_device: bool, whole: bool) -> 
         lines.append(f"... and {len(records) - len(shown)} faster ones; -v shows all")
     for record in [each for each in shown if len(each["profile"]["layer_cycles"]) > _FEW_LAYERS][:_MODELS_SHOWN]:
         cycles = record["profile"]["layer_cycles"]
-        dearest = sorted(cycles, key=cycles.get, reverse=True)[: _FEW_LAYERS + 1]
-        shares = ", ".join(f"{layer} {cycles[layer] / sum(cycles.values()):.0%}" for layer in dearest)
+        slowest = sorted(cycles, key=cycles.get, reverse=True)[: _FEW_LAYERS + 1]
+        shares = ", ".join(f"{layer} {cycles[layer] / sum(cycles.values()):.0%}" for layer in slowest)
         lines.append(printable(f"slowest layers of {_label(record)} on {record['soc']}: {shares}"))
     return lines
 
@@ -113,12 +115,10 @@ def baseline_lines(records: list[Profiled], *, whole: bool) -> list[str]:
     """Those that have grown come first, and then those that were not compared."""
     held = sorted((r for r in records if r["baseline"]), key=lambda record: (not record["stage"], record["compared"]))
     lines = [printable(f"baseline: {with_method(r['name'], r['method'])} on {r['soc']}: {r['baseline']}") for r in held]
-    if len(lines) > _ROWS_SHOWN and not whole:
-        lines[_ROWS_SHOWN:] = [f"... and {len(lines) - _ROWS_SHOWN} more; -v shows all"]
-    return lines
+    return first_lines(lines, _ROWS_SHOWN, whole=whole)
 
 
-def budget_lines(tests: list[Settled]) -> list[str]:
+def budget_lines(tests: list[FinishedTest]) -> list[str]:
     """The notes say which tests these are, but a long run shows only its first notes."""
     notes = [note for test in tests for record in test.records for note in record["notes"]]
     count = sum(note.startswith(UNAPPLIED_BUDGET) for note in notes)
@@ -165,3 +165,35 @@ def add_to_baseline(path: Path, measured: list[Profiled]) -> str:
     line = f"baseline: {sum(map(len, fresh.values()))} saved in {path}"
     left_out = sum(record["test_failed"] for record in measured)
     return f"{line}; {left_out} left out, since a test that failed is never saved" if left_out else line
+
+
+def baseline_gaps(tests: list[FinishedTest], entries: Entries) -> Iterator[str]:
+    """Each reason why the gate cannot be green. A program that has grown fails its own test instead."""
+    records = [record for test in tests for record in test.records]
+    held = [record for record in records if record["compared"] is not None]
+    compared = [record for record in held if record["compared"]]
+    if not held and any(test.outcome == "failed" for test in tests):  # the run is red, and its failures say why
+        return
+    if not held:
+        yield "no test was profiled or lowered, so nothing was compared with the baseline. Check which tests ran."
+    elif not compared:
+        yield (
+            f"nothing was compared with the baseline. {_SAVE} Write the '=', or pytest may take the file for a test "
+            "path and rename every test."
+        )
+    else:
+        if missed := sum(not record["compared"] and not record["stage"] for record in held):
+            yield f"{missed} of {len(held)} programs could not be compared with the baseline. {_SAVE}"
+        skipping = {soc for _, soc in skipped_in_baseline(tests, entries)}
+        for soc in sorted(skipping - {record["soc"] for record in compared}):
+            yield f"nothing was compared on {soc}, since the tests that its baseline has were skipped. -rs says why."
+
+
+def skipped_in_baseline(tests: list[FinishedTest], entries: Entries) -> list[tuple[str, str]]:
+    """The name and the SoC of each test that the baseline has, and that was skipped."""
+    found = {(test.main["test"], test.records[0]["soc"]) for test in tests if test.outcome == "skipped"}
+    return [
+        (name, soc)
+        for name, soc in sorted(found)
+        if any(name in names for group, names in entries.items() if group.startswith(group_of(soc, "")))
+    ]

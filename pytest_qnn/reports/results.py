@@ -31,7 +31,7 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 
 @dataclass(kw_only=True)
-class Row(Record):
+class ResultRow(Record):
     """A record with what its test adds. Files of earlier releases lack newer fields, so each needs a default."""
 
     test: str
@@ -48,22 +48,22 @@ class Row(Record):
 
 @dataclass
 class _Document:
-    results: list[Row]
+    results: list[ResultRow]
     complete: bool = False
 
 
 class Results(NamedTuple):
-    rows: list[Row]
+    rows: list[ResultRow]
     incomplete: list[str]  # the inputs whose run did not reach its end
 
 
-def rows_of(test: Mapping[str, Any]) -> list[Row]:
+def rows_of(test: Mapping[str, Any]) -> list[ResultRow]:
     """A test's report data as flat records, each with its own module's outcome."""
     shared = {name: test[name] for name in ("test", "outcome", "message", "rerun", "host", "toolchain")}
     scope = test["test"].partition("[")[0].split("::")[1:]
     shared["op"] = ".".join(name.removeprefix("test_") for name in scope)
     flat = (shared | record for record in test["records"])
-    rows = [parse_as(Row, json.dumps(each), f"the result of {test['test']}", "Run it again.") for each in flat]
+    rows = [parse_as(ResultRow, json.dumps(each), f"the result of {test['test']}", "Run it again.") for each in flat]
     if test["outcome"] in ("passed", "compiled", "refused"):
         settled = rows
     elif not any(row.stage for row in rows):  # no module explains the test's outcome
@@ -104,7 +104,7 @@ def keep_previous(folder: Path) -> None:
     write_atomically(folder / PREVIOUS, (folder / FILE).read_bytes())
 
 
-def write_results(folder: Path, rows: list[Row], *, complete: bool) -> None:
+def write_results(folder: Path, rows: list[ResultRow], *, complete: bool) -> None:
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     ordered = sorted(rows, key=lambda row: (row.name, row.soc, row.target))
     content = {"created": created, "complete": complete, "results": ordered}
@@ -122,7 +122,7 @@ def read_results(sources: Iterable[Path], on_row: Callable[[], object] = lambda:
         if "outcome" in found and "test" in found:
             on_row()
             with contextlib.suppress(InputError):
-                return parse_as(Row, json.dumps(found), "")
+                return parse_as(ResultRow, json.dumps(found), "")
         return found
 
     merged = Results([], [])
@@ -130,9 +130,10 @@ def read_results(sources: Iterable[Path], on_row: Callable[[], object] = lambda:
         if not path.exists():
             raise InputError(f"{path} does not exist. Run pytest with --qnn-report=DIR, and pass that folder.")
         document = read_document(path, "results", _VERSION, as_a_row)
-        rows = document.get("results")
+        rows: Any = document.get("results")
         complete = document.get("complete", False)
-        if not (isinstance(rows, list) and isinstance(complete, bool) and all(isinstance(row, Row) for row in rows)):
+        is_sound = isinstance(rows, list) and all(isinstance(row, ResultRow) for row in rows)
+        if not (is_sound and isinstance(complete, bool)):
             rows = read_document_as(_Document, path, "results", _VERSION, "Run its job again.").results  # it says why
         merged.rows.extend(rows)
         if not complete:
@@ -140,5 +141,5 @@ def read_results(sources: Iterable[Path], on_row: Callable[[], object] = lambda:
     return merged
 
 
-def worst(rows: Iterable[Row]) -> Row:
+def worst(rows: Iterable[ResultRow]) -> ResultRow:
     return min(rows, key=lambda row: (OUTCOMES.index(row.outcome), row.ops_checked is not False))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from pytest_qnn.reports.changes import KINDS, Change
-from pytest_qnn.reports.results import OUTCOMES, Results, Row
+from pytest_qnn.reports.results import OUTCOMES, ResultRow, Results
 from pytest_qnn.toolchain.sdk import describe_versions
 from pytest_qnn.util.tables import csv_text, printable
 
@@ -38,7 +38,7 @@ def markdown(results: Results, changes: list[Change] | None) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def csv(rows: Iterable[Row]) -> str:
+def csv(rows: Iterable[ResultRow]) -> str:
     plain = ("name", "op", "soc", "precision", "target", "device", "outcome", "stage", "partitions")
     others = ("ops", "sqnr_db", "latency_p50_ms", "toolchain", "message", "notes", "size_bytes", "traffic_bytes")
     return csv_text(

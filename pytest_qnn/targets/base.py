@@ -53,9 +53,8 @@ class Job:
                 if dtype_name(tensor) != spec.dtype or not (within if spec.dynamic else tensor.shape == spec.shape):
                     bound = "at most " if spec.dynamic else ""
                     hint = _QUANTIZED if tensor.is_floating_point() and spec.dtype in _CODES else ""
-                    hint = hint or (
-                        f" Its inputs are, in order: {', '.join(map(str, self.method.inputs))}." if call[1:] else ""
-                    )
+                    if not hint and len(call) > 1:
+                        hint = f" Its inputs are, in order: {', '.join(map(str, self.method.inputs))}."
                     raise InputError(f"input {index} is {describe(tensor)}, and the program takes {bound}{spec}.{hint}")
 
     @property

@@ -1,26 +1,45 @@
-"""Running a job on one device."""
+"""Running a job on a device, sharing devices between processes, and carrying on when one drops."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
+import hashlib
 import math
 import os
 import re
 import shlex
 import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import torch
+
+from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.errors import DeviceError, ExecutionError, QnnError
+from pytest_qnn.graph.capture import Captured
+from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.storage import DiskBackedCalls
+from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
-from pytest_qnn.targets import signatures
-from pytest_qnn.targets.adb import Link, LinkLost
+from pytest_qnn.socs import find_soc
+from pytest_qnn.targets.adb import Link, LinkLost, Server, adb_program
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.targets.bundle import Bundle
-from pytest_qnn.targets.runner import DEBUG_BUFFER, ETDUMP, Invocation
+from pytest_qnn.targets.executor_runner import DEBUG_BUFFER, ETDUMP, STUB_FAILED, Invocation, diagnose
 from pytest_qnn.toolchain import nativelog
+from pytest_qnn.toolchain.compile_pool import CompilePool, Lowering
+from pytest_qnn.toolchain.compile_worker import Request
+from pytest_qnn.toolchain.loading import load_toolchain
+from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
+from pytest_qnn.toolchain.pte import read_method
+from pytest_qnn.toolchain.quantize import QuantConfig, quantize
 from pytest_qnn.toolchain.sdk import find_sdk
+from pytest_qnn.util.locks import locked
 
 _KILLED = (124, 137)
 _CRASHED = (132, 135, 136, 139)  # not SIGABRT, with which the runner also gives up on its files
@@ -35,6 +54,11 @@ _READ_THERMAL = (
     "for zone in $(grep -l '^nsp' /sys/class/thermal/thermal_zone*/type 2>/dev/null); "
     'do echo "NPU millidegrees: $(cat "${zone%type}temp")"; done'
 )
+# Not TMPDIR: jobs that share a device often have a temporary folder each.
+_LOCKS = Path("/tmp")
+_FAULTS_BEFORE_RETIRING = 3
+_TIMEOUTS_TO_WAIT = 5
+_SECONDS_TO_LOWER = 600
 
 
 class Device:
@@ -75,7 +99,7 @@ class Device:
             try:
                 archive, log = self._invoke(invocation, settings, thermal=bool(job.profile_level))
             except DeviceError as error:
-                if signatures.diagnose(error.log) is not signatures.STUB_FAILED:
+                if diagnose(error.log) is not STUB_FAILED:
                     raise
                 archive, log = self._invoke(invocation, settings, _WARNINGS_TOO, thermal=bool(job.profile_level))
             try:
@@ -103,7 +127,8 @@ class Device:
         reachable = True
         try:
             with tempfile.TemporaryDirectory() as here:
-                invocation.write_archive(archive := Path(here, "in.tar"))
+                archive = Path(here, "in.tar")
+                invocation.write_archive(archive)
                 self._link.push(archive, f"{folder}/in.tar")
             status, log = self._long_shell("\n".join(script), "running the program", seconds)
             if status:
@@ -132,7 +157,7 @@ class Device:
         failure = self._failure(ExecutionError if inferring else DeviceError, what, log, logcat)
         failure.timed_out = status in _KILLED
         if isinstance(failure, DeviceError) and status != 125:
-            cause = signatures.diagnose(both)
+            cause = diagnose(both)
             failure.unless_healthy = ExecutionError if cause is None or cause.can_be_the_programs else DeviceError
         return failure
 
@@ -144,7 +169,7 @@ class Device:
         return lines if status == 0 else ""
 
     def _failure(self, kind: type[QnnError], what: str, log: str, logcat: str) -> QnnError:
-        cause = signatures.diagnose(f"{log}\n{logcat}")
+        cause = diagnose(f"{log}\n{logcat}")
         kind = DeviceError if cause else kind
         log = re.sub(rf"{_PID}[0-9]+\n", "", log)
         sections = {
@@ -161,3 +186,112 @@ def _thermal(log: str) -> str:
     hottest = max(map(int, re.findall(r"NPU millidegrees: ([0-9]+)", log)), default=None)
     parts = [status and _THERMAL_STATES[int(status[1])], hottest and f"NPU {hottest / 1000:.0f} C"]
     return ", ".join(part for part in parts if part) or "unknown"
+
+
+class Pool:
+    """The devices of a run, which it shares with xdist's other workers and with other pytest processes."""
+
+    def __init__(self, settings: Settings, socs: Mapping[str, str]) -> None:
+        """`socs` gives each device's SoC by serial, as the preflight found it."""
+        self.server = Server(settings)
+        self._patience = _TIMEOUTS_TO_WAIT * max(settings.seconds_allowed, settings.adb_timeout)
+        self._devices = [Device(Link(self.server, serial), find_soc(soc), settings) for serial, soc in socs.items()]
+        self._lost: dict[str, str] = {}
+        self._faults: Counter[str] = Counter()
+        self._held: Device | None = None
+
+    @property
+    def exhausted(self) -> bool:
+        return len(self._lost) == len(self._devices)
+
+    def run(self, job: Job, settings: Settings) -> Execution:
+        reconnected = set()
+        while True:
+            with self.hold(job.soc) as device:
+                try:
+                    execution = device._run(job, settings)
+                except LinkLost as error:
+                    if device.serial in reconnected or not device._reconnect():
+                        self._lost[device.serial] = error.message
+                    reconnected.add(device.serial)
+                except DeviceError as error:
+                    if error.unless_healthy and _runs(device, known_good(job.soc, not settings.no_speedups), settings):
+                        self._faults[device.serial] = 0
+                        raise _on_a_healthy_device(error, device, job, settings) from None
+                    self._faults[device.serial] += 1
+                    if self._faults[device.serial] >= _FAULTS_BEFORE_RETIRING:
+                        self._lost[device.serial] = f"it failed again and again: {error.message.splitlines()[0]}"
+                    raise
+                else:
+                    self._faults[device.serial] = 0
+                    return execution
+
+    @contextlib.contextmanager
+    def hold(self, soc: Soc) -> Iterator[Device]:
+        """Whichever device with this SoC is free first. Within a hold, every run uses the device held."""
+        fitting = [self._held] if self._held else [device for device in self._devices if device.soc == soc]
+        usable = [device for device in fitting if device.serial not in self._lost]
+        if not usable:
+            reasons = "".join(f"\n  {device.serial}: {self._lost[device.serial]}" for device in fitting)
+            raise DeviceError(f"no {soc} device is left:{reasons}\nCheck the cable and `{adb_program()} devices`.")
+        if self._held:
+            yield self._held
+            return
+        deadline = time.monotonic() + self._patience
+        while time.monotonic() < deadline:
+            for device in usable:
+                with locked(self._lock_of(device), wait=False) as held:
+                    if held:
+                        self._held = device
+                        try:
+                            yield device
+                        finally:
+                            self._held = None
+                        return
+            time.sleep(0.02)
+        raise DeviceError(
+            f"another process held every {soc} device for {self._patience:.0f} s. Let it finish, or end it."
+        )
+
+    def _lock_of(self, device: Device) -> Path:
+        # A folder, since any user may open another's folder to lock it.
+        name = hashlib.sha256(f"{self.server.address} {device.serial}".encode()).hexdigest()[:16]
+        path = _LOCKS / f"pytest-qnn-{name}.lock"
+        path.mkdir(exist_ok=True)
+        return path
+
+
+def _runs(device: Device, job: Job, settings: Settings) -> bool:
+    try:
+        device._run(job, dataclasses.replace(settings, shared_buffer=job.method.shared_buffer))
+    except QnnError:
+        return False
+    return True
+
+
+def _on_a_healthy_device(error: DeviceError, device: Device, job: Job, settings: Settings) -> QnnError:
+    healthy = "The device then ran a known-good program"
+    if error.unless_healthy is DeviceError:
+        return DeviceError(f"{error.message}\n{healthy}, so it stays in use.", log=error.log)
+    if _runs(device, job, settings):
+        return DeviceError(f"{error.message}\n{healthy}, and this one too. Run the test again.", log=error.log)
+    return ExecutionError(
+        f"{error.message}\n{healthy} and failed on this one again, so the program is at fault.",
+        log=error.log,
+        timed_out=error.timed_out,
+    )
+
+
+@functools.cache
+@mkldnn_off_on_amd()
+def known_good(soc: Soc, speed_up: bool) -> Job:
+    """Make a job that every healthy device runs. It tells a fault of the device from a fault of a test's program."""
+    load_toolchain(speed_up)
+    captured = Captured.unrun(torch.sigmoid, Signature(torch.linspace(-4, 4, 64)))
+    precision = PRECISIONS["8a8w"]
+    source = LoweringInput(quantize(captured, QuantConfig(soc, precision, speed_up=speed_up)).graph, captured.calls[0])
+    pool = CompilePool(speed_up=speed_up, several_socs=False)
+    lowering = Lowering(pool, source, Request(CompilerConfig(soc, precision)), None, _SECONDS_TO_LOWER)
+    pool.submit(lowering)
+    pte = lowering.result().pte
+    return Job(pte, read_method(pte, "forward"), captured.calls, soc)

@@ -16,9 +16,8 @@ from pytest_qnn.settings import Settings
 
 if TYPE_CHECKING:
     from pytest_qnn.targets.base import Execution, Job
-    from pytest_qnn.targets.device import Device
+    from pytest_qnn.targets.device import Device, Pool
     from pytest_qnn.targets.emulator import Emulator
-    from pytest_qnn.targets.pool import Pool
 
 
 def choose_target(settings: Settings, devices: Mapping[str, str] | None = None) -> Target:
@@ -112,7 +111,7 @@ class AdbTarget(Target):
 
     @functools.cached_property
     def pool(self) -> Pool:
-        from pytest_qnn.targets.pool import Pool
+        from pytest_qnn.targets.device import Pool
 
         return Pool(self._settings, self.devices)
 

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from pytest_qnn.compat.block_scales import padded_block_scales
-from pytest_qnn.compat.partition import after_partitioning
-from pytest_qnn.compat.verbosity import compiling_verbosely
+from pytest_qnn.compat.internals import root_cause
+from pytest_qnn.compat.lowering import after_partitioning, compiling_verbosely, padded_block_scales
 from pytest_qnn.errors import summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.toolchain import nativelog, program_info
-from pytest_qnn.toolchain.causes import root_cause
 from pytest_qnn.toolchain.delegation import is_allowed
 from pytest_qnn.toolchain.lower import CompilerConfig, Recipe, compile_program
 

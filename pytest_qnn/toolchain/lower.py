@@ -104,7 +104,8 @@ def _finish(manager: Any, compiler: CompilerConfig) -> dict[str, Any]:
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
     if not isinstance(manager, EdgeProgramManager):
-        if not isinstance(pte := getattr(manager, "buffer", manager), bytes):
+        pte = getattr(manager, "buffer", manager)
+        if not isinstance(pte, bytes):
             raise TypeError(f"a recipe must return a program manager or a .pte's bytes, not {type(manager).__name__}")
         return {"pte": pte}
     facts = program_info.describe_edge(manager)

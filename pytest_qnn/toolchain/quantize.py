@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pytest_qnn.compat import speedups
-from pytest_qnn.compat.internals import release_models
+from pytest_qnn.compat.internals import release_models, root_cause
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import InputError, QnnError, QuantizeError
 from pytest_qnn.graph import queries
@@ -26,7 +26,6 @@ from pytest_qnn.graph.tensors import RawTensor, Tensors, dense_copy
 from pytest_qnn.precision import Precision
 from pytest_qnn.records import Soc
 from pytest_qnn.toolchain import float_layers
-from pytest_qnn.toolchain.causes import root_cause
 
 _BATCHES_KEPT = 4
 _BLOCKWISE = ("aten.linear.default", "aten.conv2d.default")

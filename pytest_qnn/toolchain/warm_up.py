@@ -15,7 +15,7 @@ from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import DEFAULT_PRECISION, PRECISIONS
 from pytest_qnn.socs import DEFAULT_SOC
-from pytest_qnn.toolchain.keys import toolchain_fingerprint
+from pytest_qnn.toolchain.cache import toolchain_fingerprint
 from pytest_qnn.toolchain.lower import CompilerConfig
 from pytest_qnn.toolchain.quantize import QuantConfig, quantize
 

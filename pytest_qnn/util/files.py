@@ -1,4 +1,4 @@
-"""Reading and writing the files that users keep."""
+"""Reading and writing the files that users keep, and finding the package's own."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/[0-9]+)|/proc/self/fd/[0-9]+")
 _BEFORE_A_MARK = r'\s*(?:\{\s*"format"\s*:\s*"|.{0,7}\x00)?'
 _MAKE_IT_AGAIN = "Restore it, or make it again."
 _Shape = TypeVar("_Shape")
+_PACKAGE = Path(__file__).parents[1]
+INSTALLED_SUITE = _PACKAGE / "_suite"
 
 
 def user_cache_dir() -> Path:
@@ -180,3 +182,8 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text} is not a finite number")
     return number
+
+
+def suite_root() -> Path:
+    """The folder that holds `tests/htp` and `golden`: inside the wheel, or else the clone that is installed."""
+    return INSTALLED_SUITE if INSTALLED_SUITE.is_dir() else _PACKAGE.parent

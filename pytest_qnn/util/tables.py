@@ -36,6 +36,13 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
+def first_lines(lines: list[str], count: int, *, whole: bool, rest: str = "more") -> list[str]:
+    """Cut a list for the terminal to `count` lines and one that counts the rest, unless the `whole` is asked for."""
+    if whole or len(lines) <= count:
+        return lines
+    return [*lines[:count], f"... and {len(lines) - count} {rest}; -v shows all"]
+
+
 def printable(text: str) -> str:
     """Text from a file or a device, with its control characters escaped so that a terminal only shows them."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

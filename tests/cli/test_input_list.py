@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pytest_qnn import InputError
-from pytest_qnn.cli.input_list import read_input_list
+from pytest_qnn.cli.run_files import read_input_list
 from pytest_qnn.toolchain.pte import read_method
 
 FAILURE = Path(__file__).parents[1] / "release/version1/failure"

@@ -18,7 +18,7 @@ from pytest_qnn.faults.entry import IN_FLOAT, SEEN_IN
 from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.faults.rewrites import GRAPH_REWRITES, REWRITES
 from pytest_qnn.graph.inputs import Signature
-from pytest_qnn.reports.outcomes import Settled, note_lines
+from pytest_qnn.reports.outcomes import FinishedTest, note_lines
 from tests.faults.helpers import CASES, scene_of
 from tests.htp.common import Counter
 
@@ -103,7 +103,7 @@ def test_a_fault_that_each_block_meets_is_told_once(precision):
     assert (told.count("attention-boolean-mask"), told.count("aten.scaled_dot_product_attention")) == (1, 3)
     record = {"name": "test", "stage": None, "notes": [], "ops_checked": True, "workarounds": list(map(str, faults))}
     record["workaround_ids"] = [fault.id for fault in faults]
-    passed = Settled([{"subtest": False, "outcome": "passed", "records": [record]}])
+    passed = FinishedTest([{"subtest": False, "outcome": "passed", "records": [record]}])
     assert note_lines([passed], whole=False) == [f"rewritten: test: {faults[0]}, and 2 more ops"]
 
 

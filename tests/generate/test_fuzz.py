@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from pytest_qnn import InputError
 from pytest_qnn.cli import main
 from pytest_qnn.generate import graphs, opinfo
-from pytest_qnn.generate.families import FAMILIES
-from pytest_qnn.generate.findings import Finding, Journal, summarize
-from pytest_qnn.generate.search import cases_left, search
-from pytest_qnn.generate.worker import GeneratedCase, Worker
+from pytest_qnn.generate.graphs import FAMILIES
+from pytest_qnn.generate.journal import Finding, Journal, summarize
+from pytest_qnn.generate.search import GeneratedCase, Worker, cases_left, search
 
 
 def test_every_family_gives_a_graph_of_its_own():

@@ -76,7 +76,7 @@ def test_the_counts_repeat_and_leave_the_program_as_it_is(qnn_pipeline, monkeypa
     first, cached = (qnn_pipeline.export_and_verify(model, x, outputs_only=True).program for _ in range(2))
     assert cached.cached and cached.cost == first.cost and "[INFO]" not in first.log
     assert (first.cost.size_bytes, first.cost.spill_bytes) == (len(first.pte), 0) and first.cost.read_bytes > 0
-    monkeypatch.setattr("pytest_qnn.compat.verbosity._at_info_level", lambda options: options)
+    monkeypatch.setattr("pytest_qnn.compat.lowering._at_info_level", lambda options: options)
     quiet = qnn_pipeline.export_and_verify(model, x, outputs_only=True, no_cache=True).program
     assert (quiet.cost, quiet.log) == (Cost(len(first.pte)), first.log)
     specs = [read_specs(each.pte) for each in (first, quiet)]

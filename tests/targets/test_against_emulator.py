@@ -25,7 +25,7 @@ def test_relu(export_and_verify):
 ONLY_THE_EMULATOR_IS_WRONG = """
 import dataclasses, pytest, torch, torch.nn.functional as F
 from pytest_qnn import OutputMismatch
-from pytest_qnn.targets.pool import Pool
+from pytest_qnn.targets.device import Pool
 
 X = torch.arange(5.0).view(1, 1, 1, 5)
 

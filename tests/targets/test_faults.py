@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pytest_qnn import DeviceError, ExecutionError, Pipeline, export_and_verify
-from pytest_qnn.targets.signatures import diagnose
+from pytest_qnn.targets.executor_runner import diagnose
 from tests.rig import wait_for
 
 X = (torch.linspace(-1, 1, 12).view(3, 4),)

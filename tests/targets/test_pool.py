@@ -62,7 +62,7 @@ def test_the_lock_holds_between_processes_and_dies_with_its_holder(rig):
     script = f"""
 import sys
 from pytest_qnn.settings import resolve_arguments
-from pytest_qnn.targets.pool import Pool
+from pytest_qnn.targets.device import Pool
 with Pool(resolve_arguments({{}}), {{{device.serial!r}: "SM8750"}}).hold("SM8750"):
     print("held", flush=True)
     sys.stdin.read()

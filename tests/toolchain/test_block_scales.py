@@ -51,7 +51,7 @@ def test_a_verdict_does_not_depend_on_what_the_heap_holds(export_and_verify, qnn
     ids=["gone", "unused", "another-layout"],
 )
 def test_a_patch_that_cannot_be_applied_fails_only_block_weights(export_and_verify, monkeypatch, name, value, problem):
-    monkeypatch.setattr(f"pytest_qnn.compat.block_scales.{name}", value)
+    monkeypatch.setattr(f"pytest_qnn.compat.lowering.{name}", value)
     model = torch.nn.Sequential(torch.nn.Linear(64, 32, bias=False))
     x = torch.randn(16, 64)
     with pytest.raises(SetupError, match=f"block weights.*could not be applied.*{problem}"):

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Program
 from pytest_qnn.socs import SOCS
-from pytest_qnn.toolchain.cache import ProgramCache
-from pytest_qnn.toolchain.keys import hash_tree, program_key, source_key
+from pytest_qnn.toolchain.cache import ProgramCache, hash_tree, program_key, source_key
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_qnn import InputError
 from pytest_qnn.cli import main
-from pytest_qnn.generate.findings import Finding, Journal
+from pytest_qnn.generate.journal import Finding, Journal
 from pytest_qnn.util.files import read_document_as, write_atomically, write_document
 
 STORED = Path(__file__).parents[1] / "release/version1"

@@ -10,7 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
-from pytest_qnn.compat.probes import package_folders
+from pytest_qnn.compat.digests import package_folders
 
 
 class Watch:

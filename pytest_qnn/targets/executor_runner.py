@@ -1,12 +1,14 @@
-"""The contract of ExecuTorch's `qnn_executor_runner`: its files and its flags."""
+"""The contract of ExecuTorch's `qnn_executor_runner`: its files, its flags, and what its log means."""
 
 from __future__ import annotations
 
 import io
 import itertools
+import re
 import tarfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -49,7 +51,7 @@ class Invocation:
     def all_for(cls, job: Job) -> list[Invocation]:
         groups = itertools.groupby(range(len(job.calls)), lambda call: [x.shape for x in job.calls[call]])
         invocations = [cls(job, list(calls)) for _, calls in groups]
-        if invocations[1:] and job.has_state:
+        if len(invocations) > 1 and job.has_state:
             raise InputError(
                 "a device's runner starts anew for each input shape, so this module would lose its state between the "
                 "calls. Give all calls one shape, or pass the state in and out as tensors."
@@ -148,3 +150,88 @@ def _shape_file(shapes: Sequence[Sequence[int]]) -> bytes:
     if not all(shapes):
         raise InputError("a device's runner cannot mix dynamic shapes with 0-D tensors. Give them one dimension.")
     return "".join(", ".join(map(str, shape)) + "\n" for shape in shapes).encode()
+
+
+class LogPattern(NamedTuple):
+    """A text in a failed runner's log, and its meaning. The texts come from public bug reports and QNN's libraries."""
+
+    pattern: str
+    meaning: str
+    can_be_the_programs: bool = False  # a healthy device says this too, of a program that it cannot take
+
+
+# At the default log level, this is all that either cause prints.
+STUB_FAILED = LogPattern(
+    r"loadRemoteSymbols failed",
+    "the stub library is missing or from another SDK, or it cannot load libcdsprpc.so. Check the device's SoC, use a "
+    "single SDK, and keep --qnn-device-dir under /data/local/tmp",
+)
+# Causes come before the errors that they lead to.
+_LOG_PATTERNS = [
+    LogPattern(
+        r"Stub lib id mismatch|Unable to load Remote symbols",
+        "SDK mismatch: the stub and libQnnHtp.so come from different SDKs. Take every library from one SDK",
+    ),
+    LogPattern(
+        r"Skel lib id mismatch",
+        "SDK mismatch: the skel and libQnnHtp.so come from different SDKs. Take every library from one SDK",
+    ),
+    LogPattern(
+        r"libcdsprpc\.so(\W* not found|: cannot open)|Failed in loading stub: libcdsprpc\.so",
+        "the runner cannot load libcdsprpc.so, the device's own link to the DSP. On Android, keep --qnn-device-dir "
+        "under /data/local/tmp; on a board, install its FastRPC package",
+    ),
+    LogPattern(
+        r"app lacks NPU usage permission",
+        "the device does not let the shell use its NPU. Use a device or a build that does",
+    ),
+    LogPattern(
+        r"Using newer context binary on old SDK",
+        "SDK mismatch: the device's libraries are older than the compiler. Compile and run with one QNN_SDK_ROOT",
+    ),
+    LogPattern(
+        r"Failed in loading stub|Stub\.so\W* not found",
+        "the stub library for the device's HTP version is missing. Check that --soc and --qnn-device-soc are right",
+    ),
+    STUB_FAILED,
+    LogPattern(
+        r"Unsupported HTP arch|Request feature arch with value \d+ unsupported",
+        "wrong arch: the program was compiled for a newer HTP than the device has. Compile for the device's SoC",
+    ),
+    LogPattern(
+        r"Request feature vtcm size",
+        "the program was compiled for more VTCM than the device has. Compile for the device's exact SoC",
+    ),
+    LogPattern(r"No Snapdragon SOC detected|Unsupported SoC model", "the SDK does not know this chip. Use a newer SDK"),
+    LogPattern(
+        r"createUnsignedPD", "the device refuses unsigned DSP sessions. Use a device or a build that allows them"
+    ),
+    LogPattern(
+        r"Failed to load skel|Unable to load Skel|qnn_open failed|Transport layer setup failed|outside ELF segment",
+        "the skel library could not be loaded on the DSP. Check the SoC's HTP version and the SDK's hexagon-vNN folder",
+    ),
+    LogPattern(
+        r"Failed to map weights buffer|Failed to find available PD|fastrpc memory map for fd(?!.*succeeded)",
+        "the weights could not be mapped to the DSP. Free the device's memory, or split the model",
+        can_be_the_programs=True,
+    ),
+    LogPattern(
+        r"Failed to interpret QNN context binary",
+        "the runtime cannot read the program. Build the runner with the SDK that compiled the program",
+        can_be_the_programs=True,
+    ),
+    LogPattern(r"SSR (detected|triggered)", "the DSP restarted. Run the test again; if it recurs, reboot the device"),
+    LogPattern(
+        r"Unable to load shared buffer|Failed to allocate custom memory",
+        "shared buffers are not available here. Drop --qnn-shared-buffer",
+    ),
+    LogPattern(
+        r"CANNOT LINK EXECUTABLE|error while loading shared libraries|Exec format error|not executable",
+        "the runner was built for another platform. Check --qnn-build-dir and --qnn-device-target",
+    ),
+    LogPattern(r"No space left on device", "the device's disk is full. Free some space, or set --qnn-device-dir"),
+]
+
+
+def diagnose(log: str) -> LogPattern | None:
+    return next((each for each in _LOG_PATTERNS if re.search(each.pattern, log, re.IGNORECASE)), None)
