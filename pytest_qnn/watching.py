@@ -39,7 +39,7 @@ _READ_AT_LOAD = ("QNN_", "EXECUTORCH_", "ET_", "TORCH", "PYTORCH_", "OMP_", "MKL
 
 
 def watch(arguments: Sequence[str]) -> int:
-    """It ends only on Ctrl-C or SIGTERM."""
+    """Run pytest on each save, until Ctrl-C or SIGTERM. If the toolchain itself was edited, load it again."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     environment = dict(os.environ)
     # Python takes bytecode for current if the file's size and second are the same, and two saves can be that close.
@@ -110,7 +110,7 @@ def _say(text: str) -> None:
 
 
 class Preloaded:
-    """`problem` says why loading failed, if it did."""
+    """The toolchain, loaded once, and the files behind it. `problem` says why loading failed, if it did."""
 
     def __init__(self) -> None:
         self._since = time.time_ns()
@@ -199,7 +199,7 @@ class _Observer:
         self._note_the_import_path()
 
     def _note_the_import_path(self) -> None:
-        """A module that fails to import is not among the loaded ones, and its folder must still be watched."""
+        """Watch the import path too, since a module that fails to import is not among the loaded ones."""
         self._add(outside_libraries(os.path.abspath(folder) for folder in sys.path))
 
     def _add(self, folders: Sequence[Path]) -> None:
@@ -279,7 +279,10 @@ def _start_afresh() -> None:
 
 
 def _wait(pid: int) -> None:
-    """A terminal sends Ctrl-C to the run too, and a second one would keep it from saving its results."""
+    """Wait for the run to end, and stop it on Ctrl-C only if it does not stop by itself.
+
+    A terminal sends Ctrl-C to the run too, and a second one would keep it from saving its results.
+    """
     try:
         os.waitpid(pid, 0)
     except KeyboardInterrupt:
@@ -300,7 +303,7 @@ def _ends_within(pid: int, seconds: int) -> bool:
 
 
 def _exit(status: int) -> NoReturn:
-    """Returning would lead back into the watching loop."""
+    """End the forked process. Returning would lead back into the watching loop."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()

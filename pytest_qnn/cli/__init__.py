@@ -15,7 +15,7 @@ from pytest_qnn.errors import InputError, QnnError, SetupError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit status: 0 if all is well, 1 if what was tested failed, 2 for bad input or set-up."""
+    """Run a subcommand. Return 0 if all is well, 1 if what was tested failed, and 2 for bad input or set-up."""
     parser = argparse.ArgumentParser(prog="pytest-qnn", description="Test PyTorch ops and models on Qualcomm's NPU.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for_pytest = []

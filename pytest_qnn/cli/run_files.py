@@ -33,7 +33,7 @@ _KIND = "outputs"
 
 
 def read_input_list(path: Path, method: Method, names: Sequence[str]) -> list[Tensors]:
-    """`names` are the inputs' names in order, if the program records them."""
+    """Load the calls of an input list. `names` are the inputs' names in order, if the program records them."""
     calls = []
     for number, line in enumerate(read_text(path, "input list").split("\n"), 1):
         if line.strip() and not line.lstrip().startswith(("#", "%")):
@@ -77,7 +77,7 @@ def _words(line: str) -> list[str]:
 
 
 def _find(name: str, beside: Path) -> Path:
-    """Relative to the list, or to the working directory as ExecuTorch has it, but never a guess between the two."""
+    """Find a file beside the list, or in the working directory as ExecuTorch does. Refuse to guess between the two."""
     spellings = (name, name.replace("\\", "/"))
     found = {path.resolve() for text in spellings for path in (beside / text, Path(text)) if path.is_file()}
     if len(found) > 1:
@@ -106,7 +106,10 @@ class _Listing:
 
 
 class OutputFolder:
-    """A `.pt` does not say who wrote it, so a listing does. A file that has changed since is no longer ours."""
+    """The folder of outputs, which may hold other programs' files too.
+
+    A `.pt` does not say who wrote it, so a listing does. A file that has changed since is no longer ours.
+    """
 
     def __init__(self, folder: Path, calls: int, outputs: int) -> None:
         self._folder = folder
@@ -123,7 +126,7 @@ class OutputFolder:
             )
 
     def write(self, outputs: Sequence[Tensors]) -> None:
-        """An earlier run's files go first, since they would pass for this one's."""
+        """Save the outputs. An earlier run's files go first, since they would pass for this one's."""
         for path in self._ours:
             path.unlink()
             with contextlib.suppress(OSError):

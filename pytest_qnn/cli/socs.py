@@ -10,7 +10,7 @@ from pytest_qnn.util.tables import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Add nothing: this subcommand takes no arguments."""
 
 
 def main(options: argparse.Namespace) -> int:

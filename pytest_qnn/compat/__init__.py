@@ -28,13 +28,16 @@ def is_checked(package: str) -> bool:
 
 
 def without_flavour(version: str) -> str:
-    """A source build is "1.6.0+<commit>" and may hold any edit; "+cpu" and "+cu130" are only flavours."""
+    """Strip a flavour from a version.
+
+    A source build is "1.6.0+<commit>" and may hold any edit; "+cpu" and "+cu130" are only flavours.
+    """
     parsed = _parsed(version)
     return parsed.public if parsed and _FLAVOUR.fullmatch(parsed.local or "") else version
 
 
 def refuse_an_old_executorch() -> None:
-    """A checkout that is merely on the path has no version, and is tried."""
+    """Raise if ExecuTorch is too old. A checkout that is merely on the path has no version, and is tried."""
     version = package_version("executorch")
     if (parsed := _parsed(version)) and parsed.release < _OLDEST_EXECUTORCH:
         raise SetupError(
@@ -44,7 +47,7 @@ def refuse_an_old_executorch() -> None:
 
 
 def internal(module: str, name: str, purpose: str) -> Any:
-    """A name that any release may move, and that `purpose` cannot do without."""
+    """Import a name that any release may move, or say that `purpose` cannot do without it."""
     try:
         return pkgutil.resolve_name(f"{module}:{name}")
     except (ImportError, AttributeError) as error:

@@ -17,7 +17,7 @@ OP = f"{NAMESPACE}.convert.default"
 
 @functools.cache
 def convert_op() -> Any:
-    """Registers it, and its builder."""
+    """Return the op, after registering it and its builder."""
     from executorch.backends.qualcomm.builders.node_visitor import NodeVisitor, PyQnnManager
     from executorch.backends.qualcomm.builders.node_visitor_manager import register_node_visitor
     from executorch.backends.qualcomm.builders.qnn_constants import QNN_OP_PACKAGE_NAME_QTI_AISW

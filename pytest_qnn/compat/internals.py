@@ -38,12 +38,12 @@ def qualified_name(op: object) -> str:
 
 
 def write_count(tensor: torch.Tensor) -> int:
-    """It grows with each write in place."""
+    """Return a tensor's version counter, which grows with each write in place."""
     return tensor._version
 
 
 def adopt(parent: torch.nn.Module, children: Mapping[str, torch.nn.Module]) -> None:
-    """Unlike `add_module`, this takes any name, even "forward" or "type"."""
+    """Add a submodule. Unlike `add_module`, this takes any name, even "forward" or "type"."""
     parent._modules.update(children)
 
 
@@ -58,7 +58,7 @@ def exported_from(node: Node) -> str | None:
 
 
 def forget_source(node: Node) -> None:
-    """After this, `exported_from` gives the node's own name, and not that in an earlier export."""
+    """Drop a node's history, so that `exported_from` gives its own name and not that in an earlier export."""
     node.meta.pop("from_node", None)
 
 
@@ -86,7 +86,10 @@ def encoding_bits(node: Node) -> int | None:
 
 
 def has_block_encoding(node: Node) -> bool:
-    """An encoding holds the arguments of the op that quantizes, and only those that work in blocks take a size."""
+    """Whether the node is quantized in blocks.
+
+    An encoding holds the arguments of the op that quantizes, and only those that work in blocks take a size.
+    """
     return bool({"block_size", "group_size"} & set(node.meta.get(annotation_keys().encoding) or ()))
 
 
@@ -119,8 +122,9 @@ def op_infos() -> list[Any]:
 
 
 def release_models() -> None:
-    """torchao and torch each keep every module that is quantized, weights and all, as a key of an unbounded cache.
+    """Free the modules that were quantized.
 
+    torchao and torch each keep every module that is quantized, weights and all, as a key of an unbounded cache.
     Emptying these can change no result.
     """
     for name in (
@@ -132,7 +136,10 @@ def release_models() -> None:
 
 
 def root_cause(error: BaseException) -> tuple[str, Node | None]:
-    """Its text, and the node that was being worked on. ExecuTorch wraps a pass's error in a list of earlier passes."""
+    """Find what a third-party exception is really about.
+
+    Its text, and the node that was being worked on. ExecuTorch wraps a pass's error in a list of earlier passes.
+    """
     in_pass = re.search(r"when running the '(\w+)' pass", str(error))
     while in_pass and error.__cause__:
         error = error.__cause__

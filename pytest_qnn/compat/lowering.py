@@ -30,7 +30,7 @@ _INFO = 3
 def after_partitioning(
     look: Callable[[list[Node], int], None], on_raise: Callable[[Node, Exception], None] | None
 ) -> Iterator[None]:
-    """`look` is given the nodes that stay on the CPU and the number of partitions, and may raise to stop there.
+    """Call `look` with the nodes that stay on the CPU and the number of partitions. It may raise to stop there.
 
     With `on_raise`, an op whose builder raises is told to it, and stays on the CPU.
     """

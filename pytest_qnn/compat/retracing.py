@@ -57,7 +57,10 @@ def _is_symbolic(tensor: Any) -> bool:
 
 
 def _skip_idle_passes() -> None:
-    """Such a pass is first shown each op without tracing. It runs only if it asks for anything but that op."""
+    """Skip the passes that would change nothing.
+
+    Such a pass is first shown each op without tracing. It runs only if it asks for anything but that op.
+    """
     from executorch.exir import pass_base as edge
     from torch._export import pass_base as aten
 
@@ -97,9 +100,10 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _decompose_once() -> None:
-    """ExecuTorch decomposes three times: with no table, with most of the table, and with all of it.
+    """Skip the decompositions that would change nothing.
 
-    The second time does all that the first does, and the third mostly finds none of its ops.
+    ExecuTorch decomposes three times: with no table, with most of the table, and with all of it. The second time does
+    all that the first does, and the third mostly finds none of its ops.
     """
     from executorch.exir.program import _program
 
@@ -128,7 +132,10 @@ def _decompose_once() -> None:
 
 
 def _trace_quickly() -> None:
-    """Two thirds of a quantized graph's ops only change a dtype, and torch's cache of fake results takes none."""
+    """Work out fake results more quickly.
+
+    Two thirds of a quantized graph's ops only change a dtype, and torch's cache of fake results takes none.
+    """
     from executorch.exir import pass_base as edge
     from executorch.exir.dialects._ops import ops as dialects
     from torch._export import pass_base as aten
@@ -186,7 +193,10 @@ def _trace_quickly() -> None:
 
 
 def _remember_signatures() -> None:
-    """Asking whether a node is a weight builds a dict of all the weights, so the time grows with their square."""
+    """Cache the lookups in a graph's signature.
+
+    Asking whether a node is a weight builds a dict of all the weights, so the time grows with their square.
+    """
     from torch.export.graph_signature import ExportGraphSignature, InputSpec, TensorArgument
 
     latest: dict[object, tuple[list[InputSpec], Any]] = {}

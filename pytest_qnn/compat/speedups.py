@@ -42,7 +42,7 @@ def _if_on(speedup: Speedup) -> Callable[[Callable[..., Iterator[None]]], Callab
 
 
 def tell_cpu_vendor(is_amd: bool) -> None:
-    """ExecuTorch asks py-cpuinfo, which takes over a second."""
+    """Tell ExecuTorch the CPU's vendor. It would ask py-cpuinfo, which takes over a second."""
     if is_on(Speedup.CPU_VENDOR):
         from executorch.backends.qualcomm.utils import qnn_sdk_setup
 
@@ -65,7 +65,10 @@ def lowers_like_strict_export(module: Any) -> bool:
 
 @_if_on(Speedup.EXPORT)
 def quick_export(captured: Any) -> Iterator[None]:
-    """Lowering exports a captured graph again, and strictly, which takes up to a third of its time."""
+    """Make the lowering's own export non-strict.
+
+    Lowering exports a captured graph again, and strictly, which takes up to a third of its time.
+    """
     export = torch.export.export
     nodes = list(captured.graph.nodes)
     flat = not any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in nodes)
@@ -91,7 +94,7 @@ def _may_be_matched(source: object) -> bool:
 
 
 def decode_ahead(specs: Any) -> None:
-    """Each decoding starts flatc. What is decoded here, the children that are forked later inherit."""
+    """Decode the compiler options now, so that children forked later inherit them. Each decoding starts flatc."""
     if is_on(Speedup.OPTIONS) and (data := specs[0].value) not in _decoded_options:
         from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 
@@ -139,7 +142,10 @@ def patch_child() -> None:
 
 @_if_on(Speedup.REGISTRY)
 def quick_decompositions() -> Iterator[None]:
-    """Each `run_decompositions` scans the op registry, and registers a kernel for each of some thousand ops."""
+    """Make repeated decompositions cheap.
+
+    Each `run_decompositions` scans the op registry, and registers a kernel for each of some thousand ops.
+    """
     from torch._export import utils
     from torch.export import exported_program
 
@@ -169,7 +175,7 @@ def quick_decompositions() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quick_quantization(graph: Any) -> Iterator[None]:
-    """For as long as our own quantizer works on this graph, in the user's process."""
+    """Speed up torchao in the user's process, for as long as our own quantizer works on this graph."""
     with deferred_code(untraced=graph), quick_decompositions(), _quick_batch_norm():
         yield
 
@@ -197,7 +203,10 @@ def _quick_batch_norm() -> Iterator[None]:
 
 @_if_on(Speedup.CODE)
 def deferred_code(untraced: Any = None) -> Iterator[None]:
-    """Passes regenerate a graph's Python code some 440 times per lowering, and hardly any of it is run."""
+    """Generate a graph's Python code only when it is needed.
+
+    Passes regenerate a graph's Python code some 440 times per lowering, and hardly any of it is run.
+    """
     from torch.fx import GraphModule
     from torch.fx.graph import _PyTreeCodeGen
 
@@ -285,7 +294,10 @@ class SharedEdge:
 
 
 def _weight_versions(edge: Any) -> object:
-    """It changes if a lowering writes to a weight or drops one, and then the edge program is of no more use."""
+    """Return a value that stands for the state of the weights.
+
+    It changes if a lowering writes to a weight or drops one, and then the edge program is of no more use.
+    """
     programs = [edge.exported_program(name) for name in sorted(edge.methods)]
     return [
         (name, id(tensor), getattr(tensor, "_version", 0))
@@ -295,7 +307,7 @@ def _weight_versions(edge: Any) -> object:
 
 
 def _a_pass_sees_the_soc() -> bool:
-    """The SoC reaches a pass only through a `compiler_specs` argument."""
+    """Whether any pass depends on the SoC, which reaches a pass only through a `compiler_specs` argument."""
     from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 
     passes = get_qnn_pass_manager_cls().get_default_pass_activations()

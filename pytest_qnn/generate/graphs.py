@@ -139,7 +139,7 @@ class Graph:
     seed: int
 
     def smaller(self) -> Iterator[Graph]:
-        """With one op fewer, and then with one option fewer."""
+        """Yield smaller graphs: those with one op fewer, and then those with one option fewer."""
         for at in range(len(self.steps) if len(self.steps) > 1 else 0):
             yield dataclasses.replace(self, steps=self.steps[:at] + self.steps[at + 1 :])
         for at, step in enumerate(self.steps):
@@ -180,7 +180,7 @@ class Written:
 
 
 def generate(seed: int, number: int) -> Graph:
-    """Every other graph is a single op, and those take the families in turn."""
+    """Draw the graph with this number. Every other graph is a single op, and those take the families in turn."""
     draw = random.Random(f"{seed} {number}")
     while True:
         families = [FAMILIES[number // 2 % len(FAMILIES)]]
@@ -198,7 +198,7 @@ def generate(seed: int, number: int) -> Graph:
 
 
 def write(graph: Graph) -> Written | None:
-    """None if PyTorch refuses the graph, or its input leaves an op's domain."""
+    """Write the graph as source code. None if PyTorch refuses it, or its input leaves an op's domain."""
     sizes = ", ".join(map(str, graph.shape))
     written = Written({"x": f"uniform(0.2, 3, {sizes})" if graph.positive else f"randn({sizes})"}, {"x": graph.shape})
     with contextlib.suppress(Exception), quiet(), torch.no_grad():

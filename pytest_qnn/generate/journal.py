@@ -46,7 +46,7 @@ class Finding(NamedTuple):
 
     @property
     def cause(self) -> tuple[str, str, str]:
-        """Failures with the same outcome, op and message, but for its numbers, are taken to have one cause."""
+        """What failures with one cause share: the outcome, the op, and the message but for its numbers."""
         said = "" if self.outcome == "wrong" else re.sub(r"[0-9]+", "N", self.message.partition("\n")[0])[:120]
         return self.outcome, self.op, said
 
@@ -62,7 +62,7 @@ class _Header:
 
 
 class Journal:
-    """A line for each finished case, after one that says which search it is."""
+    """The file that lets a search resume: a line that says which search it is, then one for each finished case."""
 
     def __init__(self, folder: Path, search: dict[str, Any]) -> None:
         self.folder = folder

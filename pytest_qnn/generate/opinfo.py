@@ -31,7 +31,7 @@ _RANDOM = ("empty", "empty_strided", "rand", "rand_like", "randn", "randn_like")
 
 @functools.cache
 def samples() -> dict[str, Call]:
-    """By the op's name and the sample's number. A usable one has tensors with elements, and a finite result."""
+    """Return the samples that have tensors with elements and a finite result, by op name and sample number."""
     names = {op.split(".")[1].removesuffix("_copy").strip("_") for op in registered_ops() + decomposed_ops()}
     names = (names | set(_COMPOSITE.split())) - set(_RANDOM)
     found = dict[str, Call]()

@@ -93,7 +93,7 @@ class Worker:
         return Finding(name, precision, "passed")
 
     def _shrunk(self, finding: Finding, graph: graphs.Graph) -> Finding:
-        """One small case is enough for each cause."""
+        """Shrink a failing graph while it fails in the same way. One small case is enough for each cause."""
         trials = 0
         candidates = iter(()) if finding.cause in self._shrunk_causes else graph.smaller()
         while trials < _SHRINKING_TRIALS and (smaller := next(candidates, None)):

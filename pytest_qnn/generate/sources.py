@@ -120,7 +120,7 @@ def _module(captured: Captured) -> str:
 
 
 def _tensor(value: torch.Tensor) -> str:
-    """A large one is drawn anew, with the same mean and spread."""
+    """Write a tensor as source code. A large one is drawn anew, with the same mean and spread."""
     if value.numel() > _SPELLED_OUT and value.is_floating_point():
         return f"torch.randn({list(value.shape)}) * {value.std():.4g} + {value.mean():.4g}"
     numbers = [float(f"{x:.6g}") if isinstance(x, float) else x for x in value.flatten().tolist()]

@@ -148,7 +148,7 @@ class Artifacts:
 
 
 def _save_tensors(tensors: Tensors, folder: Path, prefix: str) -> None:
-    """Each is copied, since `torch.save` would write all of a larger tensor that it is a view of."""
+    """Save a copy of each tensor, since `torch.save` would write all of a larger tensor that it is a view of."""
     for index, tensor in enumerate(tensors):
         with (folder / f"{prefix}_{index}.pt").open("xb") as file:
             torch.save(tensor.clone(memory_format=torch.contiguous_format), file)
@@ -203,7 +203,10 @@ class Replay:
         return error
 
     def error_for(self, outputs: Sequence[Tensors]) -> QnnError | None:
-        """The test's own if the outputs are the very same, since they may hide a wrong op; and else a new verdict's."""
+        """Return the error that these outputs of a replay amount to, if any.
+
+        The test's own if the outputs are the very same, since they may hide a wrong op; and else a new verdict's.
+        """
         failed_on_them = self.case.blame or self.case.error == QnnError.__name__
         if failed_on_them and identical(outputs, self._load("target", len(outputs), len(outputs[0]), missing_ok=True)):
             return self.stored_error("the outputs are the same as when the test failed")

@@ -59,7 +59,10 @@ class CalibrationLog:
         self._in_a_call = False
 
     def _note_an_observation(self, *_: object) -> None:
-        """`forward`, and a copy of the module, pass by the module's own hooks, but not by those of its observers."""
+        """Note that an observer was called.
+
+        `forward`, and a copy of the module, pass by the module's own hooks, but not by those of its observers.
+        """
         self._is_complete &= self._in_a_call or self._is_paused
 
     def __deepcopy__(self, memo: object) -> CalibrationLog:

@@ -41,7 +41,7 @@ class Statement:
     marks: Collection[str]
 
     def check(self, changes: list[Change]) -> None:
-        """A pass may run several times in one lowering. One of those must do all that is stated."""
+        """Fail unless the pass did all that is stated, in one of the several runs that it may have in a lowering."""
         wanted = [(_family(op), -1) for op in self.removes] + [(_family(op), 1) for op in self.adds]
         wanted += [(_MARK + key, 1) for key in self.marks]
         if not wanted:
@@ -55,7 +55,7 @@ class Statement:
 
 
 def resolve(graph_pass: Any) -> tuple[str, Any, bool]:
-    """Its name, the pass, and whether it is one of the backend's that run only within a lowering."""
+    """Find a pass: return its name, the pass, and whether it is one of the backend's that run only in a lowering."""
     every, early = backend_passes()
     if isinstance(graph_pass, str):
         graph_pass = every[choose("pass", graph_pass, sorted(every))]

@@ -100,7 +100,7 @@ class Attempt:
         self._record.check = describe_checks([*expectation.checks, *expectation.tasks])
 
     def lowered(self, program: Program, cached: bool | None) -> None:
-        """`cached` is None if the cache was not asked."""
+        """Record the program. `cached` is None if the cache was not asked."""
         self._artifacts.program = program
         self._record.partitions = program.partitions
         self._record.cpu_ops = program.cpu_ops
@@ -124,7 +124,7 @@ class Attempt:
         self._record.ops_checked = verdict.ops_checked
 
     def record_precheck(self, verdict: Verdict) -> None:
-        """Nothing has run, so there is no figure of the target's."""
+        """Record a failure of the fake-quantized module. Nothing has run, so there is no figure of the target's."""
         self._artifacts.verdict = verdict
         if verdict.accuracy:
             self._record.accuracy = Accuracy(quantization_sqnr_db=verdict.accuracy.quantization_sqnr_db)
@@ -156,7 +156,7 @@ class Attempt:
         self._artifacts.extra_files |= files
 
     def _note_the_cost(self) -> None:
-        """The program and its method become known in either order."""
+        """Record the cost once both the program and its method are known, which happens in either order."""
         program = self._artifacts.program
         if program and program.pte:
             self._record.method = self._artifacts.method
@@ -189,7 +189,10 @@ class Recorder:
     def attempt(
         self, soc: Soc, precision: Precision, target: TargetName, expects: Callable[[QnnError], bool], *, whole: bool
     ) -> Iterator[Attempt]:
-        """An attempt that is not `whole` is a stage run by itself, and leaves no record unless it fails."""
+        """Record one attempt.
+
+        One that is not `whole` is a stage run by itself, and leaves no record unless it fails.
+        """
         __tracebackhide__ = True
         name = f"{self.name} #{len(self.records) + 1}" if self.records else self.name
         record = Record(soc.name, precision.name, target, name)
@@ -243,7 +246,7 @@ class Recorder:
 
 
 def _around_the_culprit(error: QnnError) -> tuple[Layer, ...]:
-    """For the report's chart. Without a culprit, a sample of all."""
+    """Choose the layers for the report's chart: those around the culprit, or without one, a sample of all."""
     layers = error.result.layers if isinstance(error, OutputMismatch) and error.result else ()
     places = [(layer.op, layer.module, layer.location) for layer in layers]
     culprit = error.culprit

@@ -190,7 +190,7 @@ class Saved(SavedMethod):
 
     @property
     def all_masks(self) -> dict[str, dict[int, str]]:
-        """As `Program.masks` has them."""
+        """The masks of each method, as `Program.masks` has them."""
         return {each.method: dict(each.masks) for each in (self, *self.also_verified) if each.masks}
 
     def precision_of(self, method: str) -> str:
@@ -203,7 +203,7 @@ class Saved(SavedMethod):
 
 
 def read_record(path: Path, pte: bytes) -> Saved | None:
-    """None for a `.pte` that has no record beside it."""
+    """Read the record beside a `.pte`. None if it has none."""
     record = path.with_suffix(".json")
     if not is_record(record):
         return None

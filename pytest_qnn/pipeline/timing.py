@@ -52,7 +52,7 @@ class Timer:
     names: Mapping[str, Names]
 
     def time(self, before: baseline.Entry | None = None) -> Measurement:
-        """At the level of the baseline's entry, so that the two can be compared."""
+        """Time the call, at the profile level of the baseline's entry so that the two can be compared."""
         saved = before.get("level") if before else None
         level = self.settings.profile_level or (_EACH_OP if saved == _EACH_OP else _WHOLE_GRAPH)
         warmup = self.target.warmup if self.settings.warmup is None else self.settings.warmup
@@ -87,7 +87,10 @@ class Timer:
         return Measurement(profile, run.etdump or b"")
 
     def _check_outputs(self, run: Execution) -> None:
-        """Repeating a call changes a program's state, so there only the first repetition can be checked."""
+        """Fail if a timed run's outputs are not the verified ones.
+
+        With state, only the first repetition can be checked.
+        """
         if self.verified is None:
             return
         for which, outputs in zip(("first", "last"), run.outputs[: 1 if self.job.has_state else 2], strict=False):
@@ -146,7 +149,7 @@ def _too_costly(grown: Sequence[tuple[str | None, baseline.Comparison]]) -> Late
 def hold_to_limits(
     timer: Timer, before: baseline.Entry | None, budget_ms: float | None, attempt: Attempt
 ) -> tuple[Profile | None, tuple[str, ...]]:
-    """The profile, if one is wanted, and any notes. It raises if the program is over its budget or its baseline."""
+    """Time the program if that is wanted, and raise if it is over its budget or baseline. Return profile and notes."""
     settings = timer.settings
     notes = budget_notes(budget_ms, timer.target)
     budget_ms = budget_ms if timer.target.is_device else None

@@ -24,7 +24,10 @@ def parameter(item: pytest.Item, name: str) -> Any:
 
 
 def soc_of(item: pytest.Item) -> Soc | None:
-    """None for a test that uses none of the plugin's fixtures. A unittest method has no parameters."""
+    """Return the test's SoC.
+
+    None for a test that uses none of the plugin's fixtures. A unittest method has no parameters.
+    """
     if (name := parameter(item, "qnn_soc")) is not None:
         return find_soc(name)
     return item.config.stash[STATE].socs[0] if "qnn_soc" in getattr(item, "fixturenames", ()) else None

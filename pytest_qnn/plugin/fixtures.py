@@ -31,7 +31,10 @@ _SCOPES = ("function", "class", "module", "package", "session")
 
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """The SoC comes last, so that one case's SoCs run one after another and can share their work."""
+    """Parametrize by precision and SoC.
+
+    The SoC comes last, so that one case's SoCs run one after another and can share their work.
+    """
     if "qnn_soc" not in metafunc.fixturenames:
         return
     state = metafunc.config.stash[STATE]
@@ -45,19 +48,22 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def _scope_needed(metafunc: pytest.Metafunc, name: str) -> Any:
-    """That of the widest fixture that uses it. A wider one would make pytest order the tests by SoC."""
+    """Return the scope of the widest fixture that uses `name`. A wider one would make pytest order tests by SoC."""
     definitions = [each for some in metafunc._arg2fixturedefs.values() for each in some]
     return max(["function", *(each.scope for each in definitions if name in each.argnames)], key=_SCOPES.index)
 
 
 def failure_folder_of(item: pytest.Item) -> Path:
-    """The name ends in a hash, since different ids can look alike once they are made safe for a file name."""
+    """Make a path from the test's id. It ends in a hash, since ids can look alike once they are safe as file names."""
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", item.name).strip("-")[:120]
     return item.config.stash[STATE].settings.artifacts_dir / f"{name}-{zlib.crc32(ascii(item.nodeid).encode()):08x}"
 
 
 def _only(request: pytest.FixtureRequest, kind: str, values: tuple[str, ...]) -> str:
-    """For a test that pytest does not parametrize: a unittest method, or one that asks for a fixture as it runs."""
+    """Return the test's parameter, or else the run's only value.
+
+    For a test that pytest does not parametrize: a unittest method, or one that asks for a fixture as it runs.
+    """
     if hasattr(request, "param"):
         return str(request.param)
     if len(values) > 1:

@@ -58,7 +58,10 @@ class Goldens:
         return check
 
     def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
-        """A golden is named after its test file, so it matches pytest's pattern for doctests."""
+        """Keep pytest from collecting goldens.
+
+        Each is named after its test file, so it matches the pattern for doctests.
+        """
         patterns = config.getoption("doctestglob", None) or ["test*.txt"]
         if any(fnmatch.fnmatch(collection_path.name, each) for each in patterns) and is_golden(collection_path):
             return True

@@ -26,7 +26,7 @@ class Ledger:
         self._handles_sigterm = False
 
     def pytest_sessionstart(self) -> None:
-        """A cancelled CI job gets SIGTERM. Taken as Ctrl-C, it leaves time to save what has finished."""
+        """Take SIGTERM, which a cancelled CI job gets, as Ctrl-C. That leaves time to save what has finished."""
         settings = self._state.settings
         saves = settings.report or settings.update_golden or settings.profiling
         unclaimed = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
@@ -72,7 +72,7 @@ class Ledger:
                 listener(test)
 
     def _crash(self, report: pytest.TestReport) -> Part | None:
-        """When a worker dies, all that is left of its test is the id."""
+        """Make up the record of a test whose worker has died. All that is left of it is its id."""
         words = report.nodeid.partition("[")[2].rpartition("]")[0].split("-")
         if not (soc := next((word for word in reversed(words) if word in SOCS), None)):
             return None

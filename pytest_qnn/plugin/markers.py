@@ -68,7 +68,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
-    """Only now is it known which tests will run, and only their thresholds need a baseline."""
+    """Check the markers' thresholds. Only now is it known which tests will run, and so need a baseline."""
     if not session.config.stash[STATE].runs_tests:
         return
     for item in session.items:
@@ -149,7 +149,7 @@ def _is_of_this_toolchain(fault: Any) -> bool:
 
 
 def _versions(keyword: str, scope: object) -> SpecifierSet:
-    """As pip reads them. A bare "2.51" means every 2.51 release."""
+    """Parse a range of versions as pip does. A bare "2.51" means every 2.51 release."""
     from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
     try:
@@ -159,7 +159,7 @@ def _versions(keyword: str, scope: object) -> SpecifierSet:
 
 
 def what_was_fixed(item: pytest.Item) -> str:
-    """For a test with a known fault that has passed."""
+    """Say which known fault seems fixed, for a test that has one and has passed."""
     from pytest_qnn.toolchain.sdk import describe_versions, versions
 
     faults = item.stash.get(_FAULTS, [])

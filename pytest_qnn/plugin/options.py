@@ -49,7 +49,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _ini_type(name: str) -> Any:
-    """pytest's native TOML table refuses a value of any other type than the declared one."""
+    """Choose an ini key's type. pytest's native TOML table refuses a value of any other type than the declared one."""
     scalar = next((kind for kind in ("bool", "int", "float") if str(FIELDS[name].type).startswith(kind)), "string")
     return "args" if name in REPEATABLE else scalar
 

@@ -23,7 +23,7 @@ _SUBTESTS = pytest.StashKey[list[Outcome]]()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    """A test that is run again starts afresh."""
+    """Forget an earlier attempt, so that a test that is run again starts afresh."""
     item.stash[_SUBTESTS] = []
     item.user_properties[:] = [each for each in item.user_properties if not str(each[0]).startswith("qnn.")]
     if RECORDER in item.stash:
@@ -96,7 +96,10 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 
 
 def _correct(item: pytest.Item, report: pytest.TestReport, error: BaseException | None, *, spare_strict: bool) -> None:
-    """Subtests and unittest catch errors before any hook sees them, and a strict xfail is applied to each subtest."""
+    """Correct a report's outcome.
+
+    Subtests and unittest catch errors before any hook sees them, and a strict xfail is applied to each subtest.
+    """
     if report.failed and isinstance(error, UnsupportedPrecision | NothingRuns):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {error.message}")

@@ -41,7 +41,7 @@ class Profiles:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        """Only when a test has ended is it known which methods it has lowered and not verified."""
+        """Hold to the baseline the methods that a test lowered and did not verify, known only at its end."""
         __tracebackhide__ = True
         yield
         recorder = item.stash.get(RECORDER, None)
@@ -76,7 +76,10 @@ class Profiles:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def _picked_other_tests(self) -> bool:
-        """A baseline that the ini file names for the whole project asks nothing of a few tests that use no QNN."""
+        """Whether the user picked some tests, and did not ask for a baseline in this run.
+
+        A baseline that the ini file names for the whole project asks nothing of a few tests that use no QNN.
+        """
         config = self._state.config
         asked_now = [
             name

@@ -19,7 +19,7 @@ from pytest_qnn.records import Record, Soc, plain
 from pytest_qnn.reports.saved_files import Candidate, SavedPrograms, Update
 from pytest_qnn.util.failure_folder import failures_of, remove_failure
 from pytest_qnn.util.locks import Stamp
-from pytest_qnn.util.tables import printable
+from pytest_qnn.util.tables import first_lines, printable
 
 _LINES_SHOWN = 20
 
@@ -35,7 +35,7 @@ class _RunningTest:
 
     @property
     def outcome(self) -> Literal["passed", "failed", "skipped", "rerun"]:
-        """An attempt that is to be rerun does not count, and an expected failure is a failure."""
+        """The test's outcome. An attempt that is to be rerun does not count, and an expected failure is a failure."""
         if any(str(report.outcome) == "rerun" for report in self.reports):
             return "rerun"
         if any(report.failed for report in self.reports):
@@ -132,13 +132,15 @@ class Saver:
         lines = [*self._lines, *self._stale_lines(self._programs)]
         moves = [line for line in lines if line.startswith("moved: ")]  # no later run could show these again
         others = [line for line in lines if not line.startswith("moved: ")]
-        if len(others) > _LINES_SHOWN and terminalreporter.verbosity <= 0:
-            others[_LINES_SHOWN:] = [f"... and {len(others) - _LINES_SHOWN} more on saved programs; -v shows all"]
+        others = first_lines(others, _LINES_SHOWN, whole=terminalreporter.verbosity > 0, rest="more on saved programs")
         for line in moves + others:
             terminalreporter.write_line(printable(line), yellow=True)
 
     def _stale_lines(self, programs: SavedPrograms) -> list[str]:
-        """A test is gone if its file is, or if that file was collected whole and without it."""
+        """Tell of the saved programs whose tests are gone.
+
+        A test is gone if its file is, or if that file was collected whole and without it.
+        """
         config = self._state.config
         collects_whole_files = not (config.getoption("lf", False) or any("::" in str(path) for path in config.args))
         lines = []

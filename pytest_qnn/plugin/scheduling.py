@@ -22,7 +22,7 @@ def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> Any:
             return without_soc(nodeid)
 
         def remove_node(self, node: Any) -> str | None:
-            """The stock one hands a test that killed its worker to the next worker, again and again."""
+            """Requeue a dead worker's tests, less the one that killed it, which xdist would hand on for ever."""
             units = self.assigned_work.pop(node)
             pending = [(unit, nodeid) for unit in units.values() for nodeid, done in unit.items() if not done]
             if not pending:

@@ -24,7 +24,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def pytest_fixture_setup(
     fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
 ) -> Generator[None, Any, Any]:
-    """Each fixture has its own seed: a shared one draws its numbers during whichever test comes first."""
+    """Give each fixture its own seed, since a shared one draws its numbers during whichever test comes first."""
     config = request.config
     if not config.stash.get(_RUNNING, False) or fixturedef.func.__module__.startswith(("pytest_qnn.", "_pytest.")):
         return (yield)

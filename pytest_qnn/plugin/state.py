@@ -131,7 +131,7 @@ class PluginState:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
-        """The test files of a QNN run import torch, and the garbage collector would walk it again and again."""
+        """Pause the garbage collector while test files import torch, which it would walk again and again."""
         pause = self.configured and not self.settings.no_speedups and gc.isenabled()
         if pause:
             gc.disable()
@@ -165,7 +165,7 @@ class PluginState:
             )
 
     def _check_setup(self) -> None:
-        """Asking for a SoC or a device where QNN cannot run is an error; merely having QNN tests is not."""
+        """Refuse a SoC or a device where QNN cannot run, and run the preflight. Merely having QNN tests is no error."""
         if not self.configured:
             return
         asked = self.config.getoption("qnn_soc") or self.target.is_device

@@ -23,7 +23,7 @@ Entries = dict[str, dict[str, Entry]]
 
 @dataclasses.dataclass
 class _Entry:
-    """The times are None for a program that was not run."""
+    """One program's figures in the baseline. The times are None for a program that was not run."""
 
     min_ms: float | None
     p50_ms: float | None
@@ -77,14 +77,17 @@ def find_entry(entries: Entries, soc: str, name: str, settings: Settings) -> Ent
 
 
 def _groups_for(entries: Entries, soc: str, settings: Settings) -> list[str]:
-    """A time belongs to its target. A cost is the compiler's, so another target's serves if the own one has none."""
+    """List the groups in which to look for an entry.
+
+    A time belongs to its target. A cost is the compiler's, so another target's serves if the own one has none.
+    """
     own = group_of(soc, settings.target)
     others = [group for group in entries if group != own and group.startswith(group_of(soc, ""))]
     return [group for group in (own, *(others if settings.gates_a_count else ())) if group in entries]
 
 
 def read_baseline(path: Path) -> Entries:
-    """In builtin types, which xdist can send to its workers."""
+    """Read the baseline into builtin types, which xdist can send to its workers."""
     fix = "Restore it, or delete it and save it again with --qnn-save-baseline."
     entries = read_document_as(_Document, path, "baseline", _VERSION, fix).entries
     return {
@@ -109,7 +112,7 @@ def baseline_for(settings: Settings, socs: Iterable[str]) -> Entries:
 
 
 def save_baseline(path: Path, fresh: Entries) -> None:
-    """Entries of other tests, SoCs and targets stay."""
+    """Write these entries to the baseline. Those of other tests, SoCs and targets stay."""
     with updating(path):
         entries = read_baseline(path) if path.exists() else {}
         for group, tests in fresh.items():
@@ -122,7 +125,10 @@ def save_baseline(path: Path, fresh: Entries) -> None:
 
 
 def _renew_costs(entries: Entries, group: str, fresh: Mapping[str, Entry]) -> None:
-    """A compile-only run makes the programs that the other targets run, so neither may keep an outdated cost."""
+    """Copy the new costs to the other targets' entries.
+
+    A compile-only run makes the programs that the other targets run, so neither may keep an outdated cost.
+    """
     soc, _, target = group.partition("/")
     for other, tests in entries.items():
         other_soc, _, other_target = other.partition("/")
@@ -152,7 +158,7 @@ def compare(now: Entry, before: Entry | None, threshold: str) -> Comparison:
 
 
 def _compare_times(now: Entry, before: Entry, statistic: str, share: float) -> Comparison:
-    """Slower means beyond the threshold by more than the noise: the two interquartile ranges together.
+    """Compare latencies. Slower means beyond the threshold by more than the two interquartile ranges together.
 
     A noisy run cannot hide behind its own spread if even its fastest iteration is too slow.
     """
@@ -179,7 +185,7 @@ def _compare_times(now: Entry, before: Entry, statistic: str, share: float) -> C
 
 
 def _compare_costs(now: Entry, before: Entry, statistic: str, share: float) -> Comparison:
-    """The counts repeat exactly, so there is no noise to allow for."""
+    """Compare costs. The counts repeat exactly, so there is no noise to allow for."""
     cost, earlier = (Cost(**entry["cost"]) if entry["cost"] else None for entry in (now, before))
     new = getattr(cost, f"{statistic}_bytes", None)
     old = getattr(earlier, f"{statistic}_bytes", None)
@@ -196,7 +202,7 @@ def _compare_costs(now: Entry, before: Entry, statistic: str, share: float) -> C
 
 
 def _growth(old: float, new: float, share: float) -> str:
-    """Such as "+0.52%; allowed +0.4%"."""
+    """Word a growth, such as "+0.52%; allowed +0.4%"."""
     if old:
         percent = 100 * (new / old - 1)
         change = f"{percent:+.0f}%" if abs(percent) >= 100 else f"{round(percent, 4):+.3g}%"

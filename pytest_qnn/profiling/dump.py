@@ -76,7 +76,10 @@ class ETDumpError(InputError):
 
 
 class Event(NamedTuple):
-    """`value` is raw, in `unit`. `start` is in the dump's clock, or None if the backend gave only an amount."""
+    """One measurement in a dump.
+
+    `value` is raw, in `unit`. `start` is in the dump's clock, or None if the backend gave only an amount.
+    """
 
     name: str
     value: int

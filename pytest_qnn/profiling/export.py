@@ -73,7 +73,10 @@ def to_trace(dump: ETDump, warmup: int) -> str:
 
 
 def _spans(events: tuple[Event, ...]) -> Iterator[tuple[Event, int, int, int]]:
-    """QNN's ops have no start time, so they are laid end to end across their delegate call."""
+    """Yield each event with its track, start and length.
+
+    QNN's ops have no start time, so they are laid end to end across their delegate call.
+    """
     inside: dict[int, list[Event]] = {}
     for event in events:
         if event.start is None and "OpId_" in event.name and event.value:
@@ -91,7 +94,7 @@ def _spans(events: tuple[Event, ...]) -> Iterator[tuple[Event, int, int, int]]:
 
 
 def _readable(row: Row) -> list[object]:
-    """Times in milliseconds; everything else in its own unit."""
+    """Make a table's row, with times in milliseconds and everything else in its own unit."""
     scale = _NANOSECONDS[row.unit] / 1e6 if row.unit in _NANOSECONDS else 1
     figures = (row.stats.min, row.stats.p50, row.stats.p90, row.stats.mean, row.stats.stdev)
     place = "" if row.instruction_id < 0 else row.instruction_id

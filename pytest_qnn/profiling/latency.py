@@ -20,7 +20,7 @@ def profile_of(
     runs = dump.executions(warmup)
 
     def accelerator(unit: str) -> Stats | None:
-        """Summed over the partitions."""
+        """Return the accelerator's time in this unit, summed over the partitions."""
         by_run = [[e.value for e in run.events if e.name == _ACCELERATOR and e.unit == unit] for run in runs]
         return Stats.of(map(sum, by_run)) if any(by_run) else None
 
@@ -46,7 +46,7 @@ def profile_of(
 
 
 def describe(profile: Profile) -> str:
-    """For a report's section."""
+    """Word a profile for its section of pytest's report."""
     parts = {"load": profile.load_ms, "accelerator": profile.accelerator_ms, "framework": profile.framework_ms}
     lines = [
         f"measured on: {profile.measured_on}; {profile.iterations} runs after {profile.warmup} warm-ups",
@@ -60,7 +60,7 @@ def describe(profile: Profile) -> str:
 
 
 def properties(profile: Profile) -> dict[str, Any]:
-    """Flat values, each named with its unit."""
+    """Flatten a profile into JUnit properties, each named with its unit."""
     latency = {
         f"latency_{name}_ms": getattr(profile, f"{name}_ms") for name in ("min", "p50", "p90", "mean", "stdev", "iqr")
     }

@@ -36,7 +36,7 @@ def layer_names(nodes: Sequence[HtpNode]) -> dict[str, Names]:
 
 
 def by_layer(op_cycles: Mapping[str, float], names: Mapping[str, Names]) -> dict[str, float]:
-    """QNN counts a fused group on its last op, and shows 0 for the others. Here the first gets it."""
+    """Sum the cycles by layer. QNN counts a fused group on its last op, and here its first op gets them."""
     cycles: dict[str, float] = {}
     idle = {key.partition("@")[0] for key, count in op_cycles.items() if not count}
     for key, count in op_cycles.items() if names else ():
@@ -51,7 +51,10 @@ def by_layer(op_cycles: Mapping[str, float], names: Mapping[str, Names]) -> dict
 
 
 def slowest_ops(op_cycles: Mapping[str, float], nodes: Sequence[HtpNode]) -> dict[str, float]:
-    """Each is named by its layer and its type. What the compiler has added keeps QNN's name."""
+    """Return the slowest ops' cycles, each named by its layer and type.
+
+    What the compiler has added keeps QNN's name.
+    """
     seen = Counter[str]()
     labelled = []
     for node in nodes:

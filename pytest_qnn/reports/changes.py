@@ -54,7 +54,10 @@ class _Pair(NamedTuple):
 
 
 def find_changes(old: Results, new: Results, max_sqnr_drop: float | None, max_slowdown: str | None) -> list[Change]:
-    """A threshold that is given must be applied to every test. One that is None has its default, where it fits."""
+    """Compare two runs.
+
+    A threshold that is given must be applied to every test. One that is None has its default, where it fits.
+    """
     pairs = list(_pairs(old.rows, new.rows))
     _refuse_runs_that_do_not_meet(old.rows, new.rows)
     timed: set[str] = {row.target for row in (*old.rows, *new.rows) if row.profile}
@@ -119,7 +122,7 @@ def _cut_short(old: Results, new: Results) -> Iterator[str]:
 
 
 def _places_lost(pairs: list[_Pair]) -> Iterator[str]:
-    """Single tests may come and go, but not all those of a SoC."""
+    """Report each SoC whose tests are all gone. Single tests may come and go."""
     worked = {pair.key[1:] for pair in pairs if pair.was in _WORKS}
     # A test that fails now is listed as broken, and then the cause is not a missing job.
     still_run = {pair.key[1:] for pair in pairs if pair.was in _WORKS and pair.now in (*_WORKS, "failed")}
@@ -178,7 +181,10 @@ class _Figures:
         return parse_threshold(self.max_slowdown or DEFAULT_THRESHOLD)[0]
 
     def worse_in(self, pair: _Pair) -> _Found:
-        """Each new result counts, whatever the order of the folders. It must be worse than all the earlier ones."""
+        """Yield each figure that has got worse.
+
+        Each new result counts, whatever the order of the folders. It must be worse than all the earlier ones.
+        """
         earlier = [row for row in pair.old if _state([row]) in _WORKS]
         found: dict[str, str] = {}
         for new in (row for row in pair.new if _state([row]) in _WORKS):
@@ -222,7 +228,10 @@ class _Figures:
             yield "costlier" if self.statistic in COUNTS else "slower", comparison.text
 
     def _is_gated(self, old: ResultRow, new: ResultRow) -> bool:
-        """A count is asked of every program, and a time of every one that ran on a target where any was timed."""
+        """Whether the gate asks for this figure.
+
+        A count is asked of every program, and a time of every one that ran on a target where any was timed.
+        """
         if self.statistic in COUNTS:
             return bool(old.cost or new.cost or new.partitions)
         ran = new.outcome != "compiled" and new.partitions and new.target in self.timed_targets

@@ -23,7 +23,10 @@ class Coverage(NamedTuple):
 def measure(
     folder: Path, registered: Collection[str], decomposed: Collection[str], passes: Collection[str] = ()
 ) -> Coverage:
-    """A registered op counts once it is inside a delegate; a decomposed one, once a test starts from it."""
+    """Sort the ops and passes by whether a golden shows them.
+
+    A registered op counts once it is inside a delegate; a decomposed one, once a test starts from it.
+    """
     goldens = [Golden.read(path) for path in sorted(folder.rglob("*.txt")) if is_golden(path)]
     if not goldens:
         raise InputError(f"{folder} holds no goldens. Run this in the suite's root, or pass --golden-dir.")

@@ -40,7 +40,7 @@ class Golden:
 
     @classmethod
     def read(cls, path: Path) -> Golden:
-        """An absent file is an empty golden."""
+        """Read a golden file. An absent one is empty."""
         return cls.parse(read_text(path, "golden"), path) if path.exists() else cls()
 
     @classmethod
@@ -89,7 +89,7 @@ class Golden:
 
 
 def is_golden(path: Path) -> bool:
-    """The folder may hold other people's files too. A merge conflict may begin before the header."""
+    """Whether it is a golden, and not someone else's file in the folder. A merge conflict may precede the header."""
     try:
         return path.is_file() and bool(re.match(rf"\s*(?:<{{7}}.*\n)?{_HEADER}", read_text(path, "golden")))
     except InputError:
@@ -121,7 +121,7 @@ def ops_in(line: str) -> tuple[list[str], list[str]]:
 
 
 def format_versions(versions: Iterable[int]) -> str:
-    """ "v68,v73-v81"."""
+    """Write HTP versions as ranges, such as "v68,v73-v81"."""
     chosen = set(versions)
     runs = [list(run) for inside, run in itertools.groupby(HTP_VERSIONS, chosen.__contains__) if inside]
     return ",".join(f"v{run[0]}" if len(run) == 1 else f"v{run[0]}-v{run[-1]}" for run in runs)
@@ -135,7 +135,10 @@ def _expand(text: str) -> list[int]:
 
 
 class GoldenStore:
-    """A `module` is a test file's path from the root, a `case` a test's id within it, and a `key` a named value."""
+    """A project's goldens over one run: where each lies, how a value differs from it, and what is stale.
+
+    A `module` is a test file's path from the root, a `case` a test's id within it, and a `key` a named value.
+    """
 
     def __init__(self, folder: Path, root: Path, precisions: Collection[str]) -> None:
         self._folder = folder
@@ -172,7 +175,7 @@ class GoldenStore:
         return f"the golden differs, in {where}:\n{shown}\nif the change is right: {command}"
 
     def has(self, module: str, key: str, htp: int) -> bool:
-        """After `complaint`, which has read the file."""
+        """Whether this value has a golden. Call it after `complaint`, which reads the file."""
         return htp in self._read[module].cases.get(key, {})
 
     def add(self, module: str, case: str, htp: int, values: Mapping[str, Lines], toolchain: str, passed: bool) -> None:
@@ -182,7 +185,7 @@ class GoldenStore:
             self._passed.add((module, case, htp))
 
     def list_stale(self, module: str, *, full: bool) -> list[str]:
-        """Only a `full` run, with no test left out, can tell what is stale."""
+        """List the stale entries. Only a `full` run, with no test left out, can tell what is stale."""
         path = self._path(module)
         stale = sorted({key for key, _ in self._stale(module, Golden.read(path))}) if full else []
         return [f"stale golden: {path.name}: {key} (--qnn-update-golden removes it)" for key in stale]

@@ -43,7 +43,7 @@ class FinishedTest:
 
 
 def outcome_of_pass(records: list[Record], *, ran: bool) -> Outcome:
-    """A test that passed by expecting a refusal, or without a run, must not read as a working op."""
+    """Name a passed test's outcome. One that expected a refusal, or ran nothing, must not read as a working op."""
     if records and records[-1].stage in ("quantize", "lower", "partition"):
         return "refused"
     return "passed" if ran else "compiled"
@@ -66,7 +66,7 @@ def note_lines(tests: list[FinishedTest], *, whole: bool) -> list[str]:
 
 
 def _by_fault(record: dict[str, Any]) -> list[str]:
-    """A model's repeated blocks meet the same fault, so each fault gets one line."""
+    """List a record's work-arounds with one line for each fault, since a model's repeated blocks meet the same one."""
     alike = defaultdict(list)
     for fault_id, text in zip(record["workaround_ids"], record["workarounds"], strict=True):
         alike[fault_id].append(text)
@@ -101,7 +101,7 @@ def model_lines(tests: list[FinishedTest], *, whole: bool) -> list[str]:
 
 
 def emulator_lines(tests: list[FinishedTest]) -> list[str]:
-    """For --qnn-against-emulator."""
+    """List where the device differs from the emulator, for --qnn-against-emulator."""
     compared = [record for test in tests for record in test.records if record["emulator_differences"] is not None]
     differing = [record for record in compared if record["emulator_differences"]]
     lines = [f"against the emulator: {len(differing)} of {plural(len(compared), 'module')} differ on the device"]
@@ -112,7 +112,7 @@ def emulator_lines(tests: list[FinishedTest]) -> list[str]:
 
 
 def discard_artifacts(records: list[Record]) -> None:
-    """For a test that expected its errors, and has no use for their folders."""
+    """Remove the failure folders of a test that expected its errors."""
     for record in records:
         if record.artifacts:
             remove_failure(Path(record.artifacts))

@@ -29,7 +29,7 @@ _PRECISION = re.compile(rf"(?<=[\[-])(?:{'|'.join(PRECISIONS)})(?=[\]-])")
 
 
 def render(results: Results, changes: list[Change] | None = None, earlier: Sequence[ResultRow] = ()) -> str:
-    """Latencies that no baseline was given for are shown against those of the `earlier` run."""
+    """Make the page. Latencies that no baseline was given for are shown against those of the `earlier` run."""
     rows = results.rows
     before = {_timed_as(row): row.profile.p50_ms for row in earlier if row.profile}
     columns: dict[str, Iterable[Any]] = {

@@ -89,7 +89,7 @@ def latency_table(profiled: list[Profiled], *, on_device: bool, whole: bool) -> 
 
 
 def cost_table(records: list[Profiled], *, whole: bool) -> list[str]:
-    """A test's SoCs stand together. Those that spill come first, and then those with the most traffic."""
+    """Tabulate the costs, a test's SoCs together: first those that spill, and then those with the most traffic."""
     costs = [(_label(r), r["soc"], Cost(**r["cost"])) for r in records if r["cost"]]
     worst: dict[str, tuple[int, int]] = {}
     for name, _, cost in costs:
@@ -112,21 +112,21 @@ def describe_spill(soc: str, cost: Cost) -> str:
 
 
 def baseline_lines(records: list[Profiled], *, whole: bool) -> list[str]:
-    """Those that have grown come first, and then those that were not compared."""
+    """List the comparisons with the baseline: first the programs that have grown, and then those not compared."""
     held = sorted((r for r in records if r["baseline"]), key=lambda record: (not record["stage"], record["compared"]))
     lines = [printable(f"baseline: {with_method(r['name'], r['method'])} on {r['soc']}: {r['baseline']}") for r in held]
     return first_lines(lines, _ROWS_SHOWN, whole=whole)
 
 
 def budget_lines(tests: list[FinishedTest]) -> list[str]:
-    """The notes say which tests these are, but a long run shows only its first notes."""
+    """Warn of budgets that were not applied. The notes name those tests, but a long run shows only its first notes."""
     notes = [note for test in tests for record in test.records for note in record["notes"]]
     count = sum(note.startswith(UNAPPLIED_BUDGET) for note in notes)
     return [f"warning: {UNAPPLIED_BUDGET} to {plural(count, 'program')}, since this run has no device"] if count else []
 
 
 def write_profiles(path: Path, profiled: list[Profiled], started_ns: int) -> str:
-    """The file is replaced, but what another run has put there since this one started stays."""
+    """Replace the file of profiles, but keep what another run has put there since this one started."""
     shared = ("name", "soc", "precision", "method", "baseline", "toolchain", "cost")
     profiles = [{name: record[name] for name in shared} | record["profile"] for record in profiled]
     with updating(path):
@@ -154,7 +154,7 @@ def _written_since(moment_ns: int, path: Path, mark: str) -> bool:
 
 
 def add_to_baseline(path: Path, measured: list[Profiled]) -> str:
-    """A regression, or the program of a test that failed in any other way, must not become the new normal."""
+    """Save the figures of the tests that passed. Those of a failed test must not become the new normal."""
     fresh: Entries = {}
     for record in measured:
         if not (record["stage"] or record["test_failed"]):

@@ -93,7 +93,7 @@ def check_folder(folder: Path) -> None:
 
 
 def keep_previous(folder: Path) -> None:
-    """Before a run replaces the results. Those of a run in which no test ended are not worth keeping."""
+    """Copy the results aside before a run replaces them, unless no test had ended in them."""
     if not (folder / FILE).is_file():
         return
     with contextlib.suppress(InputError):  # damaged results, or a later release's, are kept
@@ -112,13 +112,16 @@ def write_results(folder: Path, rows: list[ResultRow], *, complete: bool) -> Non
 
 
 def file_of(source: Path) -> Path:
-    """A source is a report folder, or its `results.json`."""
+    """Return the `results.json` of a source, which is a report folder or that file."""
     return source / FILE if source.is_dir() else source
 
 
 def read_results(sources: Iterable[Path], on_row: Callable[[], object] = lambda: None) -> Results:
     def as_a_row(found: dict[str, Any]) -> Any:
-        """At once, so that a large file is never held as dicts too. What is damaged stays a dict."""
+        """Convert a result as it is read, so that a large file is never held as dicts too.
+
+        A damaged one stays a dict.
+        """
         if "outcome" in found and "test" in found:
             on_row()
             with contextlib.suppress(InputError):

@@ -133,7 +133,7 @@ class SavedPrograms:
         return found
 
     def _is_unchanged(self, path: Path) -> bool:
-        """False if a run that overlaps this one has saved it."""
+        """Whether the program is as this run found it. It is not if a run that overlaps this one has saved it."""
         return path in self._stamps and self._stamps[path] == _stamp(path)
 
     def _test_of(self, record: Mapping[str, Any]) -> str:
@@ -142,7 +142,10 @@ class SavedPrograms:
         return f"{os.path.normpath(os.path.join(record.get('project', self._project), module))}::{case}"
 
     def _path_for(self, record: Mapping[str, Any]) -> Path:
-        """The name ends in a hash, since different ids can look alike once they are made safe for a file name."""
+        """Make a path from the test's id.
+
+        It ends in a hash, since ids can look alike once they are safe as file names.
+        """
         name = record["name"]
         if not without_number(name):
             return self._folder / _file_name("program", record, record["sha256"][:8])
@@ -187,7 +190,7 @@ class SavedPrograms:
         update.lines += [f"moved: {path} is now {aside}, since {why}." for path, aside in moved.items()]
 
     def _refuse_to_overwrite(self, path: Path, candidate: Candidate) -> None:
-        """A record that is damaged is taken for this test's, whose name it has."""
+        """Refuse to replace someone else's files. A damaged record is taken for this test's, whose name it has."""
         record_path = path.with_suffix(".json")
         if (path.exists() or record_path.exists()) and not is_record(record_path):
             foreign = record_path if record_path.exists() else path
@@ -197,7 +200,10 @@ class SavedPrograms:
             raise InputError(f"{path} was saved by another project, and would be overwritten. Move it away.")
 
     def _commit(self, arriving: Mapping[Path, Candidate], leaving: Sequence[Path]) -> dict[Path, Path]:
-        """All writing is done before the first file changes, so a full disk or Ctrl-C leaves the folder as it was."""
+        """Put the new files in place.
+
+        All writing is done before the first file changes, so a full disk or Ctrl-C leaves the folder as it was.
+        """
         files = [file for path in arriving for file in (path.with_suffix(".json"), path)]
         moved = {}
         try:

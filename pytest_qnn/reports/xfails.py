@@ -10,7 +10,10 @@ from pytest_qnn.errors import DeviceError, QnnError, SetupError
 
 
 def excuses(marks: Sequence[Mapping[str, Any]], error: BaseException) -> bool:
-    """Each fault in the error needs a mark of its own, or else its own text in one mark's pattern."""
+    """Whether the marks excuse the error.
+
+    Each fault in the error needs a mark of its own, or else its own text in one mark's pattern.
+    """
     if isinstance(error, SetupError | DeviceError) or (isinstance(error, QnnError) and error.timed_out):
         return False
     faults = [error, *error.others] if isinstance(error, QnnError) else [error]

@@ -55,7 +55,7 @@ class Server:
         self.calls = 0
 
     def states(self) -> dict[str, str]:
-        """adbutils' own list splits a serial that has a space."""
+        """Return each device's state by serial. adbutils' own list splits a serial that has a space."""
 
         def listing() -> str:
             with self.client.make_connection() as connection:
@@ -67,7 +67,7 @@ class Server:
         return {serial: state for serial, _, state in rows if serial}
 
     def call(self, doing: str, action: Callable[[], T], extra_seconds: float = 0) -> T:
-        """adbutils' timeouts count only silence, so the call runs in a thread that can be left behind."""
+        """Make a call with a deadline, in a thread that can be left behind. adbutils' timeouts count only silence."""
         outcome: list[Any] = []
 
         def work() -> None:
@@ -128,7 +128,7 @@ class Link:
             ) from lost
 
     def pull(self, path: str, size: int) -> bytes:
-        """`size` only sets the deadline. `sync.pull` would report success for a missing file."""
+        """Fetch a file; `size` only sets the deadline. `sync.pull` would report success for a missing file."""
         seconds = size / _SLOWEST_BYTES_PER_SECOND
         return self.server.call("pulling", lambda: bytes(self._device.sync.read_bytes(path)), seconds)
 
@@ -152,7 +152,7 @@ class Link:
 
 
 def adb_program() -> str:
-    """For a hint. The only adb that pip installs lies inside adbutils."""
+    """Name the adb program for a hint. The only adb that pip installs lies inside adbutils."""
     return "adb" if shutil.which("adb") else shlex.quote(adbutils.adb_path())
 
 

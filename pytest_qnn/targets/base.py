@@ -41,7 +41,7 @@ class Job:
     on_calls: Callable[[int], object] = lambda _: None  # is told how many more calls have been made
 
     def __post_init__(self) -> None:
-        """The runner reads an input file before it looks at the size, so nothing wrong may reach it."""
+        """Refuse inputs that do not fit the method. The runner reads an input file before it looks at the size."""
         if None in (*self.method.inputs, *self.method.outputs):
             raise InputError(f"method {self.method.name!r} takes or returns something other than tensors. Wrap it.")
         for call in self.calls:
@@ -63,7 +63,7 @@ class Job:
 
     @property
     def buffer_size(self) -> int:
-        """A program that dumps its tensors aborts without a buffer, even if nobody wants them."""
+        """The debug buffer's size. A program that dumps its tensors aborts without one, even if nobody wants them."""
         return self.debug_buffer_size or _SCRATCH_BYTES * self.method.dumps
 
     @property

@@ -26,7 +26,7 @@ _BUILT = (Path("examples/qualcomm/executor_runner", RUNNER), Path("backends/qual
 
 class Bundle:
     def __init__(self, settings: Settings, sdk: Sdk, htp: int | None) -> None:
-        """With `htp` unknown, the bundle leaves out the stub and the skel."""
+        """List the files for this HTP version. With `htp` unknown, the stub and the skel are left out."""
         self._settings = settings
         self._sdk = sdk
         self._build = settings.build_dir
@@ -59,7 +59,7 @@ class Bundle:
         return found
 
     def warnings(self) -> list[str]:
-        """The backend refuses only another major version."""
+        """Warn of a runner that was built against another SDK. The backend refuses only another major version."""
         other = self._built_against()
         if not other or other == self._sdk.version:
             return []
@@ -93,7 +93,7 @@ class Bundle:
         return f"LD_LIBRARY_PATH={quote(':'.join(folders))} ADSP_LIBRARY_PATH={quote(folders[-1])}"
 
     def _how_to_build(self) -> str:
-        """No command is given, since none has been run."""
+        """Say what to build. No command is given, since none has been run."""
         folder = self._build or Path(DEVICE_TARGETS[self._settings.device_target])
         return "\n".join(
             [
@@ -110,7 +110,7 @@ class Bundle:
         return f"{self._settings.device_dir}/qnn-lib/{_content_hash(path, path.stat().st_mtime_ns)}/{path.name}"
 
     def _built_against(self) -> str | None:
-        """The runner does not name its SDK, but CMake remembers which one it was given."""
+        """Find the SDK that the runner was built against. The runner does not name it, but CMake remembers."""
         cache = self._build / "CMakeCache.txt" if self._build else None
         text = cache.read_text(errors="replace") if cache and cache.is_file() else ""
         root = re.search(r"(?m)^QNN_SDK_ROOT:\w+=(.+)$", text)

@@ -145,7 +145,10 @@ class Device:
                     self._leftovers.clear()
 
     def _runner_failure(self, status: int, log: str, seconds: int) -> QnnError:
-        """Only a failure in the middle of an inference, with no sign of a device fault, is the program's."""
+        """Make the error for a runner that has failed.
+
+        Only a failure in the middle of an inference, with no sign of a device fault, is the program's.
+        """
         if status in _KILLED:
             what = f"the runner was killed: it was still busy after {seconds} s (--qnn-timeout), or ran out of memory"
         else:
@@ -228,7 +231,7 @@ class Pool:
 
     @contextlib.contextmanager
     def hold(self, soc: Soc) -> Iterator[Device]:
-        """Whichever device with this SoC is free first. Within a hold, every run uses the device held."""
+        """Lock whichever device with this SoC is free first. Within a hold, every run uses the device held."""
         fitting = [self._held] if self._held else [device for device in self._devices if device.soc == soc]
         usable = [device for device in fitting if device.serial not in self._lost]
         if not usable:

@@ -104,7 +104,7 @@ class Emulator:
 
 
 def _calls_per_request(job: Job) -> int:
-    """As many as keep a request and its answer small."""
+    """Return how many calls to send at once, so that a request and its answer stay small."""
     specs = filter(None, (*job.method.inputs, *job.method.outputs))
     values = sum(math.prod(spec.shape) for spec in specs)
     return max(1, min(_CALLS_PER_REQUEST, _VALUES_PER_REQUEST // max(1, values)))
@@ -116,7 +116,7 @@ def _host_cpu() -> str:
 
 
 def _execute(request: dict[str, Any]) -> tuple[list[list[RawTensor]], bytes | None, bytes | None]:
-    """A job's first request brings the program, which stays loaded until its last."""
+    """Run a request's calls in the child. A job's first request brings the program, which stays until its last."""
     from executorch.runtime import Runtime
 
     if "pte" in request:

@@ -59,7 +59,7 @@ class Invocation:
         return invocations
 
     def write_archive(self, path: Path) -> None:
-        """Everything in one file, since each adb transfer costs a tenth of a second."""
+        """Pack the program and its inputs into one file, since each adb transfer costs a tenth of a second."""
         with tarfile.open(path, mode="w", format=tarfile.USTAR_FORMAT) as tar:
             for name, data in self._files():
                 member = tarfile.TarInfo(name)
@@ -111,7 +111,7 @@ class Invocation:
 
     @property
     def result_size(self) -> int:
-        """A generous guess, for the transfer's deadline."""
+        """A generous guess at the size of the results, for the transfer's deadline."""
         dumps = self._job.debug_buffer_size + len(self._calls) * self._job.repetitions * 100_000
         return len(self._kept) * sum(spec.nbytes for spec in self._specs) + dumps
 

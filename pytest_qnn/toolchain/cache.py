@@ -44,7 +44,7 @@ class ProgramCache:
         self._unchecked = float("inf")  # bytes written since the size was last checked
 
     def get(self, key: str) -> Program | None:
-        """None for a missing entry and for a damaged one, which the caller then writes anew."""
+        """Read a program. None for a missing entry and for a damaged one, which the caller then writes anew."""
         path = self._folder / (key + _SUFFIX)
         try:
             magic, checksum, header, pte = path.read_bytes().split(b"\n", 3)
@@ -59,7 +59,7 @@ class ProgramCache:
         return program
 
     def put(self, key: str, program: Program) -> None:
-        """A cache that cannot be written costs time, never a test."""
+        """Store a program if that is possible. A cache that cannot be written costs time, never a test."""
         stored = [item.name for item in dataclasses.fields(program) if item.init and item.name != "pte"]
         facts = {name: getattr(program, name) for name in stored}
         header = json.dumps(facts).encode()
@@ -96,7 +96,10 @@ def _checksum(key: str, header: bytes, pte: bytes) -> bytes:
 
 
 def source_key(source: LoweringInput) -> str | None:
-    """Calibration and the quantizer count through what they left in the graph: its scales and its weights."""
+    """Hash what is lowered.
+
+    Calibration and the quantizer count through what they left in the graph: its scales and its weights.
+    """
     return fingerprint([source.module, layout(source.inputs), sorted(source.all_options.items())])
 
 
@@ -111,7 +114,7 @@ def program_key(
 
 @functools.cache
 def toolchain_fingerprint() -> str:
-    """Covers the files of ExecuTorch's lowering, so an edit in a source checkout is a new toolchain."""
+    """Hash the toolchain, with the files of ExecuTorch's lowering, so that an edit in a checkout makes a new one."""
     folders = [Path(path) for name in SOURCE_PACKAGES for path in importlib.import_module(name).__path__]
     native = Path(importlib.import_module("executorch.runtime").__path__[0]).parent / "lib"
     ours = [Path(inspect.getfile(module)) for module in (lower, program_info, nativelog, compile_worker)]

@@ -38,7 +38,7 @@ class Raised(NamedTuple):
 
 
 class _Stopped(BaseException):
-    """Its argument is the facts of a program that was never compiled."""
+    """Ends a lowering early. Its argument is the facts of the program, which was never compiled."""
 
 
 def serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:

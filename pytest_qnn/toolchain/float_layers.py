@@ -15,7 +15,7 @@ _MARK = "qnn_fp16"
 
 
 def mark(op: Node) -> None:
-    """Copies of the graph keep this part of `meta`."""
+    """Mark an op as one to leave in fp16, in a part of its `meta` that copies of the graph keep."""
     op.meta["custom"] = {**op.meta.get("custom", {}), _MARK: True}
 
 

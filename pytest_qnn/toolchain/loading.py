@@ -47,7 +47,10 @@ def _muted_stdout() -> Iterator[None]:
 
 
 def refuse_a_shadow(search_path: Iterable[str]) -> None:
-    """`executorch` is a namespace package, so a clone in the project's folder joins it, in front of the wheel."""
+    """Refuse a clone of ExecuTorch that shadows the installed one.
+
+    `executorch` is a namespace package, so a clone in the project's folder joins it, in front of the wheel.
+    """
     folders = [folder for each in search_path if (folder := Path(each, "executorch").absolute()).is_dir()]
     installed = next((folder for folder in folders if (folder / _MADE_BY_A_BUILD).is_file()), None)
     for folder in folders[: folders.index(installed)] if installed else ():
@@ -61,7 +64,7 @@ def refuse_a_shadow(search_path: Iterable[str]) -> None:
 
 @functools.cache
 def load_sdk() -> None:
-    """After this, ExecuTorch's backend finds QNN's libraries."""
+    """Load QNN's libraries, so that ExecuTorch's backend finds them."""
     refuse_an_old_executorch()
     refuse_a_shadow(sys.path)
     sdk = find_sdk()

@@ -33,7 +33,7 @@ _INDEXED = "HTP cannot index with tensors of this rank"
 
 
 def without_chatter(log: str) -> str:
-    """As it would be at QNN's default level, which shows only errors."""
+    """Cut a log to what it would be at QNN's default level, which shows only errors."""
     return _CHATTER.sub("", log)
 
 
@@ -73,7 +73,7 @@ def advice(text: str) -> str | None:
 
 
 def rejection(op: str, reason: str) -> str:
-    """The lines that the partitioner would print for it."""
+    """Word an op's rejection as the partitioner would print it."""
     return f"{BUILDER_WARNING} {reason}\n[QnnPartitioner] {op} | False"
 
 

@@ -51,7 +51,10 @@ def describe_pte(pte: bytes, soc: Soc, precision: str) -> Program:
 
 
 def cpu_node(node: Node) -> CpuNode:
-    """A node that a pass made may have no layer or source of its own, and then belongs with its neighbours."""
+    """Describe a node that stays on the CPU.
+
+    A node that a pass made may have no layer or source of its own, and then belongs with its neighbours.
+    """
     near = (node, *node.users, *node.all_input_nodes)
     layers = [queries.module_path(each) for each in near if each.meta.get("nn_module_stack")]
     sources = [exported_from(each) for each in near if each.meta.get("stack_trace")]
@@ -73,7 +76,10 @@ def _delegated(modules: list[Any]) -> list[Node]:
 
 
 def _computes(node: Node) -> bool:
-    """A node that is bypassed, or that feeds only a dequantization, is part of how a weight is stored."""
+    """Whether the node is an op of the model.
+
+    A node that is bypassed, or that feeds only a dequantization, is part of how a weight is stored.
+    """
     stores = is_bypassed(node) or (node.users and all(map(queries.is_dequantize, node.users)))
     return queries.is_op(node) and not stores
 

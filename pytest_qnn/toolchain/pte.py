@@ -134,7 +134,7 @@ def _tensor(value: Table) -> TensorSpec | None:
 
 
 def _socs(options: Table) -> list[Soc]:
-    """Field numbers follow the backend's `qc_compiler_spec.fbs`."""
+    """Read the SoCs that a delegate was compiled for. Field numbers follow the backend's `qc_compiler_spec.fbs`."""
     several = options.table(13)
     infos = [holder.table(0) for holder in (several.tables(0) if several else [options])]
     ids = [info.number(0, "i") for info in infos if info]

@@ -41,7 +41,7 @@ class Sdk(NamedTuple):
         return packages is not None and (packages / "qti").is_dir() and _has_validator(packages)
 
     def root_for_executorch(self) -> Path:
-        """ExecuTorch wants an SDK's folder layout, so the wheel gets a folder with one link in it."""
+        """Return a folder with an SDK's layout, as ExecuTorch wants it. For the wheel, make one with a link in it."""
         if self.root:
             return self.root
         name = _WHEEL_LINK + hashlib.sha256(bytes(self.libraries)).hexdigest()[:12]
@@ -62,7 +62,10 @@ class Sdk(NamedTuple):
 
 
 def _temporary_folder(prefix: str) -> Path:
-    """It lasts as long as this process. A shell removes it, since no handler of ours would run on a kill or an exec."""
+    """Make a folder for the wheel's link.
+
+    It lasts as long as this process. A shell removes it, since no handler of ours would run on a kill or an exec.
+    """
     folder = tempfile.mkdtemp(prefix=prefix)
     _REMOVERS[folder] = subprocess.Popen(
         ["/bin/sh", "-c", 'read -r line; command -p rm -rf -- "$0"', folder],
@@ -83,7 +86,7 @@ def _temporary_folder(prefix: str) -> Path:
 
 @functools.cache
 def _has_validator(packages: Path) -> bool:
-    """It is built for only some versions of Python, so finding the file would not do."""
+    """Whether the SDK's validator can be imported. It is built for only some versions of Python."""
     script = "import sys; sys.path.insert(0, sys.argv[1]); from qti.aisw.converters.common import backend_opinfo"
     return subprocess.run([sys.executable, "-c", script, packages], capture_output=True, check=False).returncode == 0
 

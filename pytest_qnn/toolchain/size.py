@@ -49,7 +49,10 @@ def times_ordinary(module: object) -> float:
 
 
 def is_heavy(module: object) -> bool:
-    """A lowering holds several copies of the weights, so two such at a time would take too much memory."""
+    """Whether the graph must be lowered by itself.
+
+    A lowering holds several copies of the weights, so two such at a time would take too much memory.
+    """
     return isinstance(module, GraphModule) and _weights(module) >= _HEAVY_FROM
 
 
@@ -62,5 +65,8 @@ def _weights(module: Module) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps the memory of freed weights, and a lowering's peak would come on top of that."""
+    """Hand freed memory back to the system.
+
+    glibc keeps that of freed weights, and a lowering's peak would add to it.
+    """
     ctypes.CDLL(None).malloc_trim(0)

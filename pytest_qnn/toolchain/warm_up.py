@@ -22,7 +22,10 @@ from pytest_qnn.toolchain.quantize import QuantConfig, quantize
 
 @mkldnn_off_on_amd()
 def warm_up() -> None:
-    """The tensors are too small for torch to start its threads, which a fork would wait for in vain."""
+    """Do once, in a process that only forks others, what each fork's first test would do.
+
+    The tensors are too small for torch to start its threads, which a fork would wait for in vain.
+    """
     toolchain_fingerprint()
     speedups.warm_up()
     precision = PRECISIONS[DEFAULT_PRECISION]

@@ -34,7 +34,10 @@ def activation_bits(module: GraphModule) -> set[int]:
 
 
 def check_quantized(module: GraphModule, config: QuantConfig, allow_float: Allowed) -> None:
-    """HTP runs whatever the quantizer passed over in fp16, and the test would be green for the wrong reason."""
+    """Refuse a graph that is not quantized as asked.
+
+    HTP runs whatever the quantizer passed over in fp16, and the test would be green for the wrong reason.
+    """
     precision = config.precision
     custom = config.custom
     layers = config.layers
@@ -77,7 +80,7 @@ def has_its_own_width(op: Node) -> bool:
 
 
 def check_layers(module: GraphModule, layers: LayerPrecisions) -> None:
-    """Each layer in `layer_precision` has its widths, whatever made the quantizer."""
+    """Check that each layer in `layer_precision` has its widths, whatever made the quantizer."""
     ops = queries.varying_ops(module) if layers else []
     weights = weight_bits(module) if layers else {}
     applied = set()
@@ -107,7 +110,7 @@ def check_layers(module: GraphModule, layers: LayerPrecisions) -> None:
 
 
 def _result_quantizers(op: Node) -> list[Node]:
-    """An op with several results is quantized through them."""
+    """Find the nodes that quantize an op's results. An op with several results is quantized through each of them."""
     results = [op, *(user for user in op.users if user.target is operator.getitem)]
     return [user for result in results for user in result.users if queries.is_quantize(user)]
 
@@ -143,12 +146,12 @@ def _float_ops(module: GraphModule, allowed: Allowed, config: QuantConfig) -> li
 
 
 def check_program(program: Program, precision: Precision, method: str | None = None) -> None:
-    """With no method named, it is enough that one of them has the precision."""
+    """Check that the program has the precision. With no method named, it is enough that one of them has it."""
     _check([widths for name, widths in program.widths.items() if method in (None, name)], precision)
 
 
 def check_module(module: Any, precision: Precision) -> None:
-    """A module with nothing quantized in it says nothing about the program."""
+    """Check a module's widths. One with nothing quantized in it says nothing about the program."""
     if not isinstance(module, GraphModule):
         raise InputError(f"quantized must be what quantize() returned, not {type(module).__name__}.")
     weights = set(filter(None, weight_bits(module).values()))

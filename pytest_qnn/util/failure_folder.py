@@ -55,7 +55,7 @@ def _beyond(target: str) -> tuple[str, ...]:
 
 
 def _target_of(folder: Path) -> object:
-    """A folder that names none, as those before version 4, is taken for the emulator's."""
+    """Read a failure's target. A folder that names none, as those before version 4, is taken for the emulator's."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         return json.loads((folder / CASE_FILE).read_bytes())["target"]
     return "emulator"

@@ -30,7 +30,10 @@ def user_cache_dir() -> Path:
 
 
 def write_atomically(path: Path, *parts: bytes | str) -> None:
-    """A reader sees the old file or the new one, whatever kills the writer. A link is followed, and stays a link."""
+    """Write a file whole or not at all.
+
+    A reader sees the old file or the new one, whatever kills the writer. A link is followed, and stays a link.
+    """
     data = (part.encode(errors="backslashreplace") if isinstance(part, str) else part for part in parts)
     try:
         if _is_stream(path):
@@ -43,7 +46,7 @@ def write_atomically(path: Path, *parts: bytes | str) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """A FIFO, a device, or a name for an open descriptor, even if a shell has pointed that at a file."""
+    """Whether it is a FIFO, a device, or a name for an open descriptor, even one that a shell has pointed at a file."""
     return bool(_DESCRIPTOR.fullmatch(str(path))) or (path.exists() and not path.is_file())
 
 
@@ -163,7 +166,7 @@ def parse_as(shape: type[_Shape], text: str, source: str, fix: str = _MAKE_IT_AG
 
 @functools.cache
 def _adapter() -> Any:
-    """Building a validator takes far longer than using it."""
+    """Return pydantic's TypeAdapter with a cache, since building a validator takes far longer than using it."""
     from pydantic import TypeAdapter
 
     return functools.cache(TypeAdapter)

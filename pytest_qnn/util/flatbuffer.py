@@ -39,7 +39,7 @@ class Buffer:
 
 
 class Table:
-    """Fields are addressed by their position in the schema; a union takes two positions."""
+    """A FlatBuffers table. Fields are addressed by their position in the schema; a union takes two positions."""
 
     __slots__ = ("_at", "_buffer", "_vtable", "_vtable_size")
 

@@ -55,7 +55,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def updating(path: Path) -> Iterator[None]:
-    """For reading a file and writing it again. Writing replaces the file, so its folder is what is locked."""
+    """Lock a file while it is read and written again. Writing replaces the file, so its folder is what is locked."""
     folder = Path(os.path.realpath(path)).parent
     with contextlib.ExitStack() as lock:
         held = False

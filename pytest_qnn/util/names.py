@@ -30,6 +30,6 @@ def with_method(name: str, method: str | None) -> str:
 
 
 def byte_size(count: float) -> str:
-    """Such as "6.3 MB", in powers of 1,000."""
+    """Word a size, such as "6.3 MB", in powers of 1,000."""
     size, unit = next(((size, unit) for size, unit in ((1e9, "GB"), (1e6, "MB")) if count >= size), (1e3, "kB"))
     return f"{count / size:.1f} {unit}"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1, indent: str = "") -> list[str]:
-    """The first `left` columns are aligned left, the rest right."""
+    """Lay out a table as lines of text. The first `left` columns are aligned left, the rest right."""
     cells = [[_cell(value) for value in row] for row in (header, *rows)]
     widths = [min(120, max(map(len, column))) for column in zip(*cells, strict=True)]
     return [
@@ -19,7 +19,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int 
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A spreadsheet would run a cell that starts like a formula, so such a cell gets a leading apostrophe.
+    """Write CSV. A cell that starts like a formula gets a leading apostrophe, or a spreadsheet would run it.
 
     Control characters other than line ends and tabs are escaped, since many readers stop at a NUL.
     """
