@@ -43,8 +43,8 @@ def find_advice(
 
 
 def _why_not(failure: Failure) -> NoAdviceReason | None:
-    assert failure.scene
-    config = failure.scene.config
+    assert failure.context
+    config = failure.context.config
     calibration = failure.quantized and failure.quantized.calibration
     if config.custom or config.qat:
         return NoAdviceReason.CUSTOM if config.custom else NoAdviceReason.TRAINED
@@ -67,11 +67,11 @@ def _nearness(advice: Advice) -> float:
 
 class _Search:
     def __init__(self, failure: Failure, trials: Trials) -> None:
-        assert failure.scene
+        assert failure.context
         self._failure = failure
         self._trials = trials
-        self._config = failure.scene.config
-        captured = failure.scene.captured
+        self._config = failure.context.config
+        captured = failure.context.captured
         self._layers = {queries.module_path(op) for op in queries.computing_ops(captured.graph)} - {""}
         self._rewritten = captured.original is not None
         self._base: Changes = {}

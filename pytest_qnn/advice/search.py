@@ -163,9 +163,9 @@ class _Search:
     def _try_the_cpu(self, trace: Trace) -> None:
         """Try `allow_cpu`. The CPU may have no kernel for an op, and the backend keeps some ops for itself."""
         error = self._failure.error
-        scene = self._failure.scene
+        context = self._failure.context
         is_cured = self._found.advice and self._found.advice.result
-        if not (isinstance(error, NotDelegated) and scene and self._found.on_cpu) or error.advice or is_cured:
+        if not (isinstance(error, NotDelegated) and context and self._found.on_cpu) or error.advice or is_cured:
             return
         names = sorted(error.ops)
         whole = len(trace.ops) <= _OPS_TRIED_WHOLE
@@ -173,8 +173,8 @@ class _Search:
             if whole:
                 self._trials.verify_with({"allow_cpu": names})
             else:
-                for op in {str(op.target): op for op in cpu_culprits(error, scene, trace)}.values():
-                    reproducer.run_alone(trace, op, scene.config, self._trials, allow_cpu=names)
+                for op in {str(op.target): op for op in cpu_culprits(error, context, trace)}.values():
+                    reproducer.run_alone(trace, op, context.config, self._trials, allow_cpu=names)
         except (QnnError, TimeoutError) as problem:
             self._add(cpu_trial=CpuTrial(names, whole, problem))
         else:

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_qnn.cases.marks import expecting
 from pytest_qnn.cases.values import Call, Case, build
 from pytest_qnn.errors import OutputMismatch
-from pytest_qnn.faults.rewrites import rewrite_of
+from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.records import Result
 
 
@@ -43,14 +43,15 @@ class BoundCase:
         options = {"check": self.case.checks.get(self.precision), **self.case.options}
         if self.workarounds:
             result = self.export_and_verify(*call, **options | {"workarounds": True})
-            made = {rewrite_of(fault.id) for fault in result.workarounds}
-            assert made & set(map(rewrite_of, self.faults)), result.notes
+            made = {CATALOGUE[fault.id].rewrite for fault in result.workarounds}
+            assert made & {CATALOGUE[each].rewrite for each in self.faults}, result.notes
             return result
         with expecting(self.refusal):
             try:
                 result = self.export_and_verify(*call, **options | ({"no_diagnosis": True} if self.refusal else {}))
             except OutputMismatch as error:
-                self.golden(error.result)  # a wrong op still lowers to something worth watching
+                if error.result:  # a wrong op still lowers to something worth watching, unless simulation failed it
+                    self.golden(error.result)
                 raise
             self.golden(result)
             return result

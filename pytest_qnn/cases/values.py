@@ -140,6 +140,16 @@ def build(case: Case, op: Callable[..., Any]) -> Call:
     return Call(bound, bound.example, {})
 
 
+def build_example(example: Callable[[], tuple[Any, ...]]) -> Call:
+    """Make the module and the inputs of a known fault's example. They are the same each time."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module, *args = example()
+        if isinstance(module, torch.nn.Module):
+            module = _with_varied_weights(module.eval())
+    return Call(module, tuple(args), {})
+
+
 class _WithConstants(torch.nn.Module):
     def __init__(self, call: Call, fixed: Sequence[bool]) -> None:
         super().__init__()

@@ -8,7 +8,6 @@ import textwrap
 from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.errors import InputError
 from pytest_qnn.precision import PRECISIONS
-from pytest_qnn.socs import DEFAULT_SOC, FLAGSHIPS
 from pytest_qnn.util.names import choose, plural
 from pytest_qnn.util.tables import printable
 
@@ -50,23 +49,18 @@ def _script(typed: str) -> str:
     from pytest_qnn.toolchain.sdk import describe_versions
 
     entry = CATALOGUE[choose("fault", typed, CATALOGUE, "`pytest-qnn faults` lists them")]
-    import torch
-
-    from pytest_qnn.cases.suite import marked_cases
-    from pytest_qnn.cases.values import build
+    from pytest_qnn.cases.values import build_example
     from pytest_qnn.generate.sources import as_script
     from pytest_qnn.graph.capture import Captured
     from pytest_qnn.graph.inputs import Signature
     from pytest_qnn.toolchain.quantize import QuantConfig
 
-    if not (marked := marked_cases()[entry.id]) or entry.ops == "cond":
+    if not entry.example or entry.ops == "cond":
         raise InputError(
             f"{entry.id} is not a fault of a flat graph of ops, so it has no script. The suite has its test."
         )
-    case, op, (precision, *_) = marked[0]
-    torch.manual_seed(0)
-    module, args, kwargs = build(case, op)
-    soc = next(soc for soc in (DEFAULT_SOC, *reversed(FLAGSHIPS.values())) if entry.applies(precision, soc.htp))
-    config = QuantConfig(soc, PRECISIONS[precision], case.options.get("per_channel", True))
+    module, args, kwargs = build_example(entry.example)
+    soc, precision = entry.shown_on
+    config = QuantConfig(soc, PRECISIONS[precision])
     title = f"{entry.ops.split()[0]} at {precision} on {soc}: {entry.symptom}. Seen with {describe_versions(SEEN_IN)}."
     return as_script(Captured.unrun(module, Signature(args, kwargs)), config, title)

@@ -19,10 +19,10 @@ from pytest_qnn.errors import (
     QnnError,
     QuantizeError,
 )
+from pytest_qnn.faults.context import MatchContext
 from pytest_qnn.faults.entry import ANY_OP
 from pytest_qnn.faults.matching import Match
-from pytest_qnn.faults.rewriting import as_faults
-from pytest_qnn.faults.site import Scene
+from pytest_qnn.faults.workarounds import as_faults
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import ORIGIN
 from pytest_qnn.graph.source import culprit_at
@@ -67,30 +67,30 @@ def _suspect(failure: Failure) -> Suspect:
     """The op that the verdict or the error points to."""
     error = failure.error
     verdict = failure.verdict
-    scene = failure.scene
+    context = failure.context
     if verdict and verdict.causes and verdict.causes[0].op:
         return Suspect(verdict.causes[0].op, verdict.causes[0].reason, figures_of(verdict))
-    if scene is None:
+    if context is None:
         return Suspect(error.suspect if isinstance(error.suspect, Node) else None)
     fitting = failure.shown
-    if isinstance(error, NotDelegated) and (on_cpu := cpu_culprits(error, scene, failure.trace)):
-        op = next((match.site.node for match in fitting if match.site.node in on_cpu), min(on_cpu))
+    if isinstance(error, NotDelegated) and (on_cpu := cpu_culprits(error, context, failure.trace)):
+        op = next((match.op.node for match in fitting if match.op.node in on_cpu), min(on_cpu))
         return Suspect(op, on_cpu[op].reason)
-    if named := users_op(error.suspect, scene.captured.graph, failure.trace):
+    if named := users_op(error.suspect, context.captured.graph, failure.trace):
         if isinstance(error.suspect, Node):
             return Suspect(named)
-        faulty = [each.site.node for each in fitting if each.entry.ops != ANY_OP]
+        faulty = [each.op.node for each in fitting if each.entry.ops != ANY_OP]
         if named not in faulty and (fed := [op for op in faulty if named in op.all_input_nodes]):
             return Suspect(fed[0], "the exception came while its operand was being lowered")
         return Suspect(named, "the exception came while this op was being lowered")
     if any(not match.entry.ops for match in fitting):  # an option is at fault
         return Suspect(None)
-    if only := queries.only_op(scene.captured.graph):
+    if only := queries.only_op(context.captured.graph):
         return Suspect(only, "it is the only op")
     if verdict and not verdict.wrong_form:
         return Suspect(None)
     if fitting:  # a bisection has the last word
-        return Suspect(fitting[0].site.node, "it has a known fault that ends in this very error", sure=False)
+        return Suspect(fitting[0].op.node, "it has a known fault that ends in this very error", sure=False)
     return Suspect(None, sure=False)
 
 
@@ -98,21 +98,21 @@ def name_culprit(failure: Failure, suspect: Suspect) -> Diagnosis:
     """The suspect as a culprit, with its known faults."""
     error = failure.error
     verdict = failure.verdict
-    scene = failure.scene
+    context = failure.context
     trace = failure.trace
     fitting = failure.shown
-    on_cpu = cpu_culprits(error, scene, trace) if scene and isinstance(error, NotDelegated) else {}
+    on_cpu = cpu_culprits(error, context, trace) if context and isinstance(error, NotDelegated) else {}
     causes = {cause.op: cause.reason for cause in (verdict.causes if verdict else ()) if cause.op}
     causes.pop(suspect.op, None)  # type: ignore[arg-type]
-    if scene and verdict and suspect.op and (maker := _faulty_constant(suspect.op, scene, fitting)):
+    if context and verdict and suspect.op and (maker := _faulty_constant(suspect.op, context, fitting)):
         suspect = Suspect(maker, "it makes a constant for the op that comes out wrong", suspect.figures)
-    here = [match for match in fitting if match.site.node in (suspect.op, *on_cpu) or not match.entry.ops]
-    here.sort(key=lambda match: (match.site.node is not suspect.op, match.entry.ops == ANY_OP, match.entry.may))
+    here = [match for match in fitting if match.op.node in (suspect.op, *on_cpu) or not match.entry.ops]
+    here.sort(key=lambda match: (match.op.node is not suspect.op, match.entry.ops == ANY_OP, match.entry.may))
     culprit = None
     if suspect.op and trace and verdict:
         culprit = trace.describe(suspect.op, suspect.reason)
     elif suspect.op:
-        culprit = culprit_at(suspect.op, scene.captured.model if scene else None, suspect.reason)
+        culprit = culprit_at(suspect.op, context.captured.model if context else None, suspect.reason)
     return Diagnosis(
         suspect=suspect,
         culprit=culprit,
@@ -133,10 +133,10 @@ def figures_of(verdict: Verdict) -> Figures:
     return {tensor: (verdict.so_far.get(tensor), own.get(tensor)) for tensor in own or verdict.so_far}
 
 
-def _faulty_constant(op: Node, scene: Scene, fitting: list[Match]) -> Node | None:
+def _faulty_constant(op: Node, context: MatchContext, fitting: list[Match]) -> Node | None:
     """The op with a known fault that makes a constant for `op`. Its own result is never read, so it shows there."""
-    constants = {node for each in op.all_input_nodes if each not in scene.varying for node in queries.ancestors(each)}
-    return next((m.site.node for m in fitting if m.site.node in constants and m.entry.ops != ANY_OP), None)
+    constants = {node for each in op.all_input_nodes if each not in context.varying for node in queries.ancestors(each)}
+    return next((m.op.node for m in fitting if m.op.node in constants and m.entry.ops != ANY_OP), None)
 
 
 def users_op(suspect: object, users_graph: GraphModule, trace: Trace | None) -> Node | None:
@@ -161,22 +161,22 @@ def users_op(suspect: object, users_graph: GraphModule, trace: Trace | None) -> 
     return None
 
 
-def cpu_culprits(error: NotDelegated, scene: Scene, trace: Trace | None) -> dict[Node, Culprit]:
+def cpu_culprits(error: NotDelegated, context: MatchContext, trace: Trace | None) -> dict[Node, Culprit]:
     """The user's ops that stay on the CPU, wholly or in part, each with the compiler's reason."""
     parts: dict[Node, dict[str, str]] = {}
     for node in error.nodes:
-        if found := users_op(node.source, scene.captured.graph, trace) or _likeliest(node, scene):
+        if found := users_op(node.source, context.captured.graph, trace) or _likeliest(node, context):
             parts.setdefault(found, {})[node.op] = error.ops[node.op]
     reasons = {op: "; ".join(f"{part}: {text}" for part, text in parts[op].items()) for op in sorted(parts)}
-    return {op: culprit_at(op, scene.captured.model, reason) for op, reason in reasons.items()}
+    return {op: culprit_at(op, context.captured.model, reason) for op, reason in reasons.items()}
 
 
-def _likeliest(node: CpuNode, scene: Scene) -> Node | None:
+def _likeliest(node: CpuNode, context: MatchContext) -> Node | None:
     """For an op that a pass made and left no trace of: one of its name, or its layer's op with the most operands."""
     name = node.op.split(".")[-2].strip("_").removesuffix("_copy")
-    ops: list[Node] = [op for op in scene.captured.graph.graph.nodes if queries.is_op(op)]
+    ops: list[Node] = [op for op in context.captured.graph.graph.nodes if queries.is_op(op)]
     if named := [op for op in ops if name in str(op.target)]:
         return named[0]
-    ops = [op for op in ops if op in scene.varying]
+    ops = [op for op in ops if op in context.varying]
     inside = [op for op in ops if queries.module_path(op) == node.layer]
     return max(inside or ops, key=lambda op: len(op.all_input_nodes), default=None)

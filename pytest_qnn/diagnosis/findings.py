@@ -15,9 +15,10 @@ from pytest_qnn.accuracy.simulation import Costs
 from pytest_qnn.accuracy.trace import OpTensor, Trace
 from pytest_qnn.accuracy.verdict import Verdict
 from pytest_qnn.errors import QnnError
-from pytest_qnn.faults.entry import ANY_OP, Symptom
+from pytest_qnn.faults.context import MatchContext
+from pytest_qnn.faults.entry import ANY_OP
 from pytest_qnn.faults.matching import Match, find_matches
-from pytest_qnn.faults.site import Scene
+from pytest_qnn.faults.symptoms import Symptom
 from pytest_qnn.records import Culprit, Fault, Program, Result
 from pytest_qnn.targets.base import Job
 from pytest_qnn.toolchain.quantize import Quantized
@@ -30,7 +31,7 @@ class Failure:
     """An error, with as much as the stages had made by then."""
 
     error: QnnError
-    scene: Scene | None = None
+    context: MatchContext | None = None
     quantized: Quantized | None = None
     trace: Trace | None = None
     program: Program | None = None
@@ -41,12 +42,12 @@ class Failure:
 
     @functools.cached_property
     def matches(self) -> list[Match]:
-        return find_matches(self.scene) if self.scene else []
+        return find_matches(self.context) if self.context else []
 
     @functools.cached_property
     def shown(self) -> list[Match]:
         """The matches whose symptom this run agrees with. Those that name the op come first."""
-        agreeing = [match for match in self.matches if match.entry.fits(self.symptom_at(match.site.node))]
+        agreeing = [match for match in self.matches if match.entry.fits(self.symptom_at(match.op.node))]
         return sorted(agreeing, key=lambda match: match.entry.ops == ANY_OP)
 
     def symptom_at(self, op: Node) -> Symptom:

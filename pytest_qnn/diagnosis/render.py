@@ -103,7 +103,7 @@ def _lines(failure: Failure, diagnosis: Diagnosis) -> Iterator[str]:
         yield from _verdict(failure.verdict, diagnosis) if failure.verdict else [failure.error.statement]
         if failure.verdict and failure.verdict.run.skip_ops is SkipOpsReason.NOT_RUN:
             yield "The test stopped before compiling, since the fake-quantized module already fails."
-        yield from _culprit(diagnosis, failure.scene and failure.scene.captured.model)
+        yield from _culprit(diagnosis, failure.context and failure.context.captured.model)
     if diagnosis.costs:
         yield from _costs(diagnosis.costs, diagnosis.culprit)
     yield from _faults(diagnosis.faults, diagnosis.faults_elsewhere)

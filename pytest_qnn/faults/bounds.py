@@ -14,12 +14,14 @@ from torch.fx import GraphModule, Node
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.kinds import Kind, short_name
 
-LARGEST_INTEGER = 2**31 - 2  # HTP holds every integer in int32
+_LARGEST_INTEGER = 2**31 - 2  # HTP holds every integer in int32, whose last value long division keeps for itself
 _PICKS = "amax amin chunk expand expand_as gather index index_select repeat roll split split_with_sizes tile unbind"
 _RANKINGS = ("max", "min", "sort", "topk")
 
 
 class Bounds(NamedTuple):
+    """What the graph proves of a node's values. By default, nothing."""
+
     low: float = -math.inf
     high: float = math.inf
     whole: bool = False  # every value is a whole number
@@ -35,14 +37,7 @@ class Bounds(NamedTuple):
 
 
 class Analysis:
-    """The bounds of every node.
-
-    Args:
-        module: The graph.
-        constants: Its nodes that depend on neither inputs nor state.
-        value_of: Gives the value of such a node.
-        masks: The positions of the inputs that may be taken to hold only 0 and 1.
-    """
+    """The bounds of every node. `value_of` gives those in `constants`, and the inputs at `masks` are 0 or 1."""
 
     def __init__(
         self, module: GraphModule, constants: Collection[Node], value_of: Callable[[Node], Any], masks: Collection[int]
@@ -94,7 +89,7 @@ class Analysis:
             case "add" | "sub" | "rsub":
                 first, second = ("other", "self") if name == "rsub" else ("self", "other")
                 factor = given.get("alpha", 1) * (1 if name == "add" else -1)
-                return _sum(argument(first), _product(argument(second), _exactly(factor)))
+                return _pairwise(operator.add, argument(first), _product(argument(second), _exactly(factor)))
             case "mul":
                 return _product(argument("self"), argument("other"))
             case "neg":
@@ -146,15 +141,11 @@ def _mapped(bounds: Bounds, rising: Callable[[float], float], *, whole: bool) ->
 
 
 def _pairwise(combine: Callable[[float, float], float], one: Bounds, other: Bounds) -> Bounds:
-    """For a function that has its extremes at the ends of both ranges."""
+    """Return the bounds of a function that has its extremes at the ends of both ranges."""
     ends = [combine(a, b) for a in (one.low, one.high) for b in (other.low, other.high)]
     if any(map(math.isnan, ends)):
         return Bounds()
     return Bounds(min(ends), max(ends), one.whole and other.whole, one.masks | other.masks)
-
-
-def _sum(one: Bounds, other: Bounds) -> Bounds:
-    return _pairwise(operator.add, one, other)
 
 
 def _product(one: Bounds, other: Bounds) -> Bounds:
@@ -181,14 +172,14 @@ def _positions(node: Node) -> Bounds:
 
 
 def _within_its_type(node: Node, bounds: Bounds) -> Bounds:
-    """An integer that can leave its type wraps around. One that is an index lies within its table."""
+    """Fit an integer's bounds to its type, in which it can wrap around, and to any table that it indexes."""
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor) or value.is_floating_point() or value.is_complex():
         return bounds
     if value.dtype == torch.bool:
         return Bounds(0, 1, True)
     limits = torch.iinfo(value.dtype)
-    low, high = max(limits.min, -LARGEST_INTEGER), min(limits.max, LARGEST_INTEGER)
+    low, high = max(limits.min, -_LARGEST_INTEGER), min(limits.max, _LARGEST_INTEGER)
     if bounds.low < low or bounds.high > high:
         bounds = Bounds(low, high)
     rows = _rows_of_its_table(node)

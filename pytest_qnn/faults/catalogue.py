@@ -1,36 +1,28 @@
-"""The only list of known faults. The suite's marks and `docs/known-faults.md` refer to it by id."""
+"""The catalogue of known faults: every `Entry` at the top level of a module in `entries/`."""
 
 from __future__ import annotations
 
-from pytest_qnn.faults.entries import (
-    arithmetic,
-    attention,
-    convolutions,
-    forms,
-    indexing,
-    integers,
-    layers,
-    resampling,
-    utilities,
-)
+import importlib
+import pkgutil
+
+from pytest_qnn.faults import entries
 from pytest_qnn.faults.entry import Entry
 
-_FAMILIES = (arithmetic, attention, convolutions, forms, indexing, integers, layers, resampling, utilities)
-CATALOGUE: dict[str, Entry] = dict(sorted((entry.id, entry) for family in _FAMILIES for entry in family.ENTRIES))
+_FAMILIES = [
+    importlib.import_module(each.name) for each in pkgutil.iter_modules(entries.__path__, f"{entries.__name__}.")
+]
+_ENTRIES = [value for family in _FAMILIES for value in vars(family).values() if isinstance(value, Entry)]
+CATALOGUE = {entry.id: entry for entry in sorted(_ENTRIES, key=lambda entry: entry.id)}
 
 
 def search(words: list[str]) -> list[Entry]:
-    """The entries whose text holds every word, in any letter case. An op may be written as `aten.log.default`."""
+    """Return the entries whose text holds every word, in any case. An op may be written as `aten.log.default`."""
 
     def bare(word: str) -> str:
-        parts = word.lower().removesuffix("()").split(".")
-        return (
-            parts[1]
-            if parts[0] == "aten" and parts[1:]
-            else parts[-1]
-            if parts[0] in ("f", "nn", "torch")
-            else word.lower()
-        )
+        first, *rest = word.lower().removesuffix("()").split(".")
+        if rest and first == "aten":
+            return rest[0]
+        return rest[-1] if rest and first in ("f", "nn", "torch") else word.lower()
 
     def text(entry: Entry) -> str:
         said = (entry.id, entry.ops, entry.ops.replace("_", ""), entry.symptom, entry.cause, *entry.precisions)

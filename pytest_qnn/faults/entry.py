@@ -1,4 +1,4 @@
-"""What the catalogue says of one defect. Nothing here needs torch."""
+"""One known fault: what it does, which ops meet it, how to avoid it, and an example."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any
 
 from pytest_qnn.compat import without_flavour
-from pytest_qnn.errors import Blame, OutputMismatch, QnnError
+from pytest_qnn.errors import Blame, OutputMismatch, QnnError, QuantizeError
+from pytest_qnn.faults.deferred import OpView, Tensor, nn
+from pytest_qnn.faults.rewrite import GraphRewrite, Rewrite
+from pytest_qnn.faults.symptoms import IN_FLOAT, Symptom
 from pytest_qnn.precision import PRECISIONS
-from pytest_qnn.records import Fault
-from pytest_qnn.socs import htp_versions
-
-if TYPE_CHECKING:
-    from pytest_qnn.faults.site import Site
+from pytest_qnn.records import Fault, Soc
+from pytest_qnn.socs import DEFAULT_SOC, FLAGSHIPS, htp_versions
 
 SEEN_IN = {"qnn": "2.51.0", "executorch": "1.6.0", "torchao": "0.18.0"}
 ANY = tuple(PRECISIONS)
@@ -27,43 +27,43 @@ ANY_OP = "any-op"
 EXACT_IN_FP16 = 2048
 HIGHEST_RANK = 5
 MASK_FROM = -500  # an operand below this, on its way to a softmax, is a mask
-EITHER: tuple[Blame, ...] = ("backend", "quantization")
-NOISE = (-math.inf, 20)
-MISPLACED = (-10, math.inf)  # right values in the wrong places: how far that is off depends on how smooth they are
-CHANGED_FORM = "quantization changed the module's outputs"
-CRASHED = "crashed"
-IN_FLOAT = "stayed in float"
-NOT_BUILT = "Failed to generate Qnn context binary"
-NOT_STORED = "to be parameter, buffer"
-WRONG_TYPES = "datatypes"
-CANNOT_BUILD = "it passes validation, and then HTP cannot build it"
-_WITHOUT_A_RULE = "grid_sampler_2d linalg_diagonal max_pool1d moveaxis movedim relu6 t tile upsample_nearest1d"
-NO_RULE = "the quantizer has no rule for it; between two quantized ops it goes unnoticed"
+_OPS_WITHOUT_A_RULE = "grid_sampler_2d linalg_diagonal max_pool1d moveaxis movedim relu6 t tile upsample_nearest1d"
 
 
-def stays_in_float(site: Site) -> bool:
-    """For an op without a rule: whether no neighbour has one either. Only a SoC with fp16 can run it in between."""
-    neighbours = {each.name for each in (*site.before, *site.after)} - {"", *_WITHOUT_A_RULE.split()}
-    return site.varies() and site.kinds[1] == "float" and not (neighbours and site.config.soc.fp16)
+def without_a_rule(overload: str | None = None) -> dict[str, Any]:
+    """Return the fields of an entry for an op, or one overload, that stays in float as the quantizer has no rule."""
+
+    def stays_in_float(op: OpView) -> bool:
+        neighbours = {each.name for each in (*op.before, *op.after)} - {"", *_OPS_WITHOUT_A_RULE.split()}
+        runs_in_fp16 = neighbours and op.config.soc.fp16
+        return overload in (None, op.overload) and op.varies() and op.kinds[1] == "float" and not runs_in_fp16
+
+    cause = "the quantizer has no rule for it; between two quantized ops it goes unnoticed"
+    evidence = {"errors": (QuantizeError,), "says": IN_FLOAT, "may": True}
+    return {"when": stays_in_float, "precisions": QUANTIZED, "cause": cause, **evidence}
 
 
-class Symptom(NamedTuple):
-    """What a run has shown at one op."""
+def with_weights(layer: nn.Module, **weights: Tensor) -> nn.Module:
+    """Return a layer for an example, with these parameters set."""
+    layer.load_state_dict(weights, strict=False)
+    return layer
 
-    error: type[QnnError]
-    text: str = ""
-    blame: Blame | None = None
-    db: float | None = None
+
+def then(layer: nn.Module, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Return a module for an example, which applies a function to a layer's result."""
+    return lambda x: function(layer(x))
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A known fault. `docs/adding-an-op.md` explains each field."""
+
     id: str
     ops: str  # ATen names without overload, such as "log log2"; empty for a fault of an option or a utility
     symptom: str
     workaround: str  # code that the user can type stands in backticks
     _: KW_ONLY
-    when: Callable[[Site], object] | None = lambda _: True  # None: nothing in a graph or its options tells
+    when: Callable[[OpView], object] | None = lambda _: True  # None: nothing in a graph or its options tells
     precisions: tuple[str, ...] = ANY
     htp: str = ">=v68"
     errors: tuple[type[QnnError], ...] = (OutputMismatch,)
@@ -74,12 +74,24 @@ class Entry:
     cause: str = ""
     may: bool = False  # the model's own data decides, so an op that matches can be right
     limit: bool = False  # it is a limit of the precision or of HTP, and no fault of the toolchain
+    rewrite: Rewrite | GraphRewrite | None = None
     no_rewrite: str = ""  # why `workarounds=True` cannot help, if it cannot
+    example: Callable[[], tuple[Any, ...]] | None = None  # it returns a function or a module, and then its arguments
+    example_at: str = ""  # the precision at which the example fails, if that is not `shown_on`'s own choice
+
+    @property
+    def shown_on(self) -> tuple[Soc, str]:
+        """The SoC and the precision of the example: the most usual ones that have the fault."""
+        usual = (name for name in ("8a8w", "16a8w", "fp16", *self.precisions) if name in self.precisions)
+        precision = self.example_at or next(usual)
+        socs = (DEFAULT_SOC, *reversed(FLAGSHIPS.values()))
+        return next(soc for soc in socs if self.applies(precision, soc.htp)), precision
 
     def applies(self, precision: str, htp: int) -> bool:
         return precision in self.precisions and htp in htp_versions(self.htp)
 
     def fits(self, symptom: Symptom) -> bool:
+        """Whether a failure shows what this fault does."""
         if not issubclass(symptom.error, self.errors):
             return False
         if symptom.blame is None:
@@ -87,6 +99,7 @@ class Entry:
         return symptom.blame in self.blames and (symptom.db is None or self.db[0] <= symptom.db <= self.db[1])
 
     def fault(self, versions: Mapping[str, str], op: str = "", module: str = "", location: str = "") -> Fault:
+        """Return the record of this fault at one op, on a toolchain of these versions."""
         measured = all(without_flavour(versions.get(name, "")) == version for name, version in SEEN_IN.items())
         seen_in = "" if measured else f"QNN {SEEN_IN['qnn']} with ExecuTorch {SEEN_IN['executorch']}"
         told = (self.id, self.symptom, self.workaround, self.cause)

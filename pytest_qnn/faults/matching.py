@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from pytest_qnn.faults.catalogue import CATALOGUE
+from pytest_qnn.faults.context import GraphFails, MatchContext, OpView
 from pytest_qnn.faults.entry import ANY_OP, Entry
-from pytest_qnn.faults.site import Scene, Site
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.source import location
 from pytest_qnn.records import Fault, Program
@@ -14,43 +14,50 @@ from pytest_qnn.toolchain.sdk import versions
 
 
 class Match(NamedTuple):
+    """A fault that an op can meet."""
+
     entry: Entry
-    site: Site  # for a fault of an option, the graph's output
+    op: OpView  # for a fault of an option, the graph's output
 
     @property
     def fault(self) -> Fault:
-        node = self.site.node
+        node = self.op.node
         if not self.entry.ops:
             return self.entry.fault(versions())
-        where = queries.module_path(node), location(node, self.site.captured.model)
+        where = queries.module_path(node), location(node, self.op.context.captured.model)
         return self.entry.fault(versions(), queries.replaced(node).op, *where)
 
 
-def find_matches(scene: Scene) -> list[Match]:
+def find_matches(context: MatchContext) -> list[Match]:
     """The faults that the ops match, in the graph's order. For any input, only those that have a rewrite are sought."""
-    config = scene.config
+    config = context.config
     found = []
-    for node in scene.captured.graph.graph.nodes:
-        site = Site(scene, node)
+    for node in context.captured.graph.graph.nodes:
+        op = OpView(context, node)
         if node.op == "output" or queries.is_op(node):
-            names = {site.name, ANY_OP} if site.name else {""}
+            names = {op.name, ANY_OP} if op.name else {""}
             precision = config.precision_at(node).name
             named = [entry for entry in CATALOGUE.values() if names.intersection(entry.ops.split() or [""])]
             named = [entry for entry in named if entry.applies(precision, config.soc.htp)]
-            named = [entry for entry in named if not (scene.any_input and entry.no_rewrite)]
-            found += [Match(entry, site) for entry in named if holds(entry, site)]
+            named = [entry for entry in named if not (context.any_input and entry.no_rewrite)]
+            found += [Match(entry, op) for entry in named if holds(entry, op)]
     return found
 
 
 def patched_faults(program: Program) -> list[Fault]:
-    """Those that this program avoids only through a patch of the plugin's, which the user's own export lacks."""
+    """Return the faults that a program avoids only through the plugin's patch, which the user's own export lacks."""
     entry = CATALOGUE["block-weights-dirty-heap"]
     return [entry.fault(versions(), "aten.linear.default", layer) for layer in program.padded_layers]
 
 
-def holds(entry: Entry, site: Site) -> bool:
-    """A predicate is written for the forms that were measured. An empty tensor or a symbolic size is none of them."""
-    try:
-        return bool(entry.when and entry.when(site))
-    except (AttributeError, TypeError, RuntimeError, IndexError):
+def holds(entry: Entry, op: OpView) -> bool:
+    """Whether an entry's predicate holds. No fault was measured on a tensor whose values decide its shape."""
+    if not entry.when or any(size is None for shape in op.shapes for size in shape):
         return False
+    try:
+        return bool(entry.when(op))
+    except GraphFails:
+        return False
+    except Exception as error:
+        error.add_note(f"This is a bug in pytest-qnn's match for {entry.id}, at {op.node.format_node()}.")
+        raise

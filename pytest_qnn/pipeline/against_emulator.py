@@ -55,7 +55,7 @@ def _wrong_on_one_side(task: Task, trace: Trace, device: OpReport, emulator: OpR
             yield f"{name} is wrong on the device and right on the emulator: {here[op]}"
         else:
             known = ", ".join(
-                match.entry.id for match in find_matches(task.scene(trace.captured)) if match.site.node is op
+                match.entry.id for match in find_matches(task.context(trace.captured)) if match.op.node is op
             )
             fault = f"the device does not have the known fault {known}" if known else there[op]
             yield f"{name} is right on the device and wrong on the emulator: {fault}"

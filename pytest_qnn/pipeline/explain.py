@@ -35,14 +35,14 @@ def explaining(
     try:
         yield
     except QnnError as error:
-        explain(Failure(error=error, scene=task.scene(captured), trace=trace, quantized=quantized), task)
+        explain(Failure(error=error, context=task.context(captured), trace=trace, quantized=quantized), task)
         raise
 
 
 def explain(failure: Failure, task: Task | None) -> QnnError:
     """Diagnose and word the failure, and return its error."""
     error = failure.error
-    error.precision = failure.scene.config.precision.name if failure.scene else None
+    error.precision = failure.context.config.precision.name if failure.context else None
     diagnosis = diagnose(failure)
     others = other_kinds_of_wrong_op(failure, diagnosis)
     error.others = tuple(put_in_words(copy.copy(error), *other) for other in others)

@@ -10,7 +10,7 @@ from pytest_qnn.diagnosis.diagnose import cpu_culprits
 from pytest_qnn.diagnosis.findings import Failure
 from pytest_qnn.errors import LoweringError, NotDelegated, QnnError, QuantizeError
 from pytest_qnn.faults.matching import find_matches, patched_faults
-from pytest_qnn.faults.rewriting import as_faults, rewrite
+from pytest_qnn.faults.workarounds import as_faults, rewrite
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.repeats import without_repeats
 from pytest_qnn.graph.source import culprit_at
@@ -44,19 +44,19 @@ class Inspection:
 
 def inspect(task: Task, stages: Stages) -> Inspection:
     captured = stages.capture(task)
-    faults = as_faults(find_matches(task.scene(captured)))
+    faults = as_faults(find_matches(task.context(captured)))
     # A fault that stops the lowering would hide all that comes after it.
-    whole = rewrite(task.scene(captured), only=[LoweringError])
+    whole = rewrite(task.context(captured), only=[LoweringError])
     # A user's quantizer may treat equal layers differently.
     graph, stand_ins = (whole.graph, {}) if task.config.custom else without_repeats(whole.graph)
-    scene = task.scene(dataclasses.replace(whole, graph=graph))
+    context = task.context(dataclasses.replace(whole, graph=graph))
     trace = None
     errors: list[QnnError] = []
     cpu_ops: tuple[Culprit, ...] = ()
     try:
         with stages.progress("quantizing"):
-            quantized = quantize(scene.captured, task.config)
-        trace = Trace.of(scene.captured, quantized.graph)
+            quantized = quantize(context.captured, task.config)
+        trace = Trace.of(context.captured, quantized.graph)
         try:
             widths.check_quantized(quantized.graph, task.config, Allowed())
         except QuantizeError as error:
@@ -67,12 +67,12 @@ def inspect(task: Task, stages: Stages) -> Inspection:
         faults += patched_faults(program)
         check_delegated(program, Allowed())
     except NotDelegated as error:
-        reasons = {op.name: culprit.reason for op, culprit in cpu_culprits(error, scene, trace).items()}
+        reasons = {op.name: culprit.reason for op, culprit in cpu_culprits(error, context, trace).items()}
         ops = [(op, reasons.get(stand_ins.get(op.name, op.name))) for op in whole.graph.graph.nodes]
         cpu_ops = tuple(culprit_at(op, whole.model, reason) for op, reason in ops if reason)
         if not cpu_ops:
             errors.append(error)
     except (QuantizeError, LoweringError) as error:
         errors.append(error)
-    failures = (Failure(error=error, scene=scene, trace=trace) for error in errors)
+    failures = (Failure(error=error, context=context, trace=trace) for error in errors)
     return Inspection(tuple(faults), cpu_ops, tuple(explain(failure, None) for failure in failures))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pytest_qnn.accuracy.expectation import Expectation, expect
 from pytest_qnn.accuracy.input_coverage import CALLS_WITH_STATE, Coverage, cover_the_ops
 from pytest_qnn.accuracy.trace import Trace
-from pytest_qnn.faults.rewriting import rewrite
+from pytest_qnn.faults.workarounds import rewrite
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, capture, check_state_is_captured
 from pytest_qnn.graph.eager import refuse_training_mode, run_eagerly
@@ -32,7 +32,7 @@ def capture_task(task: Task) -> Captured:
     if not task.config.qat:
         captured = run_in_float(task, captured)
         check_state_is_captured(captured)
-    return rewrite(task.scene(captured)) if task.workarounds else captured
+    return rewrite(task.context(captured)) if task.workarounds else captured
 
 
 def run_in_float(task: Task, captured: Captured, calls: Sequence[Tensors] | None = None) -> Captured:

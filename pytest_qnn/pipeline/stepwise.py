@@ -14,7 +14,7 @@ from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.diagnosis.findings import Failure
 from pytest_qnn.errors import ExportError, InputError, LoweringError, NotDelegated, QnnError
 from pytest_qnn.execution.intermediates import IntermediatesReader
-from pytest_qnn.faults.rewriting import holds_for, rewrite
+from pytest_qnn.faults.workarounds import holds_for, rewrite
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured, check_state_is_captured
@@ -62,7 +62,7 @@ def convert(prepared: GraphModule, calibration: Iterable[Any], allow_float: Allo
     task = dataclasses.replace(origin.task, config=config, allow_float=allow_float)
     with _explaining(task, captured):
         if captured.original and not (config.qat or holds_for(captured, calls)):  # `prepare` saw only its example
-            captured = rewrite(task.scene(dataclasses.replace(captured, graph=captured.original)))
+            captured = rewrite(task.context(dataclasses.replace(captured, graph=captured.original)))
             prepared = quantize.prepare(copy_graph(captured.graph), config)
         log = CalibrationLog.of(prepared)
         quantized = (log.calibrate if log else quantize.calibrate)(Quantized(captured, config, prepared), calls)
@@ -139,7 +139,7 @@ def _explaining(task: Task, captured: Captured) -> Iterator[None]:
     try:
         yield
     except QnnError as error:
-        explain(Failure(error=error, scene=task.scene(captured)), None)
+        explain(Failure(error=error, context=task.context(captured)), None)
         raise
 
 
@@ -189,7 +189,7 @@ def _explain_a_lowering(error: QnnError, stages: Stages, methods: list[Origin]) 
         graph = method.module if isinstance(method.module, GraphModule) else None
         captured = quantized.captured if quantized else Captured.unrun(method.module, task.signature, graph=graph)
         trace = Trace.of(captured, graph or captured.graph)
-        failure = Failure(error=error, scene=task.scene(captured), quantized=quantized, trace=trace)
+        failure = Failure(error=error, context=task.context(captured), quantized=quantized, trace=trace)
         task = dataclasses.replace(task, module=captured.model, signature=captured.signature)
         explain(failure, task if quantized or not stages.precision.weight_bits else None)
         return

@@ -12,7 +12,7 @@ from pytest_qnn.accuracy.checks import Check, as_checks
 from pytest_qnn.accuracy.tasks import TaskCheck
 from pytest_qnn.accuracy.verdict import SkipOpsReason
 from pytest_qnn.errors import InputError
-from pytest_qnn.faults.site import Scene
+from pytest_qnn.faults.context import MatchContext
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
@@ -158,5 +158,5 @@ class Task:
             allow_float=Allowed.of(self.allow_float.names, changes.get("allow_cpu", ())),
         )
 
-    def scene(self, captured: Captured) -> Scene:
-        return Scene(captured, self.config, {**self.compiler.options, **self.lowering_options})
+    def context(self, captured: Captured) -> MatchContext:
+        return MatchContext(captured, self.config, {**self.compiler.options, **self.lowering_options})

@@ -50,9 +50,9 @@ def verify_module(task: Task, stages: Stages, *, only_if_simulation_passes: bool
     if verdict and verdict.blame == "quantization":
         stages.attempt.record_precheck(verdict)
         error = _error_for(verdict, None)
-        scene = task.scene(captured)
+        context = task.context(captured)
         raise explain(
-            Failure(error=error, scene=scene, quantized=quantized, trace=expectation.trace, verdict=verdict), task
+            Failure(error=error, context=context, quantized=quantized, trace=expectation.trace, verdict=verdict), task
         )
     with contextlib.closing(IntermediatesReader(stages.runner(task))) as reader:
         with explaining(task, captured, expectation.trace, quantized):
@@ -89,7 +89,7 @@ def verify_program(
         notes = stages.hold_unrun(program, task)
         return stages.attempt.concluded(dataclasses.replace(result, notes=result.notes + notes))
     runner = reader.runner
-    failure = functools.partial(Failure, scene=task.scene(quantized.captured), quantized=quantized, program=program)
+    failure = functools.partial(Failure, context=task.context(quantized.captured), quantized=quantized, program=program)
     with stages.verified_programs.unless_it_fails(program):
         job = runner.job(program, task.method, expectation.calls, expectation.floats)
         try:

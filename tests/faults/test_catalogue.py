@@ -1,5 +1,6 @@
 """Each entry against the suite's faulty cases, inside a small network. Nothing is lowered here."""
 
+import dataclasses
 import re
 import subprocess
 import sys
@@ -11,15 +12,14 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from pytest_qnn import Inspection
-from pytest_qnn.cases.values import build
 from pytest_qnn.cli import main
 from pytest_qnn.faults.catalogue import CATALOGUE
-from pytest_qnn.faults.entry import IN_FLOAT, SEEN_IN
+from pytest_qnn.faults.entry import SEEN_IN
 from pytest_qnn.faults.matching import find_matches
-from pytest_qnn.faults.rewrites import GRAPH_REWRITES, REWRITES
+from pytest_qnn.faults.symptoms import IN_FLOAT
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.reports.outcomes import FinishedTest, note_lines
-from tests.faults.helpers import CASES, scene_of
+from tests.faults.helpers import cases_of, context_of
 from tests.htp.common import Counter
 
 TESTS = Path(__file__).parents[1]
@@ -36,8 +36,8 @@ def in_a_network(module, *, starts_with_it):
     return network
 
 
-def ids(scene):
-    return [match.entry.id for match in find_matches(scene)]
+def ids(context):
+    return [match.entry.id for match in find_matches(context)]
 
 
 ONLY_ON_AN_INPUT = ("scatter-value-into-input", "input-only-for-its-shape", "input-rounded-the-other-way")
@@ -45,31 +45,50 @@ ONLY_ON_AN_INPUT = ("scatter-value-into-input", "input-only-for-its-shape", "inp
 
 @pytest.mark.parametrize("entry", [each for each in CATALOGUE.values() if each.ops], ids=lambda each: each.id)
 def test_an_entry_matches_its_cases(entry):
-    assert CASES[entry.id]
-    for case, op, precisions in CASES[entry.id]:
-        torch.manual_seed(0)
-        module, args, kwargs = build(case, op)
-        is_hidden = IN_FLOAT in entry.says and entry.may  # between quantized ops, it runs in fp16
+    for (module, args, kwargs), precisions, per_channel in cases_of(entry):
+        # Between quantized ops, an op without a rule runs in fp16.
+        is_hidden = (IN_FLOAT in entry.says and entry.may) or entry.id == "transposes-as-outputs"
         network = module if is_hidden else in_a_network(module, starts_with_it=entry.id in ONLY_ON_AN_INPUT)
         precision = precisions[0]
         soc = "v79" if entry.applies(precision, 79) else "v69"
-        scene = scene_of(network, Signature(args, kwargs), soc, precision, case.options.get("per_channel", True))
-        assert entry.id in ids(scene)
+        context = context_of(network, Signature(args, kwargs), soc, precision, per_channel)
+        assert entry.id in ids(context)
 
 
 def test_the_faults_of_options_match_only_those_options():
     signature, dims = Signature(torch.ones(2, 4)), ({0: torch.export.Dim("rows", max=2)},)
-    assert ids(scene_of(Counter(), signature, skip_mutable_buffer=False)) == ["state-in-the-delegate"]
-    assert ids(scene_of(torch.relu, signature, more_socs=["SM8650"])) == ["multi-soc-binary"]
-    assert ids(scene_of(torch.relu, signature, use_weight_sharing=True)) == ["weight-sharing"]
-    assert ids(scene_of(torch.relu, signature, calls=[(torch.ones(1, 4),)], dims=dims)) == ["dynamic-shape-below-bound"]
-    assert ids(scene_of(torch.relu, signature, skip_mutable_buffer=False, dims=dims)) == []
+    assert ids(context_of(Counter(), signature, skip_mutable_buffer=False)) == ["state-in-the-delegate"]
+    assert ids(context_of(torch.relu, signature, more_socs=["SM8650"])) == ["multi-soc-binary"]
+    assert ids(context_of(torch.relu, signature, use_weight_sharing=True)) == ["weight-sharing"]
+    assert ids(context_of(torch.relu, signature, calls=[(torch.ones(1, 4),)], dims=dims)) == [
+        "dynamic-shape-below-bound"
+    ]
+    assert ids(context_of(torch.relu, signature, skip_mutable_buffer=False, dims=dims)) == []
 
 
 def test_each_entry_has_a_test_and_either_a_rewrite_or_a_reason():
     marked = {name for path in TESTS.rglob("test_*.py") for name in re.findall(r'known\("([\w-]+)"', path.read_text())}
-    assert marked | set(CASES) == set(CATALOGUE)
-    assert {*REWRITES, *GRAPH_REWRITES} == {entry.id for entry in CATALOGUE.values() if not entry.no_rewrite}
+    for entry in CATALOGUE.values():
+        assert entry.example if entry.ops else entry.id in marked, entry.id
+        assert bool(entry.rewrite) != bool(entry.no_rewrite), entry.id
+
+
+def test_no_entry_hides_another():
+    sources = (TESTS.parent / "pytest_qnn/faults/entries").glob("*.py")
+    assert sum(path.read_text().count("= Entry(") for path in sources) == len(CATALOGUE)
+
+
+def test_a_bug_in_a_predicate_is_raised_and_names_its_entry(monkeypatch):
+    broken = dataclasses.replace(CATALOGUE["isinf"], when=lambda op: op.shape()[9])
+    monkeypatch.setitem(CATALOGUE, "isinf", broken)
+    with pytest.raises(IndexError, match="match for isinf"):
+        ids(context_of(torch.isinf, Signature(torch.ones(4))))
+
+
+def test_data_that_the_graph_cannot_run_on_is_left_to_the_stage_that_needs_it():
+    signature = Signature((torch.rand(4, 2), torch.arange(4)))
+    outside = [(torch.rand(4, 2), torch.arange(4) + 9)]
+    assert ids(context_of(lambda x, i: x[i].softmax(-1), signature, precision="16a8w", calibration=outside)) == []
 
 
 def test_on_another_toolchain_a_fault_is_only_seen():
@@ -98,7 +117,7 @@ def test_a_fault_that_each_block_meets_is_told_once(precision):
         return x
 
     signature = Signature((torch.randn(1, 2, 4, 8), torch.arange(4).view(1, 1, 1, 4) < 3))
-    faults = tuple(match.fault for match in find_matches(scene_of(blocks, signature, precision=precision)))
+    faults = tuple(match.fault for match in find_matches(context_of(blocks, signature, precision=precision)))
     told = str(Inspection(faults))
     assert (told.count("attention-boolean-mask"), told.count("aten.scaled_dot_product_attention")) == (1, 3)
     record = {"name": "test", "stage": None, "notes": [], "ops_checked": True, "workarounds": list(map(str, faults))}
@@ -109,5 +128,5 @@ def test_a_fault_that_each_block_meets_is_told_once(precision):
 
 def test_a_division_by_a_number_does_not_hide_the_fault_of_another():
     signature = Signature((torch.randn(4, 8), torch.linspace(0, 1, 8)))
-    matches = find_matches(scene_of(lambda x, y: x / 2 / y, signature, precision="8a8w"))
-    assert [match.site.node.name for match in matches if match.entry.id == "division-of-zeros"] == ["div_1"]
+    matches = find_matches(context_of(lambda x, y: x / 2 / y, signature, precision="8a8w"))
+    assert [match.op.node.name for match in matches if match.entry.id == "division-of-zeros"] == ["div_1"]

@@ -30,3 +30,16 @@ def test_attention_at_fp16_that_had_small_scores_and_no_padding(qnn_pipeline, is
     result = qnn_pipeline.export_and_verify(module, (q / 4, k / 4, v, *shown), precision="fp16", workarounds=True)
     other = (q * 3, k * 3, v, *padded)
     torch.testing.assert_close(qnn_pipeline.run(result.program, other).outputs[0][0], module(*other), atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(8, 4), (3, 8, 16), (8, 2, 2)], ids=str)
+def test_a_lookup_whose_test_never_had_the_last_row(qnn_pipeline, shape):
+    def module(table, rows):
+        return table[:, rows] if shape[0] == 3 else table[rows]
+
+    torch.manual_seed(0)
+    table, rows = torch.randn(shape).clamp(-1, 1), torch.arange(64) % 7
+    program = qnn_pipeline.export_and_verify(module, (table, rows), precision="16a8w", workarounds=True).program
+    other = (table, rows + 1)
+    want = module(*other)
+    torch.testing.assert_close(qnn_pipeline.run(program, other).outputs[0][0], want, atol=0.01, rtol=0)

@@ -1,5 +1,6 @@
 """Each rewrite, on inputs other than those that it was made from. Nothing is lowered here."""
 
+import dataclasses
 import operator
 
 import pytest
@@ -7,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_qnn.cases.values import build
+from pytest_qnn import apply_workarounds
 from pytest_qnn.faults.catalogue import CATALOGUE
-from pytest_qnn.faults.rewrites import rewrite_of
-from pytest_qnn.faults.rewriting import holds_for, rewrite
+from pytest_qnn.faults.rewrite import replace_with
+from pytest_qnn.faults.workarounds import holds_for, rewrite
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.interpreter import run_graph
-from tests.faults.helpers import CASES, scene_of
+from tests.faults.helpers import cases_of, context_of
 
 LOWEST = torch.finfo().min
 # Where floats are quantized, these may use a calibrated range. They are tried on other values within it.
@@ -84,26 +85,24 @@ class FromState(nn.Module):
         return self.module(*args, **kwargs)
 
 
-@pytest.mark.parametrize("entry", [each for each in CATALOGUE.values() if not each.no_rewrite], ids=lambda e: e.id)
+@pytest.mark.parametrize("entry", [each for each in CATALOGUE.values() if each.rewrite], ids=lambda e: e.id)
 def test_a_rewrite_is_exact_on_other_inputs_and_later_state(entry):
-    assert CASES[entry.id], "a rewrite needs a faulty case"
-    for number, (case, op, precisions) in enumerate(CASES[entry.id]):
-        module, args, kwargs = build(case, op)
+    for number, ((module, args, kwargs), precisions, per_channel) in enumerate(cases_of(entry)):
         signature = Signature(args, kwargs)
         for precision in {"fp16" in name: name for name in reversed(precisions)}.values():
-            where = "v79" if entry.applies(precision, 79) else "v69", precision, case.options.get("per_channel", True)
-            rewritten = rewrite(scene_of(module, signature, *where))
+            where = "v79" if entry.applies(precision, 79) else "v69", precision, per_channel
+            rewritten = rewrite(context_of(module, signature, *where))
             assert rewritten.declined == ()
-            assert rewrite_of(entry.id) in {rewrite_of(fault.id) for fault in rewritten.workarounds}
+            assert entry.rewrite in {CATALOGUE[fault.id].rewrite for fault in rewritten.workarounds}
             has_a_range = entry.id in USE_A_RANGE and precision != "fp16"
             calls = other_calls(signature.example, None if has_a_range else WIDEST.get(entry.id, 30))
             assert_same(rewritten, calls)
         if number == 0 and len(signature.example) > 1:  # one of several operands could be taken for a constant
-            assert_same(rewrite(scene_of(FromState(module, signature), Signature(signature.example), *where)), calls)
+            assert_same(rewrite(context_of(FromState(module, signature), Signature(signature.example), *where)), calls)
 
 
 def rewritten_for(module, *inputs, precision="16a8w", **options):
-    return rewrite(scene_of(module, Signature(inputs), precision=precision, **options))
+    return rewrite(context_of(module, Signature(inputs), precision=precision, **options))
 
 
 def ids(rewritten):
@@ -259,6 +258,16 @@ def test_a_fill_goes_by_the_calibration_and_is_finite_only_where_that_sets_a_ran
         assert ids(rewritten)
         assert_same(rewritten, [(wide, CAUSAL), (wide, ~CAUSAL)])
     assert holds_for(in_fp16, [(wide, CAUSAL)]) and not holds_for(rewritten_for(attend, x, CAUSAL), [(wide, CAUSAL)])
+
+
+def test_a_rewrite_that_changes_the_result_is_not_made(monkeypatch):
+    wrong = replace_with(lambda op, input, **_: F.avg_pool2d(input, 2))
+    monkeypatch.setitem(
+        CATALOGUE, "pool-without-stride", dataclasses.replace(CATALOGUE["pool-without-stride"], rewrite=wrong)
+    )
+    model, x = lambda x: F.max_pool2d(x, 2), torch.randn(1, 2, 4, 4)
+    with pytest.warns(UserWarning, match="was not rewritten: on these inputs the rewrite differs"):
+        assert torch.equal(apply_workarounds(model, x, soc="SM8750", precision="fp16")(x)[0], model(x))
 
 
 def test_a_write_in_place_is_not_lost():

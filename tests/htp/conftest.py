@@ -6,8 +6,8 @@ import pytest
 
 from pytest_qnn import InputError, QnnError
 from pytest_qnn.cases import BoundCase
+from pytest_qnn.faults.context import MatchContext
 from pytest_qnn.faults.matching import find_matches
-from pytest_qnn.faults.site import Scene
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.precision import PRECISIONS
@@ -37,7 +37,7 @@ class AuditedCase(BoundCase):
         if result and result.target == "emulator" and not (self.faults or self.case.checks.get(self.precision)):
             options = {name: value for name, value in self.case.options.items() if name in ("per_channel", "observer")}
             config = QuantConfig(self.soc, PRECISIONS[self.precision], **options)
-            matches = find_matches(Scene(Captured.unrun(call.module, Signature(call.args, call.kwargs)), config))
+            matches = find_matches(MatchContext(Captured.unrun(call.module, Signature(call.args, call.kwargs)), config))
             assert not [match.entry.id for match in matches], "a healthy case matches the catalogue"
         return result
 

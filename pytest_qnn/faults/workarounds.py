@@ -12,23 +12,11 @@ from torch.fx import GraphModule, Node, map_arg
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.compat.internals import pytree
 from pytest_qnn.errors import QnnError, summarize
+from pytest_qnn.faults.catalogue import CATALOGUE
+from pytest_qnn.faults.context import Assumptions, MatchContext, OpView
+from pytest_qnn.faults.entry import Entry
 from pytest_qnn.faults.matching import Match, find_matches, holds
-from pytest_qnn.faults.rewrites import (
-    GRAPH_REWRITES,
-    REWRITES,
-    Unsupported,
-    arithmetic,
-    attention,
-    fills,
-    graphs,
-    indexing,
-    integers,
-    layers,
-    recurrent,
-    resampling,
-    rewrite_of,
-)
-from pytest_qnn.faults.site import Assumptions, Scene, Site
+from pytest_qnn.faults.rewrite import GraphRewrite, Unsupported
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, recapture
 from pytest_qnn.graph.copies import copy_graph
@@ -37,7 +25,6 @@ from pytest_qnn.graph.masks import is_binary
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Fault
 
-_REGISTERED = (arithmetic, attention, fills, graphs, indexing, integers, layers, recurrent, resampling)
 # A rewrite can bring in an op with a fault of its own.
 _ROUNDS = 10
 # Another order of float32 operations leaves about 120 dB.
@@ -46,34 +33,34 @@ _USES_RANGES = "qnn_uses_ranges"
 _DIFFERS = "on these inputs the rewrite differs from the original"
 
 
-def rewrite(scene: Scene, only: Collection[type[QnnError]] | None = None) -> Captured:
+def rewrite(context: MatchContext, only: Collection[type[QnnError]] | None = None) -> Captured:
     """Rewrite each op that can meet a known fault on any input. With `only`, just faults with those errors."""
-    original = scene.captured.graph
-    scene = dataclasses.replace(scene, any_input=True)
+    original = context.captured.graph
+    context = dataclasses.replace(context, any_input=True)
     assumed = Assumptions()
     made: list[Fault] = []
     settled: dict[Fault, str] = {}  # why each is left as it is; empty if it needs no change
     for rounds_left in reversed(range(_ROUNDS + 1)):
-        wanted = [match for match in find_matches(scene) if _is_open(match) and match.fault not in settled]
+        wanted = [match for match in find_matches(context) if _is_open(match) and match.fault not in settled]
         wanted = [match for match in wanted if only is None or set(only) & set(match.entry.errors)]
         if not (wanted and rounds_left):
             settled |= {match.fault: f"it was still there after {_ROUNDS} rounds of rewrites" for match in wanted}
             break
         wanted = _next_among(wanted)
-        scene.assumed.masks.clear()
-        scene.assumed.ranges = False
-        captured, problems = _rewritten(scene, wanted)
-        if captured is scene.captured:
+        context.assumed.masks.clear()
+        context.assumed.ranges = False
+        captured, problems = _rewritten(context, wanted)
+        if captured is context.captured:
             settled |= {match.fault: problems.get(match, "") for match in wanted}
             continue
         settled |= {match.fault: problems[match] for match in wanted if match in problems}
         made += [match.fault for match in wanted if match not in problems]
-        assumed = Assumptions(assumed.masks | scene.assumed.masks, assumed.ranges or scene.assumed.ranges)
-        scene = dataclasses.replace(scene, captured=captured)
+        assumed = Assumptions(assumed.masks | context.assumed.masks, assumed.ranges or context.assumed.ranges)
+        context = dataclasses.replace(context, captured=captured)
     if made:
-        scene.captured.graph.meta[_USES_RANGES] = assumed.ranges
+        context.captured.graph.meta[_USES_RANGES] = assumed.ranges
     return dataclasses.replace(
-        scene.captured,
+        context.captured,
         workarounds=tuple(dict.fromkeys(made)),
         declined=tuple(f"{fault} was not rewritten: {why}" for fault, why in settled.items() if why),
         original=original,
@@ -89,48 +76,49 @@ def holds_for(captured: Captured, calls: Sequence[Tensors]) -> bool:
     return masks_are_binary and not captured.graph.meta.get(_USES_RANGES)
 
 
-def _same(one: GraphModule, other: GraphModule, calls: Sequence[Tensors]) -> bool:
-    return all(map(_equal, run_graph(one, calls), run_graph(other, calls)))
-
-
 def as_faults(matches: Sequence[Match]) -> list[Fault]:
-    """Each is `rewritable` only if its rewrite has been seen to apply at that op."""
+    """Return the matches' records. Each is `rewritable` only if its rewrite has been seen to apply at that op."""
     if not matches:
         return []
-    scene = dataclasses.replace(matches[0].site.scene, any_input=True)
-    twins = {match: Match(match.entry, Site(scene, match.site.node)) for match in matches}
+    context = dataclasses.replace(matches[0].op.context, any_input=True)
+    twins = {match: Match(match.entry, OpView(context, match.op.node)) for match in matches}
     wanted = [twin for twin in twins.values() if _is_open(twin) and holds(*twin)]
-    problems = _replacements([match for match in wanted if match.entry.id in REWRITES])[1]
-    for fault_id in GRAPH_REWRITES.keys() & {match.entry.id for match in wanted}:
-        its = [match for match in find_matches(scene) if match.entry.id == fault_id]
-        captured, its_problems = _rewritten(scene, its)
-        problems |= dict.fromkeys(its, "") if captured is scene.captured else its_problems
+    problems = _replacements([match for match in wanted if not isinstance(match.entry.rewrite, GraphRewrite)])[1]
+    for whole in _graph_rewrites(wanted):
+        its = [match for match in find_matches(context) if match.entry.rewrite == whole]
+        captured, its_problems = _rewritten(context, its)
+        problems |= dict.fromkeys(its, "") if captured is context.captured else its_problems
     rewritable = set(wanted) - problems.keys()
     return [dataclasses.replace(match.fault, rewritable=twins[match] in rewritable) for match in matches]
 
 
 def _is_open(match: Match) -> bool:
-    """An op that a rewrite kept, such as the index with wrapped indices, can match again."""
-    earlier = queries.replaced(match.site.node)
-    return not match.entry.no_rewrite and rewrite_of(match.entry.id) not in map(rewrite_of, earlier.faults)
+    """Whether the match has a rewrite that has not been made there yet. An op that a rewrite kept can match again."""
+    made = [CATALOGUE[fault_id].rewrite for fault_id in queries.replaced(match.op.node).faults]
+    return match.entry.rewrite not in (None, *made)
+
+
+def _graph_rewrites(matches: list[Match]) -> list[GraphRewrite]:
+    found = {match.entry.rewrite for match in matches if isinstance(match.entry.rewrite, GraphRewrite)}
+    return sorted(found, key=lambda each: each.order)
 
 
 def _next_among(matches: list[Match]) -> list[Match]:
-    """The matches of one rewrite of the whole graph, if there is any; or else one match for each op."""
-    for whole in sorted(GRAPH_REWRITES.values(), key=lambda each: each is not graphs.with_the_constants_stored):
-        if its := [match for match in matches if rewrite_of(match.entry.id) is whole]:
-            return its
-    return sorted({match.site.node: match for match in reversed(matches)}.values(), key=lambda match: match.site.node)
+    """Return the matches of the first rewrite of the whole graph, if there is any; or else one match for each op."""
+    if wholes := _graph_rewrites(matches):
+        return [match for match in matches if match.entry.rewrite == wholes[0]]
+    return sorted({match.op.node: match for match in reversed(matches)}.values(), key=lambda match: match.op.node)
 
 
-def _rewritten(scene: Scene, matches: list[Match]) -> tuple[Captured, dict[Match, str]]:
-    """The graph with these rewritten, and why any was not."""
-    before = scene.captured
+def _rewritten(context: MatchContext, matches: list[Match]) -> tuple[Captured, dict[Match, str]]:
+    """Return the graph with these rewritten, and why any was not."""
+    before = context.captured
     problems: dict[Match, str] = {}
     try:
-        if whole := GRAPH_REWRITES.get(matches[0].entry.id):
-            captured = whole(scene, [match.site for match in matches])
-            if captured is not before and not _same(captured.graph, before.graph, before.calls):
+        if isinstance(whole := matches[0].entry.rewrite, GraphRewrite):
+            captured = whole.apply(context, [match.op for match in matches])
+            outputs = (run_graph(each.graph, before.calls) for each in (captured, before))
+            if captured is not before and not all(map(_equal, *outputs)):
                 raise Unsupported(_DIFFERS)
             return captured, {}
         replacements, problems = _replacements(matches)
@@ -140,21 +128,20 @@ def _rewritten(scene: Scene, matches: list[Match]) -> tuple[Captured, dict[Match
 
 
 def _replacements(matches: list[Match]) -> tuple[dict[Match, Callable[..., Any]], dict[Match, str]]:
-    """Those that keep the op's result in every call; and what is wrong with the others."""
+    """Return the replacements that keep their op's result in every call, and what is wrong with the others."""
     replacements = {}
     problems = {}
     for match in matches:
         try:
-            replacements[match] = _replacement(match.site, match.entry.id)
+            replacements[match] = _replacement(*match)
         except Exception as error:
             problems[match] = _why(error)
 
     def compare(values: dict[Node, Any]) -> None:
         for match in replacements.keys() - problems.keys():
-            node = match.site.node
-            args, kwargs = pytree.tree_map_only(
-                torch.Tensor, torch.clone, map_arg((node.args, node.kwargs), values.__getitem__)
-            )
+            node = match.op.node
+            operands = map_arg((node.args, node.kwargs), values.__getitem__)
+            args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, operands)
             try:
                 if not _equal(replacements[match](*args, **kwargs), values[node]):
                     problems[match] = _DIFFERS
@@ -162,31 +149,34 @@ def _replacements(matches: list[Match]) -> tuple[dict[Match, Callable[..., Any]]
                 problems[match] = _why(error)
 
     if replacements:
-        captured = matches[0].site.captured
-        keep = {node for match in replacements for node in (match.site.node, *match.site.node.all_input_nodes)}
+        captured = matches[0].op.context.captured
+        keep = {node for match in replacements for node in (match.op.node, *match.op.node.all_input_nodes)}
         evaluate(captured.graph, captured.calls, keep=keep, after=compare)
     return {match: each for match, each in replacements.items() if match not in problems}, problems
 
 
-def _replacement(site: Site, fault_id: str) -> Callable[..., Any]:
-    """It takes its arguments as the node does."""
-    if any(isinstance(size, torch.SymInt) for x in queries.values(site.node) for size in x.shape):
+def _replacement(entry: Entry, op: OpView) -> Callable[..., Any]:
+    """Return the function to trace in the op's place, which takes its arguments as the node does."""
+    assert callable(entry.rewrite)
+    sizes = [size for x in queries.values(op.node) for size in x.shape]
+    if any(isinstance(x, torch.SymInt) for x in (*sizes, *(each.meta.get("val") for each in op.node.all_input_nodes))):
         raise Unsupported("its shape is dynamic")
-    if site.writes_to_a_slice:
+    if op.writes_to_a_slice:
         raise Unsupported("it writes to a slice")
-    if _write_is_seen_elsewhere(site.node):
+    if _write_is_seen_elsewhere(op.node):
         raise Unsupported("it writes in place to a tensor that is read by another name")
     with torch.no_grad():
-        replacement = REWRITES[fault_id](site)
+        replacement = entry.rewrite(op)
     # A replacement can hand its operand on, which a later write to either must not reach.
-    is_written = any(queries.root(x) in site.scene.written for x in (site.node, *site.node.all_input_nodes))
-    copies = is_written and not queries.is_view(site.node)
+    roots = {queries.root(each) for each in (op.node, *op.node.all_input_nodes)}
+    is_written = any(queries.writes_to(each) and queries.root(each) in roots for each in op.node.graph.nodes)
+    copies = is_written and not queries.is_view(op.node)
 
     def rewritten(*args: Any, **kwargs: Any) -> Any:
-        if not site.arguments:  # a higher-order op has no schema
+        if not op.arguments:  # a higher-order op has no schema
             return replacement(*args, **kwargs)
-        result = replacement(**site.arguments | dict(zip(site.arguments, args, strict=False)) | kwargs)
-        return result.clone() if copies and any(_shares_memory(result, x) for x in args) else result
+        result = replacement(**op.arguments | dict(zip(op.arguments, args, strict=False)) | kwargs)
+        return pytree.tree_map(torch.clone, result) if copies and _memory_of(result) & _memory_of(args) else result
 
     return rewritten
 
@@ -200,16 +190,15 @@ def _write_is_seen_elsewhere(node: Node) -> bool:
     return root.op == "get_attr" or any(user > node for each in earlier for user in each.users)
 
 
-def _shares_memory(one: Any, other: Any) -> bool:
-    are_tensors = isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)
-    return are_tensors and one.untyped_storage() is other.untyped_storage()
+def _memory_of(values: Any) -> set[int]:
+    return {id(x.untyped_storage()) for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor)}
 
 
 def _with(original: GraphModule, replacements: dict[Match, Callable[..., Any]]) -> GraphModule:
     graph = copy_graph(original)
     nodes = {node.name: node for node in graph.graph.nodes}
     for match, replacement in replacements.items():
-        queries.replace(nodes[match.site.node.name], replacement, match.entry.id)
+        queries.replace(nodes[match.op.node.name], replacement, match.entry.id)
     return graph
 
 
@@ -218,7 +207,7 @@ def _why(error: Exception) -> str:
 
 
 def _equal(got: Any, want: Any) -> bool:
-    """A result that the rewrite leaves as None is one that nothing uses."""
+    """Whether two results agree. One that the rewrite leaves as None is one that nothing uses."""
     for one, other in zip(pytree.tree_leaves(got), pytree.tree_leaves(want), strict=True):
         if one is None:
             continue

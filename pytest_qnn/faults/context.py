@@ -1,4 +1,4 @@
-"""One op of the user's graph, as a predicate or a rewrite sees it."""
+"""The user's graph and one of its ops, as a predicate or a rewrite sees them."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from pytest_qnn.faults.bounds import Analysis, Bounds
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.constants import constant_nodes
-from pytest_qnn.graph.interpreter import evaluate, state_of
-from pytest_qnn.graph.kinds import Kind, short_name
+from pytest_qnn.graph.interpreter import evaluate
+from pytest_qnn.graph.kinds import short_name
 from pytest_qnn.graph.masks import is_binary, mask_inputs
 from pytest_qnn.graph.tensors import Tensors, dtype_name
 from pytest_qnn.toolchain.quantize import QuantConfig, calibration_batches
@@ -30,15 +30,20 @@ _LAYOUT_SETTERS = ("conv", "batch_norm", "avg_pool", "max_pool", "adaptive_", "u
 
 
 class Range(NamedTuple):
+    """The lowest and the highest of some values. By default there are none."""
+
     low: float = math.inf
     high: float = -math.inf
 
     def including(self, value: Any) -> Range:
-        for x in pytree.tree_leaves(value):
+        for x in value if isinstance(value, list | tuple) else [value]:
             if isinstance(x, torch.Tensor) and x.numel() and not x.is_complex():
                 low, high = (x.nan_to_num(0, math.inf, -math.inf) if x.is_floating_point() else x).aminmax()
-                self = Range(min(self.low, float(low)), max(self.high, float(high)))
+                self = self.either(Range(float(low), float(high)))
         return self
+
+    def either(self, other: Range) -> Range:
+        return Range(min(self.low, other.low), max(self.high, other.high))
 
     @property
     def magnitude(self) -> float:
@@ -46,11 +51,19 @@ class Range(NamedTuple):
 
     @property
     def span(self) -> float:
-        """With 0, as a quantized range has it."""
+        """The width, with 0 included as in a quantized range."""
         return max(self.high, 0) - min(self.low, 0)
 
 
-Measure = Callable[["Site"], torch.Tensor]
+Measure = Callable[["OpView"], torch.Tensor]
+
+
+class GraphFails(Exception):
+    """The graph cannot run on a call or a batch. The stage that needs that run reports it."""
+
+
+def _fail(node: Node) -> None:
+    raise GraphFails(node.name)
 
 
 @dataclass
@@ -62,7 +75,7 @@ class Assumptions:
 
 
 @dataclass(frozen=True, eq=False)
-class Scene:
+class MatchContext:
     """A module, and how it is to be lowered. `options` are those of the compiler and of the lowering together.
 
     A diagnosis asks what the test's calls have met, so a range is that of the values seen. Work-arounds ask what any
@@ -76,10 +89,11 @@ class Scene:
     one_call: Mapping[Node, Any] | None = None  # its values, in place of the first call's
     any_input: bool = False
     assumed: Assumptions = field(default_factory=Assumptions, init=False)
+    _measured: dict[object, dict[Node, Range]] = field(default_factory=dict, init=False)
 
     @functools.cached_property
     def values(self) -> Mapping[Node, Any]:
-        return self.one_call or evaluate(self.captured.graph, self._calls[:1])[0]
+        return self.one_call or evaluate(self.captured.graph, self._calls[:1], rescue=_fail)[0]
 
     def value_of(self, node: Node) -> Any:
         """A node's value in one call. That of a stored constant takes no run of the graph."""
@@ -98,11 +112,6 @@ class Scene:
         return constant_nodes(self.captured.graph, static=self.captured.dims is None)
 
     @functools.cached_property
-    def written(self) -> set[Node]:
-        """The tensors whose memory an op writes to."""
-        return {queries.root(node) for node in self.captured.graph.graph.nodes if queries.writes_to(node)}
-
-    @functools.cached_property
     def bounds(self) -> Analysis:
         return Analysis(self.captured.graph, self.constants, self.value_of, ())
 
@@ -114,10 +123,8 @@ class Scene:
         return Analysis(captured.graph, self.constants, self.value_of, masks) if masks else self.bounds
 
     def _is_always_binary(self, position: int) -> bool:
-        """False for a boolean, which needs no assumption, and if the batches can be gone through only once."""
-        if self.captured.signature.example[position].dtype == torch.bool:
-            return False
-        if isinstance(self.config.calibration, Iterator):
+        """Whether an input that is not boolean holds only 0 and 1 in all calls, and in batches that can be read."""
+        if self._calls[0][position].dtype == torch.bool or isinstance(self.config.calibration, Iterator):
             return False
         return all(is_binary(call[position]) for call in itertools.chain(self._calls, self._batches()))
 
@@ -126,18 +133,14 @@ class Scene:
         """The range of each result."""
         nodes = [node for node in self.captured.graph.graph.nodes if node.op != "output"]
         nodes = [node for node in nodes if node.op != "get_attr" or node in self.varying]
-        return self._over_the_calls(nodes, Site.result, None)
+        return self._over_the_calls(nodes, OpView.result, None)
 
     def measured(self, measure: Measure, node: Node) -> Range:
         """The range of a measure of the node. One pass serves all the ops of the node's kind."""
-        if (key := (measure, node.target)) not in self._measured:
+        if (key := (measure.__code__, node.target)) not in self._measured:
             alike = self.captured.graph.graph.find_nodes(op=node.op, target=node.target)
             self._measured[key] = self._over_the_calls(alike, measure, None if self.any_input else _BATCHES_MEASURED)
         return self._measured[key][node]
-
-    @functools.cached_property
-    def _measured(self) -> dict[object, dict[Node, Range]]:
-        return {}
 
     @functools.cached_property
     def _calls(self) -> Sequence[Tensors]:
@@ -148,28 +151,28 @@ class Scene:
         return () if calibration is None else calibration_batches(self.captured, calibration)
 
     def _over_the_calls(self, nodes: list[Node], measure: Measure, most: int | None) -> dict[Node, Range]:
-        """With `any_input` only what calibrates counts, and otherwise the calls do as well."""
+        """Return the range of a measure of each node. With `any_input`, only the data that calibrates counts."""
         found = dict.fromkeys(nodes, Range())
-        runs = 0
 
         def note(values: dict[Node, Any]) -> None:
-            nonlocal runs
-            runs += 1
-            scene = dataclasses.replace(self, one_call=values)
-            found.update({node: found[node].including(measure(Site(scene, node))) for node in nodes})
+            context = dataclasses.replace(self, one_call=values)
+            for node in nodes:
+                op = OpView(context, node)
+                if measure is OpView.result or all(0 not in shape for shape in op.shapes):
+                    found[node] = found[node].including(measure(op))
 
         if self.config.precision.activation_bits:
-            evaluate(self.captured.graph, itertools.islice(self._batches(), most), after=note)
-        if not (self.any_input and runs):
-            evaluate(self.captured.graph, self._calls, after=note)
+            evaluate(self.captured.graph, itertools.islice(self._batches(), most), rescue=_fail, after=note)
+        if not self.any_input or all(each == Range() for each in found.values()):
+            evaluate(self.captured.graph, self._calls, rescue=_fail, after=note)
         return found
 
 
 @dataclass(frozen=True)
-class Site:
-    """Arguments go by their names in the op's schema, with `self` as "input". Without a name, the first is meant."""
+class OpView:
+    """One op. Its arguments go by their names in the schema, with `self` as "input". The default is the first."""
 
-    scene: Scene
+    context: MatchContext
     node: Node
 
     def __getitem__(self, name: str) -> Any:
@@ -180,11 +183,12 @@ class Site:
     def arguments(self) -> dict[str, Any]:
         schema = schema_of(self.node.target)
         given = {each.name: each.default_value for each in schema.arguments} if schema else {}
-        return {"input" if name == "self" else name: x for name, x in (given | queries.arguments(self.node)).items()}
+        given |= {name: map_arg(x, _size_or_node) for name, x in queries.arguments(self.node).items()}
+        return {"input" if name == "self" else name: x for name, x in given.items()}
 
     @property
     def name(self) -> str:
-        """ "add" for aten.add.Tensor, and for aten.add_.Tensor."""
+        """The op's short name: "add" for aten.add.Tensor, and for aten.add_.Tensor."""
         return short_name(self.node.target) if self.node.op == "call_function" else ""
 
     @property
@@ -192,26 +196,8 @@ class Site:
         return queries.op_name(self.node.target).rpartition(".")[2]
 
     @property
-    def layer_class(self) -> str:
-        """Of the innermost module that the op is in, such as "Linear"."""
-        _, kind = next(reversed(self.node.meta.get("nn_module_stack", {}).values()), ("", ""))
-        return str(kind).rpartition(".")[2]
-
-    @property
-    def captured(self) -> Captured:
-        return self.scene.captured
-
-    @property
     def config(self) -> QuantConfig:
-        return self.scene.config
-
-    @property
-    def options(self) -> Mapping[str, Any]:
-        return self.scene.options
-
-    @property
-    def has_state(self) -> bool:
-        return bool(state_of(self.captured.graph))
+        return self.context.config
 
     @property
     def is_quantized(self) -> bool:
@@ -219,21 +205,16 @@ class Site:
         return self.config.precision_at(self.node).activation_bits is not None
 
     @property
-    def writes_state(self) -> bool:
-        target = queries.writes_to(self.node)
-        return target is not None and target.op == "get_attr"
-
-    @property
     def is_input(self) -> bool:
         return self.node.op == "placeholder"
 
     @property
-    def before(self) -> list[Site]:
-        return [Site(self.scene, node) for node in self.node.all_input_nodes]
+    def before(self) -> list[OpView]:
+        return [OpView(self.context, node) for node in self.node.all_input_nodes]
 
     @property
-    def after(self) -> list[Site]:
-        return [Site(self.scene, node) for node in self.node.users if queries.is_op(node) or node.op == "output"]
+    def after(self) -> list[OpView]:
+        return [OpView(self.context, node) for node in self.node.users if queries.is_op(node) or node.op == "output"]
 
     @property
     def shape_out(self) -> tuple[int, ...]:
@@ -262,25 +243,13 @@ class Site:
         return queries.is_reshape(self.node) or queries.is_view(self.node)
 
     @property
-    def computes(self) -> bool:
-        """False for an op that only moves values, or makes them from nothing."""
-        makes = not self.before or self.node in Kind.TAKES_A_SHAPE or self.name in ("fill", "lift_fresh_copy")
-        return queries.is_op(self.node) and not (makes or self.only_moves or self.name == "detach")
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shapes of the result and of each operand."""
+        return [_shape(node) for node in (self.node, *self.node.all_input_nodes)]
 
     @property
-    def is_an_rms_norm(self) -> bool:
-        """Or the last op of one that is spelled out."""
-        return self.name == "rms_norm" or bool(queries.rms_norm_parts(self.node))
-
-    @property
-    def constant_ancestors(self) -> list[Site]:
-        """With the op itself."""
-        return [Site(self.scene, node) for node in queries.ancestors(self.node) if node in self.scene.constants]
-
-    @property
-    def highest_rank(self) -> int:
-        near = (self.node, *self.node.all_input_nodes)
-        return max((x.dim() for node in near for x in queries.values(node)), default=0)
+    def writes_state(self) -> bool:
+        return getattr(queries.writes_to(self.node), "op", "") == "get_attr"
 
     @property
     def writes_to_a_slice(self) -> bool:
@@ -291,7 +260,7 @@ class Site:
         return _shape(self._argument(name))
 
     def dtype(self, name: str | None = None) -> str:
-        """Of an argument, or without a name, of the result. It is empty for anything but a tensor."""
+        """The type of an argument, or without a name, of the result. It is empty for all but tensors."""
         node = self[name] if name else self.node
         return dtype_name(found[0]) if isinstance(node, Node) and (found := queries.values(node)) else ""
 
@@ -302,11 +271,15 @@ class Site:
         dims = int(self.name[-2])
         return numbers * dims if len(numbers) == 1 else numbers
 
+    def along_channels(self, values: torch.Tensor) -> torch.Tensor:
+        """Shape a value for each channel so that it broadcasts against the result."""
+        return values.view(-1, *[1] * (len(self.shape_out) - 2))
+
     def is_last(self, dim: int) -> bool:
         return dim in (-1, len(self.shape()) - 1)
 
     def varies(self, name: str | None = None) -> bool:
-        return isinstance(node := self._argument(name), Node) and node in self.scene.varying
+        return isinstance(node := self._argument(name), Node) and node in self.context.varying
 
     def is_discrete(self, name: str) -> bool:
         return "int" in self.dtype(name) or self.dtype(name) == "bool"
@@ -318,24 +291,20 @@ class Site:
         """Whether another op has the same parameter."""
         if not isinstance(node := self[name], Node) or node.op != "get_attr":
             return False
-        graph = self.captured.graph
-        twins = [
-            n
-            for n in graph.graph.find_nodes(op="get_attr")
-            if queries.attribute(graph, n) is queries.attribute(graph, node)
-        ]
+        graph = self.context.captured.graph
+        tensor = queries.attribute(graph, node)
+        twins = [each for each in graph.graph.find_nodes(op="get_attr") if queries.attribute(graph, each) is tensor]
         return sum(len(twin.users) for twin in twins) > 1
 
-    def uses_result(self, index: int) -> list[Site]:
-        """For an op with several results: what uses this one."""
+    def uses_result(self, index: int) -> list[OpView]:
+        """The ops that use one of this op's several results."""
         picks = [user for user in self.node.users if user.target is operator.getitem and user.args[1] == index]
-        return [use for pick in picks for use in Site(self.scene, pick).after]
+        return [use for pick in picks for use in OpView(self.context, pick).after]
 
     def range(self, name: str | None = None) -> Range:
-        """The range of an argument. `Scene` says which values count."""
+        """The range of an argument. `MatchContext` says which values count."""
         nodes = [each for each in pytree.tree_leaves(self._argument(name)) if isinstance(each, Node)]
-        ranges = [self.range_of(node) for node in nodes]
-        return Range(min(each.low for each in ranges), max(each.high for each in ranges))
+        return functools.reduce(Range.either, map(self.range_of, nodes), Range())
 
     @property
     def range_out(self) -> Range:
@@ -343,48 +312,54 @@ class Site:
 
     def range_of(self, node: Node) -> Range:
         """The range of an operand or of the result, as this op has it."""
-        scene = self.scene
-        if node not in scene.varying:
-            return Range().including(scene.value_of(node))
-        if not scene.any_input or (self.is_quantized and queries.yields_float(node)):
+        context = self.context
+        if node not in context.varying:
+            return Range().including(context.value_of(node))
+        if not context.any_input or (self.is_quantized and queries.yields_float(node)):
             return self.calibrated(node)
-        return Range(*scene.bounds.of(node, self.node)[:2])
+        return Range(*context.bounds.of(node, self.node)[:2])
 
     def calibrated(self, node: Node) -> Range:
         """The range of an operand that is a quantized float, or that this op makes one of."""
-        self.scene.assumed.ranges = True
-        return self.scene.ranges[node]
+        self.context.assumed.ranges = True
+        return self.context.ranges[node]
 
     def bounds(self, name: str) -> Bounds:
         """What the graph proves of an argument, for a rewrite to rely on. It may take a mask for 0 or 1."""
-        proven = self.scene.bounds.of(self[name], self.node)
+        proven = self.context.bounds.of(self[name], self.node)
         if proven.is_zero_or(1):
             return proven
-        with_masks = self.scene.bounds_with_masks.of(self[name], self.node)
+        with_masks = self.context.bounds_with_masks.of(self[name], self.node)
         if with_masks[:3] == proven[:3]:
             return proven
-        self.scene.assumed.masks |= with_masks.masks
+        self.context.assumed.masks |= with_masks.masks
         return with_masks
 
     def measured(self, measure: Measure) -> Range:
         """The range of what `measure` makes of this op's `value`s. For any input at fp16, it has no limit."""
-        if self.scene.any_input and not self.is_quantized:
+        if self.context.any_input and not self.is_quantized:
             return Range(-math.inf, math.inf)
-        self.scene.assumed.ranges = True
-        return self.scene.measured(measure, self.node)
+        self.context.assumed.ranges = True
+        return self.context.measured(measure, self.node)
 
     def value(self, name: str | None = None) -> Any:
         """The argument in one call: for a constant, or in a `Measure`."""
-        return map_arg(self._argument(name), self.scene.value_of)
+        return map_arg(self._argument(name), self.context.value_of)
 
     def result(self) -> Any:
-        return self.scene.value_of(self.node)
+        return self.context.value_of(self.node)
 
     def _argument(self, name: str | None) -> Any:
         return self[name] if name else next(iter(self.arguments.values()), None)
 
 
+def _size_or_node(node: Node) -> Any:
+    """Return a dynamic size as it is in the example, and any other node as it is."""
+    value = node.meta.get("val")
+    return value.node.hint if isinstance(value, torch.SymInt) and value.node.hint is not None else node
+
+
 def _shape(node: object) -> tuple[int, ...]:
-    """A dynamic size counts as it is in the example."""
+    """Return the shape of a node's result. A dynamic size counts as it is in the example."""
     found = queries.values(node) if isinstance(node, Node) else []
     return tuple(size if isinstance(size, int) else size.node.hint for size in found[0].shape) if found else ()
