@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from pytest_qnn.accuracy.difference import Difference, with_masks_restored
-from pytest_qnn.accuracy.floors import Explained
+from pytest_qnn.accuracy.floors import MAX_GAIN_ERROR
 from pytest_qnn.accuracy.ops import OpReport
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.graph import queries
@@ -49,26 +49,28 @@ class ErrorBudget:
 
         For a few values, one draw of the noise says little. The same errors with random signs give more.
         """
-        if self._limits(index, [self._report.outputs]).covers(error):
+        if self._covers(index, [self._report.outputs], error):
             return True
         few = error.size < _ENOUGH_FOR_ONE_DRAW and not self.inexact(index)
-        return few and self._limits(index, [self._report.outputs, *self._draws]).covers(error)
+        return few and self._covers(index, [self._report.outputs, *self._draws], error)
 
     def repeats(self, call: int, index: int, output: torch.Tensor) -> bool:
         """Whether the program whose ops were checked gave this very output."""
         report = self._report
         return call in report.calls and torch.equal(report.outputs[report.calls.index(call)][index], output)
 
-    def _limits(self, index: int, draws: Sequence[Sequence[Tensors]]) -> Explained:
+    def _covers(self, index: int, draws: Sequence[Sequence[Tensors]], found: Difference) -> bool:
+        """Whether the draws' errors reach this one's RMS, its largest value, and the RMS of its changed scale."""
         pairs = (pair for draw in draws for pair in zip(draw, self._references, strict=True))
         errors = [Difference(with_masks_restored(got[index], want[index]), want[index]) for got, want in pairs]
         errors = [error for error in errors if math.isfinite(error.max_error)]
         margin = _MARGIN_IF_INEXACT if self.inexact(index) else _MARGIN
-        return Explained(
-            rms=margin * max((error.rms_error for error in errors), default=0),
-            spike=margin**2 * max((error.max_error for error in errors), default=0),
-            scaling=margin * max((abs(error.gain - 1) * error.rms for error in errors), default=0),
-        )
+        rms = margin * max((error.rms_error for error in errors), default=0)
+        spike = margin**2 * max((error.max_error for error in errors), default=0)
+        scaling = margin * max((abs(error.gain - 1) * error.rms for error in errors), default=0)
+        by_chance = 2 * rms / math.sqrt(found.size)
+        quiet = found.rms_error <= rms and found.max_error <= spike
+        return quiet and abs(found.gain - 1) * found.rms <= max(MAX_GAIN_ERROR * found.rms, scaling, by_chance)
 
     @functools.cached_property
     def _draws(self) -> list[list[Tensors]]:

@@ -37,7 +37,7 @@ ADDED_UP = Floor(25, "dB", "outputs whose error the ops explain", "ResNet-50 at 
 
 TABLE = [floor for floor in list(globals().values()) if isinstance(floor, Floor)]
 
-_MAX_GAIN_ERROR = 0.05
+MAX_GAIN_ERROR = 0.05
 _MAX_SPIKE = 0.3
 _WEIGHTS = {2: WEIGHTS_2, 4: WEIGHTS_4, 8: WEIGHTS_8, 16: ACTIVATIONS_16}
 
@@ -55,7 +55,7 @@ class Rounding(Check):
             return True
         near = steps is not None and steps <= self.steps
         faint = difference.sqnr_db >= self.db and difference.max_error <= self._spike * difference.peak
-        return (near or faint) and abs(difference.gain - 1) <= _MAX_GAIN_ERROR
+        return (near or faint) and abs(difference.gain - 1) <= MAX_GAIN_ERROR
 
     def offenders(self, difference: Difference) -> Mask:
         beyond = difference.above_noise(self.db)
@@ -65,26 +65,11 @@ class Rounding(Check):
 
     def __repr__(self) -> str:
         noise = f"{self.db:.0f} dB with no error above {self._spike:.1%} of the peak"
-        return (f"{self.steps:g} steps, or " if self.steps else "") + f"{noise}; scale within {_MAX_GAIN_ERROR:.0%}"
+        return (f"{self.steps:g} steps, or " if self.steps else "") + f"{noise}; scale within {MAX_GAIN_ERROR:.0%}"
 
     @property
     def _spike(self) -> float:
         return min(_MAX_SPIKE, 3 * math.pow(10, -self.db / 20))
-
-
-@dataclass(frozen=True)
-class Explained:
-    """The error in an output that its ops account for: its RMS, its largest value, and the RMS of a changed scale."""
-
-    rms: float
-    spike: float
-    scaling: float
-
-    def covers(self, difference: Difference) -> bool:
-        by_chance = 2 * self.rms / math.sqrt(difference.size)
-        scaling = max(_MAX_GAIN_ERROR * difference.rms, self.scaling, by_chance)
-        quiet = difference.rms_error <= self.rms and difference.max_error <= self.spike
-        return quiet and abs(difference.gain - 1) * difference.rms <= scaling
 
 
 def op_rule(bits: int | None) -> Rounding:

@@ -207,16 +207,13 @@ def _is_misread(node: Node, shape: tuple[int, ...]) -> bool:
 
 def _computed_from_values(module: GraphModule) -> set[Node]:
     """`zeros_like(x)` takes only a shape, so lowering makes it a constant, which QNN cannot return."""
-    found = queries.mutated_roots(module)
-    for node in module.graph.nodes:
-        takes_values = not (node in Kind.TAKES_A_SHAPE or _fills_with_a_number(node))
-        if node.op == "placeholder" or (takes_values and not found.isdisjoint(node.all_input_nodes)):
-            found.add(node)
-    return found
+    sources = [*module.graph.find_nodes(op="placeholder"), *queries.mutated_roots(module)]
+    return queries.reached(sources, lambda node: filter(_takes_values, node.users))
 
 
-def _fills_with_a_number(node: Node) -> bool:
-    return short_name(node.target) == "fill" and not isinstance(node.args[1], Node)
+def _takes_values(node: Node) -> bool:
+    fills_with_a_number = short_name(node.target) == "fill" and not isinstance(node.args[1], Node)
+    return not (node in Kind.TAKES_A_SHAPE or fills_with_a_number)
 
 
 def _writes_state(node: Node) -> bool:
@@ -244,11 +241,8 @@ def _same_values(trace: Trace, node: Node) -> list[Node]:
 
 def _since(last: Node, read: Collection[Node], varying: Collection[Node]) -> tuple[Node, ...]:
     """The nodes that lead to `last` from the results that were read before it."""
-    found = {last}
-    pending = [last]
-    while pending:
-        for node in pending.pop().all_input_nodes:
-            if node in varying and node not in read and node not in found and node.op != "placeholder":
-                found.add(node)
-                pending.append(node)
-    return tuple(sorted(found))
+
+    def unread_sources(node: Node) -> list[Node]:
+        return [x for x in node.all_input_nodes if x in varying and x not in read and x.op != "placeholder"]
+
+    return tuple(sorted(queries.reached([last], unread_sources)))

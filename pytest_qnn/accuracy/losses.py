@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,44 +31,36 @@ _SLICES_LISTED = 4
 _HARMFUL_SHARE = 0.5**0.5
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Losses:
-    """Iterates over the losses, each as a Cause.
+    """Iterates over the losses, each as a Cause."""
 
-    `results` holds each op's result in the trace's call: the fake-quantized module's, or else the target's.
-    """
+    expectation: Expectation
+    outputs: Sequence[Tensors]
+    results: Mapping[Node, Any]  # each op's in the trace's call: the fake-quantized module's, or else the target's
+    tainted: Collection[Node]  # these nodes are wrong on the target by the backend's fault
+    skipped: Collection[int]  # and so are these outputs
 
-    def __init__(
-        self,
-        expectation: Expectation,
-        outputs: Sequence[Tensors],
-        results: Mapping[Node, Any],
-        tainted: Collection[Node],
-        skipped: Collection[int],
-    ) -> None:
-        """The nodes in `tainted` and the outputs in `skipped` are wrong on the target by the backend's fault."""
-        self._expectation = expectation
-        self._trace = expectation.trace
-        self._outputs = outputs
-        self._results = results
-        self._tainted = tainted
-        self._skipped = skipped
-        # A whole part has a floor of its own, and scatters around the output's. A check of the user's replaces that.
-        replaced = expectation.checks or expectation.tasks
-        floor = min(expectation.tolerances.quantization_rule().db - 3, expectation.tolerances.soundness_rule().db)
-        self._part_db = LOST_DB if replaced else max(LOST_DB, floor)
+    @property
+    def _part_db(self) -> float:
+        """A whole part has a floor of its own, and scatters around the output's. A user's check replaces that."""
+        tolerances = self.expectation.tolerances
+        floor = min(tolerances.quantization_rule().db - 3, tolerances.soundness_rule().db)
+        return LOST_DB if self.expectation.checks or self.expectation.tasks else max(LOST_DB, floor)
 
     def __iter__(self) -> Iterator[Cause]:
-        if self._trace and self._expectation.quantized and (dropped := list(_dropped_writes(self._trace))):
+        trace = self.expectation.trace
+        if trace and self.expectation.quantized and (dropped := list(_dropped_writes(trace))):
             yield from dropped  # all that is computed from such a tensor seems lost too
             return
-        in_outputs = [cause for index in range(len(self._outputs[0])) for cause in self._in_an_output(index)]
+        in_outputs = [cause for index in range(len(self.outputs[0])) for cause in self._in_an_output(index)]
         yield from in_outputs or self._inside()
 
     def _in_an_output(self, index: int) -> Iterator[Cause]:
-        expectation = self._expectation
-        trace = self._trace
+        expectation = self.expectation
+        trace = self.expectation.trace
         node = trace and queries.outputs(trace.captured.graph)[index]
-        source = expectation.quantized if index in self._skipped else self._outputs
+        source = expectation.quantized if index in self.skipped else self.outputs
         if source is None or not expectation.floats[0][index].is_floating_point():
             return
         count = len(expectation.real_calls)
@@ -83,13 +76,13 @@ class Losses:
         if lost := next(found, None):
             what = f"in output {index}, {_describe(lost, want)}"
             if trace and node:
-                yield origin_of_loss(trace, node, what, self._lossy, self._results)
+                yield origin_of_loss(trace, node, what, self._lossy, self.results)
             else:
                 yield Cause(None, "quantization", what)
 
     def _inside(self) -> Iterator[Cause]:
         """Yield the loss inside the graph that makes most of the outputs' error, if there is one."""
-        trace = self._trace
+        trace = self.expectation.trace
         lossy = list(self._lossy)
         if not (trace and lossy):
             return
@@ -101,7 +94,7 @@ class Losses:
             def with_losses(position: int, node: Node, value: Any) -> Any:
                 if position + 1 < len(calls) or node not in lossy[: count + 1]:
                     return value
-                return self._results[node].where(self._lossy[node][0], value)
+                return self.results[node].where(self._lossy[node][0], value)
 
             perturbed = evaluate(graph, calls, with_losses, {final}, trace.floats.__getitem__)[-1][final]
             return any(
@@ -109,8 +102,8 @@ class Losses:
                 for x, exact, got, want in zip(
                     perturbed,
                     trace.floats[final],
-                    self._outputs[trace.call],
-                    self._expectation.floats[trace.call],
+                    self.outputs[trace.call],
+                    self.expectation.floats[trace.call],
                     strict=True,
                 )
             )
@@ -118,27 +111,27 @@ class Losses:
         if is_harmful(len(lossy)):
             node = lossy[bisect.bisect_left(range(len(lossy) - 1), True, key=is_harmful)]
             what = f"{self._lossy[node][1]}, which makes most of the outputs' error"
-            yield origin_of_loss(trace, node, what, self._lossy, self._results)
+            yield origin_of_loss(trace, node, what, self._lossy, self.results)
 
     @functools.cached_property
     def _lossy(self) -> Mapping[Node, tuple[torch.Tensor, str]]:
         """For each result that has lost something: the lost elements, and what they are."""
-        trace = self._trace
-        if trace is None or trace.call not in self._expectation.real_calls:
+        trace = self.expectation.trace
+        if trace is None or trace.call not in self.expectation.real_calls:
             return {}
-        tied = [tensor.origin for tensor in trace.tensors if _decides_otherwise(trace, tensor, self._results)]
-        skipped = queries.descendants(tied) | (set() if self._expectation.quantized else set(self._tainted))
+        tied = [tensor.origin for tensor in trace.tensors if _decides_otherwise(trace, tensor, self.results)]
+        skipped = queries.descendants(tied) | (set() if self.expectation.quantized else set(self.tainted))
         found = NodeValues(TensorFile())
         reached = dict[Node, float]()
-        for node, got in self._results.items():
+        for node, got in self.results.items():
             want = trace.floats[node]
             if node in skipped or not want.is_floating_point() or not want.numel() or got.shape != want.shape:
                 continue
-            if not self._expectation.quantized:  # a value that saturates does its harm later, if it does any
+            if not self.expectation.quantized:  # a value that saturates does its harm later, if it does any
                 got = want.where((want.abs() > FP16_LARGEST) | want.isnan(), got)
             got = with_masks_restored(got, want)
             reached[node] = db = sqnr_db(got, want)
-            before = min((reached.get(last_known(x, self._results), 200) for x in node.all_input_nodes), default=200)
+            before = min((reached.get(last_known(x, self.results), 200) for x in node.all_input_nodes), default=200)
             falls = db < min(self._part_db, before - STANDS_OUT_DB) and _rms_error(got, want) > DEAD
             if falls and not self._may_be_near_zero_by_chance(want):
                 found[node] = want.isfinite(), f"its values fall to {db:.1f} dB"
@@ -149,15 +142,14 @@ class Losses:
 
     def _may_be_near_zero_by_chance(self, result: torch.Tensor) -> bool:
         """Whether it has few values, in the worst of several calls: the one sentence that a classifier is unsure of."""
-        return (
-            bool(self._expectation.quantized) and len(self._expectation.real_calls) > 1 and result.numel() < FEW_VALUES
-        )
+        return bool(self.expectation.quantized) and len(self.expectation.real_calls) > 1 and result.numel() < FEW_VALUES
 
     @functools.cached_property
     def _pre_activation(self) -> Sequence[Tensors]:
         """The outputs without the activations after the last products."""
-        assert self._trace
-        graph = copy_graph(self._trace.captured.graph)
+        trace = self.expectation.trace
+        assert trace
+        graph = copy_graph(trace.captured.graph)
         final = graph.graph.output_node()
         for node in sorted(queries.from_the_last_products_on(graph), reverse=True):
             source = node.args[0] if node in Kind.SQUASHING else None
@@ -166,10 +158,9 @@ class Losses:
             ):
                 node.replace_all_uses_with(source)
                 graph.graph.erase_node(node)
-        calls = self._trace.captured.calls[: len(self._expectation.real_calls)]
-        floats = self._trace.floats
-        by_name = {node.name: node for node in floats}
-        found = evaluate(graph, calls, keep={final}, rescue=lambda node: floats[by_name[node.name]])
+        calls = trace.captured.calls[: len(self.expectation.real_calls)]
+        by_name = {node.name: node for node in trace.floats}
+        found = evaluate(graph, calls, keep={final}, rescue=lambda node: trace.floats[by_name[node.name]])
         return lazy_map(lambda values: tuple(x.double().nan_to_num(0, 0, 0) for x in values[final]), found)
 
 

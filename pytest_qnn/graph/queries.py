@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -107,11 +107,7 @@ def yields_float(node: Node) -> bool:
 
 def input_dependent(module: GraphModule, *, state: bool = False) -> set[Node]:
     """The nodes whose value depends on an input, or with `state` also on a buffer that the graph changes."""
-    found = mutated_roots(module) if state else set()
-    for node in module.graph.nodes:
-        if node.op == "placeholder" or any(source in found for source in node.all_input_nodes):
-            found.add(node)
-    return found
+    return descendants([*module.graph.find_nodes(op="placeholder"), *(mutated_roots(module) if state else ())])
 
 
 def op_names(module: GraphModule) -> tuple[str, ...]:
@@ -166,35 +162,30 @@ def overwritten(module: GraphModule) -> set[Node]:
     return {node for node in module.graph.nodes if node < last.get(root(node), node)} if last else set()
 
 
-def ancestors(node: Node) -> list[Node]:
-    """The node and all that it is computed from, in the graph's order."""
-    found = {node}
-    pending = [node]
+def reached(start: Collection[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """These nodes, their neighbours, the neighbours of those, and so on."""
+    found = set(start)
+    pending = list(start)
     while pending:
-        fresh = set(pending.pop().all_input_nodes) - found
+        fresh = set(neighbours(pending.pop())) - found
         found |= fresh
         pending += fresh
-    return sorted(found)
+    return found
+
+
+def ancestors(node: Node) -> list[Node]:
+    """The node and all that it is computed from, in the graph's order."""
+    return sorted(reached([node], lambda each: each.all_input_nodes))
 
 
 def descendants(nodes: Collection[Node]) -> set[Node]:
     """The nodes and all that is computed from them."""
-    found = set(nodes)
-    pending = list(nodes)
-    while pending:
-        fresh = pending.pop().users.keys() - found
-        found |= fresh
-        pending += fresh
-    return found
+    return reached(nodes, lambda node: node.users)
 
 
 def from_the_last_products_on(module: GraphModule) -> set[Node]:
     """The nodes from which an output is reached without passing through a further convolution or matrix product."""
-    found = {module.graph.output_node()}
-    for node in reversed(module.graph.nodes):
-        if any(user in found and user not in Kind.PRODUCT for user in node.users):
-            found.add(node)
-    return found
+    return reached([module.graph.output_node()], lambda node: () if node in Kind.PRODUCT else node.all_input_nodes)
 
 
 def root(node: Node) -> Node:
