@@ -13,8 +13,8 @@ from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.inputs import mask_inputs
 from pytest_qnn.graph.interpreter import GraphInterpreter, evaluate
-from pytest_qnn.graph.masks import mask_inputs
 from pytest_qnn.graph.storage import picked
 from pytest_qnn.graph.tensors import Tensors
 

@@ -15,10 +15,10 @@ from pytest_qnn.accuracy import near_ties
 from pytest_qnn.accuracy.difference import Difference, Pairs, sqnr_db
 from pytest_qnn.accuracy.floors import FP16_SMALLEST, Rounding, op_rule
 from pytest_qnn.accuracy.instrument import FusedGroup, plan
-from pytest_qnn.accuracy.op_references import OpReferences
 from pytest_qnn.accuracy.tolerated import (
     DROPPED_BITS_DB,
     TOLERATED,
+    OpReferences,
     OpRun,
     activation_bits,
     is_a_fused_coarse_curve,

@@ -12,7 +12,7 @@ from torch.fx import Node, map_arg
 
 from pytest_qnn.accuracy.difference import Difference, with_masks_restored
 from pytest_qnn.accuracy.expectation import Expectation
-from pytest_qnn.accuracy.variation import variation_of
+from pytest_qnn.accuracy.slices import variation_of
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.interpreter import Compute, run_graph
 from pytest_qnn.graph.layers import is_within

@@ -1,16 +1,17 @@
-"""The one question about what quantization loses: does each channel or slice of a tensor survive?"""
+"""Does each channel or slice of a tensor survive quantization, and what is the SQNR of what varies in it?"""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from pytest_qnn.accuracy.difference import MASK
+from pytest_qnn.accuracy.difference import MASK, SQNR_LIMIT_DB, Pairs
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.interpreter import GraphInterpreter
 from pytest_qnn.graph.kinds import Kind
@@ -30,6 +31,11 @@ _NEGLIGIBLE_CONSTANT = 1e-4
 _FEWEST_VALUES = 4
 _MOSTLY_ZEROS = 0.25  # a slice with a smaller share of other values is dead
 Calls = Sequence[torch.Tensor]  # one tensor, in each of several calls
+# With fewer values, it is chance how much they vary.
+_FEWEST_IN_A_CALL = 8
+_FEWEST_IN_A_SLICE = 16
+# Each channel's own offset can be signal in part, as a class's prior is.
+_SLICE_MARGIN_DB = 3
 
 
 @dataclass(frozen=True)
@@ -214,3 +220,44 @@ def _joined(graph: GraphModule) -> set[Node]:
 def _keeps_places(node: Node) -> bool:
     pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return pointwise or node in Kind.CAST or queries.is_quantize(node) or queries.is_dequantize(node)
+
+
+class Variation(NamedTuple):
+    db: float = SQNR_LIMIT_DB
+    margin_db: float = 0
+
+    def needed(self, floor_db: float) -> float:
+        return max(0, floor_db - self.margin_db)
+
+    def reaches(self, floor_db: float) -> bool:
+        return self.db >= self.needed(floor_db)
+
+
+def variation_of(calls: Pairs) -> Variation:
+    """The worst SQNR around the mean of each call, or of each slice along one dim."""
+    if calls[0][1].numel() < _FEWEST_IN_A_CALL:
+        results, references = ([x.flatten() for x in side] for side in zip(*calls, strict=True))
+        calls = [(torch.cat(results), torch.cat(references))]
+    sums: dict[int | None, torch.Tensor] = defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
+    peak = 0.0
+    for got, want in calls:
+        ordinary = want.isfinite() & (want > MASK)
+        error = (got - want).nan_to_num(0, 0, 0).where(ordinary, 0).float()
+        want = want.where(ordinary, 0).float()
+        peak = max(peak, float(want.abs().max()))
+        for dim, others in _ways_to_centre(want):
+            variances = [float(x.var(others, correction=0).mean()) for x in (want, error)]
+            sums[dim] += want.numel() * torch.tensor([*variances, 1], dtype=torch.float64)
+    found = [Variation()]
+    for dim, (signal, noise, count) in ((dim, each.tolist()) for dim, each in sums.items()):
+        if noise and signal / count > (DEAD * min(1, peak)) ** 2:
+            found.append(Variation(10 * math.log10(signal / noise), 0 if dim is None else _SLICE_MARGIN_DB))
+    return min(found, key=lambda each: each.db + each.margin_db)
+
+
+def _ways_to_centre(x: torch.Tensor) -> Iterator[tuple[int | None, list[int]]]:
+    if x.numel() >= _FEWEST_IN_A_CALL:
+        yield None, list(range(x.dim()))
+    for dim, size in enumerate(x.shape):
+        if size > 1 and x.numel() >= size * _FEWEST_IN_A_SLICE:
+            yield dim, [other for other in range(x.dim()) if other != dim]

@@ -17,13 +17,12 @@ from torch.fx import Node
 from pytest_qnn.accuracy import ops
 from pytest_qnn.accuracy.cancellation import follow_cancelled
 from pytest_qnn.accuracy.difference import sqnr_db, with_masks_restored
-from pytest_qnn.accuracy.error_budget import ErrorBudget
 from pytest_qnn.accuracy.expectation import Expectation, form_error
 from pytest_qnn.accuracy.input_sensitivity import Probe, lost_inputs
 from pytest_qnn.accuracy.loss_source import beyond_fp16
 from pytest_qnn.accuracy.losses import Losses
 from pytest_qnn.accuracy.ops import OpReport, OpResult
-from pytest_qnn.accuracy.outputs import WrongOutput, accuracy_of, wrong_outputs
+from pytest_qnn.accuracy.outputs import ErrorBudget, WrongOutput, accuracy_of, wrong_outputs
 from pytest_qnn.accuracy.tasks import TaskCheck, top1_agreement
 from pytest_qnn.accuracy.tied_references import follow_ties
 from pytest_qnn.accuracy.trace import Cause, OpTensor, Trace

@@ -8,8 +8,7 @@ Example:
 `docs/adding-an-op.md` has the whole vocabulary.
 """
 
-from pytest_qnn.cases.bound import BoundCase
-from pytest_qnn.cases.marks import cases, fault, refusal
+from pytest_qnn.cases.marks import BoundCase, cases, fault, refusal
 from pytest_qnn.cases.values import (
     Case,
     Draw,

@@ -16,8 +16,8 @@ from pytest_qnn.accuracy.verdict import SkipOpsReason, Verdict
 from pytest_qnn.diagnosis.findings import Advice, CpuTrial, Diagnosis, Failure, Suspect
 from pytest_qnn.errors import NotDelegated, OutputMismatch, summarize
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.inputs import input_names, mask_inputs
 from pytest_qnn.graph.layers import is_within
-from pytest_qnn.graph.masks import input_names, mask_inputs
 from pytest_qnn.graph.source import location, place
 from pytest_qnn.graph.tensors import describe
 from pytest_qnn.records import Culprit, Fault

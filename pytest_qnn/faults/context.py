@@ -19,9 +19,9 @@ from pytest_qnn.faults.bounds import Analysis, Bounds
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.constants import constant_nodes
+from pytest_qnn.graph.inputs import is_binary, mask_inputs
 from pytest_qnn.graph.interpreter import evaluate
 from pytest_qnn.graph.kinds import short_name
-from pytest_qnn.graph.masks import is_binary, mask_inputs
 from pytest_qnn.graph.tensors import Tensors, dtype_name
 from pytest_qnn.toolchain.quantize import QuantConfig, calibration_batches
 

@@ -20,8 +20,8 @@ from pytest_qnn.faults.rewrite import GraphRewrite, Unsupported
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, recapture
 from pytest_qnn.graph.copies import copy_graph
+from pytest_qnn.graph.inputs import is_binary
 from pytest_qnn.graph.interpreter import evaluate, run_graph
-from pytest_qnn.graph.masks import is_binary
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Fault
 

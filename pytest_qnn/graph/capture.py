@@ -18,10 +18,9 @@ from pytest_qnn.errors import ExportError, InputError, QnnError, summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.copies import modules_of, private_copy, stored
 from pytest_qnn.graph.eager import hidden_state_error, refuse_hidden_state, run_eagerly, same_outputs
-from pytest_qnn.graph.inputs import Signature, check_tensor, output_leaves
+from pytest_qnn.graph.inputs import Signature, check_tensor, input_names, output_leaves
 from pytest_qnn.graph.interpreter import left_as_found, run_graph
 from pytest_qnn.graph.kinds import Kind
-from pytest_qnn.graph.masks import input_names
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.records import Fault
 

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from pytest_qnn.errors import InputError
 from pytest_qnn.graph.capture import Captured
-from pytest_qnn.graph.masks import input_names, is_binary
+from pytest_qnn.graph.inputs import input_names, is_binary
 from pytest_qnn.graph.tensors import Tensors
 
 _MASKS = "qnn_masks"

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from pytest_qnn.accuracy.checks import describe_checks
 from pytest_qnn.accuracy.verdict import SkipOpsReason, Verdict
 from pytest_qnn.errors import InputError, QnnError
-from pytest_qnn.graph.masks import input_names
+from pytest_qnn.graph.inputs import input_names
 from pytest_qnn.graph.tensors import describe
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.precision import PrecisionName

@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Generator
+from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_qnn.errors import DeviceError, InputError, NothingRuns, SetupError, UnsupportedPrecision
+from pytest_qnn.errors import DeviceError, InputError, NothingRuns, QnnError, SetupError, UnsupportedPrecision
 from pytest_qnn.plugin.cases import parameter, soc_of
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.precision import find_precision
 from pytest_qnn.records import Soc
-from pytest_qnn.reports.xfails import excuses
 from pytest_qnn.settings import Settings, check_threshold, override
 from pytest_qnn.socs import htp_versions
 from pytest_qnn.util.names import choose
@@ -125,7 +124,7 @@ def mark_faults(item: pytest.Item, precision: str | None) -> None:
 def is_known(item: pytest.Item, error: BaseException) -> bool:
     precision = getattr(error, "precision", None)
     marks = [fault for fault in item.stash.get(_FAULTS, []) if precision is None or _covers(fault, precision)]
-    return not item.config.getoption("runxfail", False) and excuses(marks, error)
+    return not item.config.getoption("runxfail", False) and _excuses(marks, error)
 
 
 def _covers(fault: Any, precision: str | None) -> bool:
@@ -263,3 +262,26 @@ def _validate(mark: pytest.Mark) -> None:
 
 def _many(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list | set | frozenset) else (value,)
+
+
+def _excuses(marks: Sequence[Mapping[str, Any]], error: BaseException) -> bool:
+    """Whether the `qnn_xfail` marks excuse the error. A mark excuses its own fault, and nothing else.
+
+    Each fault in the error needs a mark of its own, or else its own text in one mark's pattern.
+    """
+    if isinstance(error, SetupError | DeviceError) or (isinstance(error, QnnError) and error.timed_out):
+        return False
+    faults = [error, *error.others] if isinstance(error, QnnError) else [error]
+    return _one_each([_excuses_for(marks, fault) for fault in faults])
+
+
+def _excuses_for(marks: Sequence[Mapping[str, Any]], error: BaseException) -> set[tuple[int, str]]:
+    found = set()
+    for number, mark in enumerate(marks):
+        if isinstance(error, _many(mark["raises"])) and (match := re.search(mark.get("match") or "", str(error))):
+            found.add((number, match[0] if "|" in match.re.pattern else ""))
+    return found
+
+
+def _one_each(choices: Sequence[set[tuple[int, str]]]) -> bool:
+    return not choices or any(_one_each([other - {choice} for other in choices[1:]]) for choice in choices[0])

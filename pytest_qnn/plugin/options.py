@@ -1,17 +1,18 @@
-"""Flags and ini keys, and their resolution into Settings."""
+"""What happens before the tests are configured: flags and ini keys, their resolution, and a hook for the SDK."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
+import sys
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_qnn.errors import InputError
-from pytest_qnn.plugin import sdk_hook
+from pytest_qnn.errors import InputError, SetupError
 from pytest_qnn.settings import (
     FIELDS,
     REPEATABLE,
@@ -34,6 +35,7 @@ _BORROWED = {
 # Borrowed flags that were typed, but belong to another plugin or a conftest; each with its setting.
 FOREIGN_FLAGS = pytest.StashKey[dict[str, str]]()
 _NO_COMMENTS = "pytest keeps a comment after a value as part of that value. Move the comment to a line of its own."
+_BACKEND = "executorch.backends.qualcomm"
 
 
 def _add(parser: pytest.Parser, name: str, flag: str, note: str = "") -> None:
@@ -62,7 +64,9 @@ def pytest_load_initial_conftests(
 
     Two owners of one flag crash pytest even when nobody types it, and many torch projects have a --device.
     """
-    sdk_hook.install(early_config)
+    hook = _SdkHook()
+    sys.meta_path.insert(0, hook)
+    early_config.add_cleanup(lambda: sys.meta_path.remove(hook) if hook in sys.meta_path else None)
     # A flag that is still unknown has its value taken for a path, and then the conftests of `testpaths` are not loaded.
     paths = early_config.known_args_namespace.file_or_dir
     for flag, value in itertools.pairwise(args):
@@ -116,3 +120,14 @@ def _ini(config: pytest.Config, name: str) -> Any:
 def _has_a_comment(config: pytest.Config, text: str) -> bool:
     is_ini = config.inipath is not None and config.inipath.suffix != ".toml"
     return is_ini and bool(re.search(r"(?:^|\s)[#;]", text))
+
+
+class _SdkHook:
+    """An import finder that finds nothing. It points the QNN backend at the SDK, or the backend would download one."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == _BACKEND:
+            from pytest_qnn.toolchain.loading import load_sdk
+
+            with contextlib.suppress(SetupError):  # the first QNN test reports it
+                load_sdk()
