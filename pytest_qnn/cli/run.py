@@ -132,12 +132,11 @@ def _profile(
     from pytest_qnn.pipeline.timing import COUNTING_WARMUP, Timer, Uncounted
     from pytest_qnn.profiling import export, latency
     from pytest_qnn.profiling.dump import ETDump
-    from pytest_qnn.profiling.layers import layer_names
     from pytest_qnn.records import plain
     from pytest_qnn.toolchain.sdk import versions
 
     with progress("profiling the first input"):
-        timer = Timer(target, job, settings, outputs, layer_names(nodes))
+        timer = Timer(target, job, settings, outputs, latency.layer_names(nodes))
         profile, dump = timer.time()
         try:
             counted = timer.count_cycles(profile)

@@ -21,7 +21,7 @@ from pytest_qnn.graph.segment import Segment
 from pytest_qnn.graph.storage import NodeValues, TensorFile, lazy_map, picked
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.toolchain.compile_pool import Lowering
-from pytest_qnn.toolchain.delegation import is_allowed
+from pytest_qnn.toolchain.program_info import is_allowed
 
 FAULTS_OF_THE_GRAPH = (LoweringError, NotDelegated, ExecutionError, InputError)
 # Each costs the whole of --qnn-timeout. After these, a segment has been halved three times.

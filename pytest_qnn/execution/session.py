@@ -15,9 +15,9 @@ from pytest_qnn.toolchain import size
 from pytest_qnn.toolchain.cache import ProgramCache, builders_are_stock, program_key, source_key, toolchain_fingerprint
 from pytest_qnn.toolchain.compile_pool import CompilePool, Lowering, Untimed
 from pytest_qnn.toolchain.compile_worker import Request
-from pytest_qnn.toolchain.float_layers import with_conversions
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
+from pytest_qnn.toolchain.quantize import with_conversions
 from pytest_qnn.util.files import user_cache_dir
 
 

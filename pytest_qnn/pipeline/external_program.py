@@ -16,7 +16,7 @@ from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.precision import find_precision
 from pytest_qnn.records import Program
 from pytest_qnn.toolchain import program_info
-from pytest_qnn.toolchain.delegation import check_delegated
+from pytest_qnn.toolchain.program_info import check_delegated
 from pytest_qnn.toolchain.pte import read_method, read_pte
 
 

@@ -19,8 +19,8 @@ from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.records import Culprit, Fault
 from pytest_qnn.toolchain import widths
-from pytest_qnn.toolchain.delegation import check_delegated
 from pytest_qnn.toolchain.lower import LoweringInput
+from pytest_qnn.toolchain.program_info import check_delegated
 from pytest_qnn.toolchain.quantize import quantize
 
 

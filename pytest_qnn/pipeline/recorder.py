@@ -33,7 +33,7 @@ from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.artifacts import Artifacts
 from pytest_qnn.precision import Precision
 from pytest_qnn.profiling.baseline import Comparison
-from pytest_qnn.profiling.layers import slowest_ops
+from pytest_qnn.profiling.latency import slowest_ops
 from pytest_qnn.records import Accuracy, Fault, Layer, Profile, Program, Record, Result, Soc, TargetName
 from pytest_qnn.targets.base import Execution
 from pytest_qnn.toolchain.pte import read_methods

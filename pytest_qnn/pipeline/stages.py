@@ -25,14 +25,14 @@ from pytest_qnn.pipeline.task import Task
 from pytest_qnn.pipeline.timing import Timer, budget_notes, hold_to_its_cost, hold_to_limits
 from pytest_qnn.precision import DEFAULT_PRECISION, PRECISIONS, Precision, find_precision
 from pytest_qnn.profiling.baseline import Entries, Entry, find_entry
-from pytest_qnn.profiling.layers import layer_names
+from pytest_qnn.profiling.latency import layer_names
 from pytest_qnn.records import Profile, Program, Soc
 from pytest_qnn.settings import Settings, check_threshold, override, resolve_arguments
 from pytest_qnn.socs import find_soc
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain import widths
-from pytest_qnn.toolchain.delegation import check_delegated
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
+from pytest_qnn.toolchain.program_info import check_delegated
 from pytest_qnn.toolchain.quantize import Quantized, quantize
 from pytest_qnn.util.progress import bar, progress
 

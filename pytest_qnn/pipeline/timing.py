@@ -14,7 +14,7 @@ from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.recorder import Attempt
 from pytest_qnn.profiling import baseline, latency
 from pytest_qnn.profiling.dump import ETDump, ETDumpError
-from pytest_qnn.profiling.layers import Names, by_layer
+from pytest_qnn.profiling.latency import Names, by_layer
 from pytest_qnn.records import Cost, Profile, Record, plain
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.base import Execution, Job

@@ -138,7 +138,7 @@ def write_profiles(path: Path, profiled: list[Profiled], started_ns: int) -> str
 
 def write_trace(path: Path, profiled: list[Profiled], started_ns: int) -> str:
     from pytest_qnn.profiling.export import TRACE_MARK
-    from pytest_qnn.profiling.layers import to_trace
+    from pytest_qnn.profiling.latency import to_trace
 
     with updating(path):
         refuse_foreign(path, TRACE_MARK)

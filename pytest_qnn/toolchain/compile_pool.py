@@ -19,9 +19,9 @@ from pytest_qnn.graph.capture import is_captured
 from pytest_qnn.records import CpuNode, Program
 from pytest_qnn.toolchain import nativelog, program_info, size
 from pytest_qnn.toolchain.compile_worker import Raised, Request, serve
-from pytest_qnn.toolchain.delegation import not_delegated
 from pytest_qnn.toolchain.isolate import Child, ChildFailure
 from pytest_qnn.toolchain.lower import LoweringInput, Recipe
+from pytest_qnn.toolchain.program_info import not_delegated
 
 Untimed = Callable[[], AbstractContextManager[None]]
 _MOST_AT_ONCE = 8  # each takes about a gigabyte

@@ -15,8 +15,8 @@ from pytest_qnn.errors import summarize
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.toolchain import nativelog, program_info
-from pytest_qnn.toolchain.delegation import is_allowed
 from pytest_qnn.toolchain.lower import CompilerConfig, Recipe, compile_program
+from pytest_qnn.toolchain.program_info import is_allowed
 
 
 @dataclass(frozen=True)

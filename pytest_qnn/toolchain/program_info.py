@@ -1,17 +1,20 @@
-"""Reading a lowered program: what was delegated, in which precision, and what was left behind."""
+"""Reading what a lowered program delegated, and in which precision; and refusing one that left ops behind."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from pytest_qnn.compat.internals import encoding_bits, exported_from, has_block_encoding, is_bypassed
-from pytest_qnn.errors import InputError
+from pytest_qnn.errors import InputError, NotDelegated
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.records import CpuNode, HtpNode, Program, Soc, Widths
+from pytest_qnn.toolchain import nativelog
 from pytest_qnn.toolchain.pte import read_methods
+from pytest_qnn.util.names import plural
 
 _PLUMBING = ("executorch_call_delegate", "alloc")
 
@@ -105,3 +108,28 @@ def _weight_bits(node: Node) -> int | None:
     while not encoding_bits(weight) and not queries.is_dequantize(weight) and weight.all_input_nodes:
         weight = weight.all_input_nodes[0]
     return queries.quantized_bits(weight) if queries.is_dequantize(weight) else encoding_bits(weight)
+
+
+def is_allowed(node: CpuNode, allow_cpu: Allowed) -> bool:
+    return allow_cpu.covers(node.op, node.layer)
+
+
+def check_delegated(program: Program, allow_cpu: Allowed) -> None:
+    nodes = program.cpu_nodes or [CpuNode(op, "", "") for op in program.cpu_ops]  # a .pte does not name layers
+    if left := [node for node in nodes if not is_allowed(node, allow_cpu)]:
+        raise not_delegated(left, program.log)
+    if not program.partitions and not program.cpu_ops:
+        raise NotDelegated(
+            "nothing was left to run on HTP: the graph only hands its input back. Add an op that computes something.",
+            log=program.log,
+        )
+
+
+def not_delegated(nodes: Collection[CpuNode], log: str, advice: str = "") -> NotDelegated:
+    ops = {node.op for node in nodes}
+    rejected = nativelog.rejections(log)
+    unexplained = "the partitioner left it out: it is unsupported, or cut off from the inputs by a CPU op"
+    reasons = {op: rejected.get(op, unexplained) for op in sorted(ops)}
+    listed = "".join(f"\n  {op}: {reason}" for op, reason in reasons.items())
+    message = f"{plural(len(ops), 'op')} did not reach HTP:{listed}\n{advice}".rstrip()
+    return NotDelegated(message, ops=reasons, log=log, nodes=tuple(nodes), advice=advice)

@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pytest_qnn.compat import speedups
+from pytest_qnn.compat.conversions import convert_op
 from pytest_qnn.compat.internals import release_models, root_cause
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import InputError, QnnError, QuantizeError
@@ -25,11 +26,11 @@ from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import RawTensor, Tensors, dense_copy
 from pytest_qnn.precision import Precision
 from pytest_qnn.records import Soc
-from pytest_qnn.toolchain import float_layers
 
 _BATCHES_KEPT = 4
 _BLOCKWISE = ("aten.linear.default", "aten.conv2d.default")
 _SCALE_STEPS = 16
+_IN_FP16 = "qnn_fp16"
 
 
 @contextlib.contextmanager
@@ -148,7 +149,7 @@ def calibrate(prepared: Quantized, batches: Iterable[Tensors]) -> Quantized:
     if config.layers:
         _chain_widths(graph)
         for op in (op for op in queries.varying_ops(graph) if not config.precision_at(op).weight_bits):
-            float_layers.mark(op)
+            op.meta["custom"] = {**op.meta.get("custom", {}), _IN_FP16: True}  # copies of the graph keep this part
         graph.recompile()
     observer = getattr(config.observer, "__name__", "the backend's" if config.observer is None else "your own")
     source: Any = "the verified calls" if config.calibration is None else "calibration"
@@ -309,3 +310,39 @@ def _refuse_unusable_ranges(prepared: GraphModule) -> None:
             ).blaming(node.args[0])
     if seen and not any(seen):
         raise InputError("there was no calibration data. Pass at least one batch; a used-up generator has none.")
+
+
+def with_conversions(module: Any) -> Any:
+    """What is lowered in the module's place: itself, unless `layer_precision` has left some of its layers in fp16."""
+    if isinstance(module, Mapping):
+        return {name: with_conversions(each) for name, each in module.items()}
+    if not (isinstance(module, GraphModule) and any(map(_is_left_in_fp16, module.graph.nodes))):
+        return module
+    module = copy_graph(module)
+    varying = queries.input_dependent(module, state=True)
+    in_float: set[Node] = set()
+    for node in list(module.graph.nodes):
+        if queries.is_quantize(node) or node.op == "output":
+            continue
+        # The quantizer has no rule for some ops, and these hand a float result on.
+        if _is_left_in_fp16(node) or any(source in in_float and _is_float(source) for source in node.all_input_nodes):
+            in_float.add(node)
+    held_in_float = in_float | {x for op in in_float for x in op.all_input_nodes if x.op != "call_function"}
+    for node in list(module.graph.nodes):
+        for source in (x for x in node.all_input_nodes if x in varying and _is_float(x)):
+            enters = node in in_float and source not in in_float and source.op == "call_function"
+            if enters or (queries.is_quantize(node) and source in held_in_float):
+                with module.graph.inserting_before(node):
+                    converted = module.graph.call_function(convert_op(), (source,))
+                converted.meta = {key: source.meta[key] for key in ("val", "nn_module_stack") if key in source.meta}
+                node.replace_input_with(source, converted)
+    module.recompile()
+    return module
+
+
+def _is_left_in_fp16(node: Node) -> bool:
+    return bool(node.meta.get("custom", {}).get(_IN_FP16))
+
+
+def _is_float(node: Node) -> bool:
+    return queries.is_dequantize(node) or queries.yields_float(node)
