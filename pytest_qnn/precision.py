@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal, NamedTuple
 
 from pytest_qnn.records import Soc, Widths
@@ -48,6 +49,7 @@ PRECISIONS: dict[str, Precision] = {
     )
 }
 DEFAULT_PRECISION: PrecisionName = "8a8w"
+PRECISION_IN_AN_ID = re.compile(rf"(?<=[\[-])(?:{'|'.join(PRECISIONS)})(?=[\]-])")  # as a parameter of a test
 
 
 def find_precision(name: str) -> Precision:

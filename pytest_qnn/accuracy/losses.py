@@ -58,7 +58,7 @@ class Losses:
 
     def _in_an_output(self, index: int) -> Iterator[Cause]:
         expectation = self.expectation
-        trace = self.expectation.trace
+        trace = expectation.trace
         node = trace and queries.outputs(trace.captured.graph)[index]
         source = expectation.quantized if index in self.skipped else self.outputs
         if source is None or not expectation.floats[0][index].is_floating_point():

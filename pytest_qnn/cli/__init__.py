@@ -13,24 +13,25 @@ from typing import Any, TextIO, cast
 from pytest_qnn.cli import coverage, doctor, etdump, faults, fuzz, report, run, socs, suite, watch
 from pytest_qnn.errors import InputError, QnnError, SetupError
 
+_FOR_PYTEST = ("suite", "watch")  # they pass all their arguments on
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a subcommand. Return 0 if all is well, 1 if what was tested failed, and 2 for bad input or set-up."""
     parser = argparse.ArgumentParser(prog="pytest-qnn", description="Test PyTorch ops and models on Qualcomm's NPU.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for_pytest = []
     for module in (doctor, socs, faults, coverage, run, etdump, report, watch, suite, fuzz):
         name = module.__name__.rpartition(".")[2]
         summary = (module.__doc__ or "").partition("\n")[0]
-        command = commands.add_parser(name, help=summary, description=module.__doc__)
-        module.add_arguments(command)
+        usage = f"pytest-qnn {name} [pytest arguments]" if name in _FOR_PYTEST else None
+        command = commands.add_parser(name, help=summary, description=module.__doc__, usage=usage)
         command.set_defaults(main=module.main)
-        if getattr(module, "PASSES_ARGUMENTS_ON", False):
-            for_pytest.append(name)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
     words = list(sys.argv[1:] if arguments is None else arguments)
-    own = 1 if words and words[0] in for_pytest and words[1:] not in (["-h"], ["--help"]) else len(words)
+    own = 1 if words and words[0] in _FOR_PYTEST and words[1:] not in (["-h"], ["--help"]) else len(words)
     options = parser.parse_args(words[:own], argparse.Namespace(rest=words[own:]))
-    if words[0] in for_pytest:  # pytest takes the streams over, and `watch` has no end but its reader's
+    if words[0] in _FOR_PYTEST:  # pytest takes the streams over, and `watch` has no end but its reader's
         return _status_of(options)
     with ignoring_closed_pipes():
         return _status_of(options)

@@ -9,10 +9,6 @@ from pytest_qnn.socs import FLAGSHIPS, SOCS
 from pytest_qnn.util.tables import table
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add nothing: this subcommand takes no arguments."""
-
-
 def main(options: argparse.Namespace) -> int:
     rows = [
         [

@@ -12,12 +12,7 @@ from pathlib import Path
 
 from pytest_qnn.util.files import suite_root
 
-PASSES_ARGUMENTS_ON = True
 _TESTS = "tests/htp"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "pytest-qnn suite [pytest arguments]"
 
 
 def main(options: argparse.Namespace) -> int:

@@ -4,12 +4,6 @@ from __future__ import annotations
 
 import argparse
 
-PASSES_ARGUMENTS_ON = True
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "pytest-qnn watch [pytest arguments]"
-
 
 def main(options: argparse.Namespace) -> int:
     from pytest_qnn.watching import watch

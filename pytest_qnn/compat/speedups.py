@@ -211,7 +211,6 @@ def deferred_code(untraced: Any = None) -> Iterator[None]:
     from torch.fx.graph import _PyTreeCodeGen
 
     generate = GraphModule.recompile
-    stock_code = GraphModule.code
 
     def run_fresh(module: Any, *args: Any, **kwargs: Any) -> Any:
         generate(module)
@@ -229,13 +228,8 @@ def deferred_code(untraced: Any = None) -> Iterator[None]:
             generate(module)
         return module._code
 
-    GraphModule.recompile = recompile  # type: ignore[assignment]
-    GraphModule.code = property(code)  # type: ignore[assignment]
-    try:
+    with mock.patch.multiple(GraphModule, recompile=recompile, code=property(code)):
         yield
-    finally:
-        GraphModule.recompile = generate  # type: ignore[method-assign]
-        GraphModule.code = stock_code  # type: ignore[method-assign]
 
 
 class SharedEdge:
@@ -286,11 +280,8 @@ class SharedEdge:
                 }
             return to_backend(edge, partitioner)
 
-        EdgeProgramManager.to_backend = note
-        try:
+        with mock.patch.object(EdgeProgramManager, "to_backend", note):
             return self._stock_lowering(specs)
-        finally:
-            EdgeProgramManager.to_backend = to_backend
 
 
 def _weight_versions(edge: Any) -> object:

@@ -21,7 +21,6 @@ from pytest_qnn.graph.segment import Segment
 from pytest_qnn.graph.storage import NodeValues, TensorFile, lazy_map, picked
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.toolchain.compile_pool import Lowering
-from pytest_qnn.toolchain.program_info import is_allowed
 
 FAULTS_OF_THE_GRAPH = (LoweringError, NotDelegated, ExecutionError, InputError)
 # Each costs the whole of --qnn-timeout. After these, a segment has been halved three times.
@@ -190,7 +189,8 @@ class IntermediatesReader:
         with self.runner.in_time():
             program = lowering.result()
         for moved in program.cpu_nodes:
-            if not is_allowed(moved, self.runner.allow_cpu) and "_to_" not in moved.op:  # integers are cast back there
+            is_allowed = self.runner.allow_cpu.covers(moved.op, moved.layer)
+            if not is_allowed and "_to_" not in moved.op:  # integers are cast back there
                 raise NotDelegated(f"reading the ops' results moves {moved.op} to the CPU")
         positions = segment.graph_inputs
 

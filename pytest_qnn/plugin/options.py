@@ -123,7 +123,7 @@ def _has_a_comment(config: pytest.Config, text: str) -> bool:
 
 
 class _SdkHook:
-    """An import finder that finds nothing. It points the QNN backend at the SDK, or the backend would download one."""
+    """An import finder that finds nothing. It points the QNN backend at the SDK, lest the backend download one."""
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == _BACKEND:

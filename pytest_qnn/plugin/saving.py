@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from pytest_qnn.errors import QnnError
 from pytest_qnn.plugin.cases import case_of, soc_of
 from pytest_qnn.plugin.fixtures import VERIFIED_PROGRAMS, failure_folder_of
 from pytest_qnn.plugin.state import PluginState
-from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.precision import PRECISION_IN_AN_ID
 from pytest_qnn.records import Record, Soc, plain
 from pytest_qnn.reports.saved_files import Candidate, SavedPrograms, Update
 from pytest_qnn.util.failure_folder import failures_of, remove_failure
@@ -154,4 +153,4 @@ class Saver:
 
 def _at_any_precision(test: str) -> str:
     """The id without its precision, since another run may ask for other precisions."""
-    return re.sub(rf"(?<=[\[-])(?:{'|'.join(PRECISIONS)})(?=[\]-])", "", test)
+    return PRECISION_IN_AN_ID.sub("", test)

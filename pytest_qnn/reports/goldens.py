@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_qnn.errors import InputError, SetupError
-from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.precision import PRECISION_IN_AN_ID
 from pytest_qnn.socs import HTP_VERSIONS
 from pytest_qnn.util.files import check_version, read_text, write_atomically
 from pytest_qnn.util.names import plural
@@ -29,7 +29,6 @@ _TOOLCHAIN = "# recorded with: "
 _LINE = re.compile(r"\s+(v[0-9]{2}(?:[-,]v[0-9]{2})*):\s*(\S.*)")
 _LOWERING = re.compile(r"(.*) -> (.*?); [0-9]+ partitions?;.*")
 Lines = tuple[str, ...]
-_PRECISION = re.compile(rf"(?<=[\[-])(?:{'|'.join(PRECISIONS)})(?=[\]-])")
 _NAMED = " # "
 
 
@@ -151,7 +150,7 @@ class GoldenStore:
         self._toolchains: dict[str, None] = {}
 
     def collect(self, module: str, case: str) -> None:
-        self.collected[module].append(_PRECISION.sub("", case))
+        self.collected[module].append(PRECISION_IN_AN_ID.sub("", case))
 
     def complaint(self, module: str, key: str, htp: int, lines: Lines, command: str) -> str | None:
         """How `lines` differ from their golden, if they do. `command` would record them."""
@@ -228,8 +227,8 @@ class GoldenStore:
         def unused(key: str, htp: int) -> bool:
             words = key.split(_NAMED)  # a test's own id may hold the separator too
             cases = [_NAMED.join(words[:count]) for count in range(1, len(words) + 1)]
-            if self._precisions.issuperset(_PRECISION.findall(key)):
-                gone = not any(_PRECISION.sub("", case) in collected for case in cases)
+            if self._precisions.issuperset(PRECISION_IN_AN_ID.findall(key)):
+                gone = not any(PRECISION_IN_AN_ID.sub("", case) in collected for case in cases)
             else:
                 gone = words[0].partition("[")[0] not in functions
             return gone or any((module, case, htp) in self._passed for case in cases)

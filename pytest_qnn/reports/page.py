@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
-from pytest_qnn.precision import PRECISIONS
+from pytest_qnn.precision import PRECISION_IN_AN_ID, PRECISIONS
 from pytest_qnn.reports.changes import Change
 from pytest_qnn.reports.results import OUTCOMES, ResultRow, Results
 from pytest_qnn.socs import SOCS
@@ -25,7 +25,6 @@ _DETAILS = (
 )
 _CHUNK = 2000  # results. A report of several chunks has them compressed
 _FILES = ("page.html", "page.css", "data.js", "view.js", "details.js", "grid.js", "tables.js", "main.js")
-_PRECISION = re.compile(rf"(?<=[\[-])(?:{'|'.join(PRECISIONS)})(?=[\]-])")
 
 
 def render(results: Results, changes: list[Change] | None = None, earlier: Sequence[ResultRow] = ()) -> str:
@@ -108,6 +107,6 @@ def _headings(rows: Sequence[ResultRow]) -> list[str]:
         return op if op is None else op.split(".")[-2:][0].removesuffix("_") or row.op
 
     own = list(map(captured, rows))
-    cases = [_PRECISION.sub("", row.name) for row in rows]
+    cases = [PRECISION_IN_AN_ID.sub("", row.name) for row in rows]
     alike = {case: heading for case, heading in zip(cases, own, strict=True) if heading}
     return [heading or alike.get(case) or row.op for row, case, heading in zip(rows, cases, own, strict=True)]

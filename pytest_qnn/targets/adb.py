@@ -12,6 +12,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -68,30 +69,28 @@ class Server:
 
     def call(self, doing: str, action: Callable[[], T], extra_seconds: float = 0) -> T:
         """Make a call with a deadline, in a thread that can be left behind. adbutils' timeouts count only silence."""
-        outcome: list[Any] = []
+        outcome = Future[T]()
 
         def work() -> None:
             _this_call.connections = []
             try:
-                outcome.extend([None, action()])
+                outcome.set_result(action())
             except Exception as error:
                 for connection in _this_call.connections:  # adbutils leaves them open, which `-W error` would report
                     with contextlib.suppress(OSError):
                         connection.close()
-                outcome.extend([error, None])
+                outcome.set_exception(error)
 
         self.calls += 1
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
         thread.join(self.patience + extra_seconds)
-        if not outcome:
+        if not outcome.done():
             raise LinkLost(f"no answer within {self.patience + extra_seconds:.0f} s while {doing}")
-        error, result = outcome
+        error = outcome.exception()
         if isinstance(error, _LINK_ERRORS):
             raise LinkLost(f"adb failed while {doing} ({type(error).__name__}: {error})") from error
-        if error:
-            raise error
-        return result  # type: ignore[no-any-return]
+        return outcome.result()
 
 
 class Link:

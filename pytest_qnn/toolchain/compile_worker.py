@@ -16,7 +16,6 @@ from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.toolchain import nativelog, program_info
 from pytest_qnn.toolchain.lower import CompilerConfig, Recipe, compile_program
-from pytest_qnn.toolchain.program_info import is_allowed
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def _serve(recipe: Recipe, request: Request) -> dict[str, Any] | Raised:
 
     def look(left: list[Node], partitions: int) -> None:
         nodes = tuple(dict.fromkeys(program_info.cpu_node(node) for node in left if queries.is_op(node)))
-        if request.survey or (allowed and not all(is_allowed(node, allowed) for node in nodes)):
+        if request.survey or (allowed and not all(allowed.covers(node.op, node.layer) for node in nodes)):
             cpu_ops = tuple(sorted({node.op for node in nodes}))
             raise _Stopped({"pte": b"", "partitions": partitions, "cpu_ops": cpu_ops, "cpu_nodes": nodes})
 

@@ -110,13 +110,9 @@ def _weight_bits(node: Node) -> int | None:
     return queries.quantized_bits(weight) if queries.is_dequantize(weight) else encoding_bits(weight)
 
 
-def is_allowed(node: CpuNode, allow_cpu: Allowed) -> bool:
-    return allow_cpu.covers(node.op, node.layer)
-
-
 def check_delegated(program: Program, allow_cpu: Allowed) -> None:
     nodes = program.cpu_nodes or [CpuNode(op, "", "") for op in program.cpu_ops]  # a .pte does not name layers
-    if left := [node for node in nodes if not is_allowed(node, allow_cpu)]:
+    if left := [node for node in nodes if not allow_cpu.covers(node.op, node.layer)]:
         raise not_delegated(left, program.log)
     if not program.partitions and not program.cpu_ops:
         raise NotDelegated(

@@ -44,14 +44,11 @@ def remove_failure(folder: Path, stamp: Stamp = None, passed_on: str = "device")
         stamp: What `failures_of` gave for it. If another run has written it since, it stays.
         passed_on: The target on which its test has passed.
     """
+    beyond = _TARGETS[_TARGETS.index(passed_on) + 1 :]
     with contextlib.suppress(OSError), updating(folder):
-        if stamp in (None, stamp_of(folder / CASE_FILE)) and _target_of(folder) not in _beyond(passed_on):
+        if stamp in (None, stamp_of(folder / CASE_FILE)) and _target_of(folder) not in beyond:
             _clear(folder)
         folder.parent.rmdir()
-
-
-def _beyond(target: str) -> tuple[str, ...]:
-    return _TARGETS[_TARGETS.index(target) + 1 :]
 
 
 def _target_of(folder: Path) -> object:
