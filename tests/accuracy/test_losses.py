@@ -125,7 +125,7 @@ def test_parts_follow_a_dynamic_size():
 
     batch = {0: torch.export.Dim("batch", max=8)}
     inputs, fewer = ((torch.rand(n, 4) * 640, torch.rand(n, 4)) for n in (8, 3))
-    graph, _ = capture(join, Signature(inputs), (batch, batch))
+    graph = capture(join, Signature(inputs), (batch, batch))
     assert [labels[0].tolist() for labels in label_parts(graph, [inputs, fewer])] == [
         [[[1] * 4, [2] * 4]] * n for n in (8, 3)
     ]
