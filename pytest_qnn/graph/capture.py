@@ -19,7 +19,7 @@ from pytest_qnn.graph import queries
 from pytest_qnn.graph.copies import modules_of, private_copy, stored
 from pytest_qnn.graph.eager import hidden_state_error, refuse_hidden_state, run_eagerly, same_outputs
 from pytest_qnn.graph.inputs import Signature, check_tensor, input_names, output_leaves
-from pytest_qnn.graph.interpreter import left_as_found, run_graph
+from pytest_qnn.graph.interpreter import left_as_found, restored, run_graph, state_of
 from pytest_qnn.graph.kinds import Kind
 from pytest_qnn.graph.tensors import Tensors, dense_copy
 from pytest_qnn.records import Fault
@@ -192,10 +192,12 @@ def is_captured(module: object) -> bool:
 
 def check_state_is_captured(captured: Captured) -> None:
     """Refuse a module whose later calls differ from its graph's, as export drops state in Python without a word."""
-    # A few calls show such state. With dynamic shapes, each has to be seen to fit.
-    given = captured.calls if captured.dims else captured.calls[:_CALLS_REPLAYED]
+    given = captured.calls[:_CALLS_REPLAYED]  # a few calls show such state
     with torch.random.fork_rng(devices=[]):
         try:
+            with torch.no_grad(), restored(state_of(captured.graph)):
+                for call in captured.calls[1:] if captured.dims else ():  # only a call of the graph checks the sizes
+                    captured.graph(*map(dense_copy, call))
             replayed = run_graph(captured.graph, given if len(given) > 1 else [])
         except RuntimeError as error:
             raise InputError(

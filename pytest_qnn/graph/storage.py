@@ -107,9 +107,9 @@ class DiskBackedCalls(Sequence[Tensors]):
     def __getitem__(self, index: slice) -> DiskBackedCalls: ...
     def __getitem__(self, index: int | slice) -> Tensors | DiskBackedCalls:
         if isinstance(index, slice):
-            part = copy.copy(self)
-            part._rows = self._rows[index]
-            return part
+            other = copy.copy(self)
+            other._rows = self._rows[index]
+            return other
         return tuple(self._file.load(self._rows[index]))
 
 

@@ -81,7 +81,7 @@ def test_formats(dumps, tmp_path):
     total = json.loads((tmp_path / "out.json").read_text())["summary"][0]
     assert (total["unit"], total["runs"], total["p50"]) == ("ns", 3, ETDump(hostile).summary(1).total.p50)
     names = [row["name"] for row in csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text()))]
-    assert "'=cmd|\x1b[2J'/c',\"xx" in names
+    assert "'=cmd|\\x1b[2J'/c',\"xx" in names
     assert "\x1b" not in (tmp_path / "out.txt").read_text()
     spans = [entry for entry in json.loads((tmp_path / "out.trace").read_text())["traceEvents"] if entry["ph"] == "X"]
     executions = [span for span in spans if span["name"] == "Method::execute"]

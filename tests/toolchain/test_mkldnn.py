@@ -23,10 +23,8 @@ def on_amd(toolchain, monkeypatch):
 
 @pytest.mark.parametrize("own", [True, False])
 def test_a_call_runs_without_it_and_restores_the_users_setting(export_and_verify, own):
-    seen = set()
-
     def model(x):
-        seen.add(torch.backends.mkldnn.enabled)
+        assert not torch.backends.mkldnn.enabled
         return x.relu()
 
     torch.backends.mkldnn.enabled = own
@@ -34,7 +32,7 @@ def test_a_call_runs_without_it_and_restores_the_users_setting(export_and_verify
     apply_workarounds(model, torch.linspace(-1, 1, 8), soc="SM8750")
     with pytest.raises(ExportError):
         export_and_verify(lambda x: x if x.sum() > 0 else -x, torch.ones(4))
-    assert (seen, torch.backends.mkldnn.enabled) == ({False}, own)
+    assert torch.backends.mkldnn.enabled == own
 
 
 def test_a_child_runs_without_it():
