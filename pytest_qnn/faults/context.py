@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,13 +20,16 @@ from pytest_qnn.faults.bounds import Analysis, Bounds
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.constants import constant_nodes
+from pytest_qnn.graph.fingerprint import fingerprint
 from pytest_qnn.graph.inputs import is_binary, mask_inputs
-from pytest_qnn.graph.interpreter import evaluate
+from pytest_qnn.graph.interpreter import GraphInterpreter, evaluate, state_of
 from pytest_qnn.graph.kinds import short_name
+from pytest_qnn.graph.storage import picked
 from pytest_qnn.graph.tensors import Tensors, dtype_name
 from pytest_qnn.toolchain.quantize import QuantConfig, calibration_batches
 
 _BATCHES_MEASURED = 32
+_VALUES_MEASURED = 1 << 27  # a diagnosis of a graph with many results stops after this many, so that it is quick
 _LAYOUT_SETTERS = ("conv", "batch_norm", "avg_pool", "max_pool", "adaptive_", "upsample_", "pixel_", "group_norm")
 
 
@@ -62,6 +66,10 @@ class GraphFails(Exception):
     """The graph cannot run on a call or a batch. The stage that needs that run reports it."""
 
 
+class Postponed(Exception):
+    """A range has not been measured yet. Ask again after `measure_the_wanted`."""
+
+
 def _fail(node: Node) -> None:
     raise GraphFails(node.name)
 
@@ -88,8 +96,13 @@ class MatchContext:
     options: Mapping[str, Any] = field(default_factory=dict)
     one_call: Mapping[Node, Any] | None = None  # its values, in place of the first call's
     any_input: bool = False
+    worst_call: int = 0  # of a failure
+    # What was measured on the same calls and batches, by the graph's hash. A search's trials meet the same graphs.
+    earlier_ranges: dict[object, list[Range]] = field(default_factory=dict, repr=False)
     assumed: Assumptions = field(default_factory=Assumptions, init=False)
     _measured: dict[object, dict[Node, Range]] = field(default_factory=dict, init=False)
+    _wanted: dict[object, tuple[Measure, Node]] = field(default_factory=dict, init=False)
+    _postponing: set[bool] = field(default_factory=set, init=False)  # a flag that can change
 
     @functools.cached_property
     def values(self) -> Mapping[Node, Any]:
@@ -128,19 +141,64 @@ class MatchContext:
             return False
         return all(is_binary(call[position]) for call in itertools.chain(self._calls, self._batches()))
 
-    @functools.cached_property
-    def ranges(self) -> dict[Node, Range]:
-        """The range of each result."""
-        nodes = [node for node in self.captured.graph.graph.nodes if node.op != "output"]
-        nodes = [node for node in nodes if node.op != "get_attr" or node in self.varying]
-        return self._over_the_calls(nodes, OpView.result, None)
-
     def measured(self, measure: Measure, node: Node) -> Range:
-        """The range of a measure of the node. One pass serves all the ops of the node's kind."""
-        if (key := (measure.__code__, node.target)) not in self._measured:
-            alike = self.captured.graph.graph.find_nodes(op=node.op, target=node.target)
-            self._measured[key] = self._over_the_calls(alike, measure, None if self.any_input else _BATCHES_MEASURED)
+        """The range of a measure of the node. One pass serves all the ops of its kind, or for a result, all ops."""
+        key = measure.__code__, None if measure is OpView.result else node.target
+        if key not in self._measured:
+            self._wanted[key] = measure, node
+            if self._postponing:
+                raise Postponed
+            self.measure_the_wanted()
         return self._measured[key][node]
+
+    @contextlib.contextmanager
+    def postponing(self) -> Iterator[None]:
+        """Make `measured` raise `Postponed` instead of running the graph, so that one pass can serve many measures."""
+        self._postponing.add(True)
+        try:
+            yield
+        finally:
+            self._postponing.clear()
+
+    def measure_the_wanted(self) -> None:
+        """Take all measures that were asked for, in one pass. With `any_input`, only data that calibrates counts."""
+        is_quantized = bool(self.config.precision.activation_bits)
+        wanted = dict(self._wanted)
+        self._wanted.clear()
+        found: dict[tuple[object, object], tuple[Measure, dict[Node, Range]]] = {}
+        for key, (measure, node) in wanted.items():
+            nodes = self._nodes_for(measure, node)
+            precisions = () if measure is OpView.result else tuple(self.config.precision_at(x).name for x in nodes)
+            memo: object = self._fingerprint or self, key, precisions, is_quantized, self.any_input
+            if memo in self.earlier_ranges:
+                self._measured[key] = dict(zip(nodes, self.earlier_ranges[memo], strict=True))
+            else:
+                found[key, memo] = measure, dict.fromkeys(nodes, Range())
+        batches, calls = self._data_to_measure()
+        if is_quantized:
+            self._widen(found.values(), batches, None if self.any_input else _BATCHES_MEASURED)
+        unseen = [each for each in found.values() if not self.any_input or set(each[1].values()) == {Range()}]
+        self._widen(unseen, calls, None)
+        for (key, memo), (_, ranges) in found.items():
+            self._measured[key] = ranges
+            self.earlier_ranges[memo] = list(ranges.values())
+
+    def _data_to_measure(self) -> tuple[Iterable[Tensors], Iterable[Tensors]]:
+        """The batches and the calls. To diagnose a large graph, they are the first few, and the worst call."""
+        graph = self.captured.graph
+        values = sum(math.prod(size or 1 for size in _shape(op)) for op in queries.varying_ops(graph))
+        most = max(1, _VALUES_MEASURED // max(1, values))
+        if self.any_input or most >= _BATCHES_MEASURED or state_of(graph):
+            return self._batches(), self._calls
+        numbers = {*range(most), self.worst_call}.intersection(range(len(self._calls)))
+        return itertools.islice(self._batches(), most), picked(self._calls, sorted(numbers))
+
+    def _nodes_for(self, measure: Measure, node: Node) -> list[Node]:
+        if measure is not OpView.result:
+            return list(node.graph.find_nodes(op=node.op, target=node.target))
+        return [
+            each for each in node.graph.nodes if each.op != "output" and (each.op != "get_attr" or each in self.varying)
+        ]
 
     @functools.cached_property
     def _calls(self) -> Sequence[Tensors]:
@@ -150,22 +208,34 @@ class MatchContext:
         calibration = self.config.calibration
         return () if calibration is None else calibration_batches(self.captured, calibration)
 
-    def _over_the_calls(self, nodes: list[Node], measure: Measure, most: int | None) -> dict[Node, Range]:
-        """Return the range of a measure of each node. With `any_input`, only the data that calibrates counts."""
-        found = dict.fromkeys(nodes, Range())
+    def _widen(
+        self, wanted: Collection[tuple[Measure, dict[Node, Range]]], calls: Iterable[Tensors], most: int | None
+    ) -> None:
+        """Widen each range by these calls. A measure other than the result is taken in only the first `most`."""
+        results = next((ranges for measure, ranges in wanted if measure is OpView.result), {})
+        others = [each for each in wanted if each[1] is not results]
 
-        def note(values: dict[Node, Any]) -> None:
+        def note_a_result(position: int, node: Node, value: Any) -> Any:
+            if node in results:
+                results[node] = results[node].including(value)
+            return value
+
+        def note_a_call(values: dict[Node, Any]) -> None:
             context = dataclasses.replace(self, one_call=values)
-            for node in nodes:
-                op = OpView(context, node)
-                if measure is OpView.result or all(0 not in shape for shape in op.shapes):
-                    found[node] = found[node].including(measure(op))
+            for measure, ranges in others:
+                for op in (OpView(context, node) for node in ranges):
+                    if all(0 not in shape for shape in op.shapes):
+                        ranges[op.node] = ranges[op.node].including(measure(op))
 
-        if self.config.precision.activation_bits:
-            evaluate(self.captured.graph, itertools.islice(self._batches(), most), rescue=_fail, after=note)
-        if not self.any_input or all(each == Range() for each in found.values()):
-            evaluate(self.captured.graph, self._calls, rescue=_fail, after=note)
-        return found
+        calls = iter(calls)
+        if others:
+            evaluate(self.captured.graph, itertools.islice(calls, most), note_a_result, rescue=_fail, after=note_a_call)
+        if results:  # that needs no value to be kept
+            GraphInterpreter(self.captured.graph).run(calls, note_a_result, rescue=_fail)
+
+    @functools.cached_property
+    def _fingerprint(self) -> str | None:
+        return fingerprint(self.captured.graph)
 
 
 @dataclass(frozen=True)
@@ -322,7 +392,7 @@ class OpView:
     def calibrated(self, node: Node) -> Range:
         """The range of an operand that is a quantized float, or that this op makes one of."""
         self.context.assumed.ranges = True
-        return self.context.ranges[node]
+        return self.context.measured(OpView.result, node)
 
     def bounds(self, name: str) -> Bounds:
         """What the graph proves of an argument, for a rewrite to rely on. It may take a mask for 0 or 1."""

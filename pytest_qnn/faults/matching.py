@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Collection
 from typing import NamedTuple
 
 from pytest_qnn.faults.catalogue import CATALOGUE
-from pytest_qnn.faults.context import GraphFails, MatchContext, OpView
+from pytest_qnn.faults.context import GraphFails, MatchContext, OpView, Postponed
 from pytest_qnn.faults.entry import ANY_OP, Entry
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.source import location
@@ -28,20 +30,28 @@ class Match(NamedTuple):
         return self.entry.fault(versions(), queries.replaced(node).op, *where)
 
 
-def find_matches(context: MatchContext) -> list[Match]:
+def find_matches(context: MatchContext, entries: Collection[Entry] = CATALOGUE.values()) -> list[Match]:
     """The faults that the ops match, in the graph's order. For any input, only those that have a rewrite are sought."""
     config = context.config
-    found = []
+    candidates = []
     for node in context.captured.graph.graph.nodes:
         op = OpView(context, node)
         if node.op == "output" or queries.is_op(node):
             names = {op.name, ANY_OP} if op.name else {""}
             precision = config.precision_at(node).name
-            named = [entry for entry in CATALOGUE.values() if names.intersection(entry.ops.split() or [""])]
+            named = [entry for entry in entries if names.intersection(entry.ops.split() or [""])]
             named = [entry for entry in named if entry.applies(precision, config.soc.htp)]
             named = [entry for entry in named if not (context.any_input and entry.no_rewrite)]
-            found += [Match(entry, op) for entry in named if holds(entry, op)]
-    return found
+            candidates += [Match(entry, op) for entry in named]
+    answers: dict[Match, bool] = {}
+    with contextlib.suppress(GraphFails):  # then each predicate meets that by itself, below
+        while len(answers) < len(candidates):
+            with context.postponing():
+                for match in (each for each in candidates if each not in answers):
+                    with contextlib.suppress(Postponed):
+                        answers[match] = holds(*match)
+            context.measure_the_wanted()
+    return [match for match in candidates if (answers[match] if match in answers else holds(*match))]
 
 
 def patched_faults(program: Program) -> list[Fault]:
@@ -58,6 +68,8 @@ def holds(entry: Entry, op: OpView) -> bool:
         return bool(entry.when(op))
     except GraphFails:
         return False
+    except Postponed:
+        raise
     except Exception as error:
         error.add_note(f"This is a bug in pytest-qnn's match for {entry.id}, at {op.node.format_node()}.")
         raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -37,16 +37,15 @@ def rewrite(context: MatchContext, only: Collection[type[QnnError]] | None = Non
     """Rewrite each op that can meet a known fault on any input. With `only`, just faults with those errors."""
     original = context.captured.graph
     context = dataclasses.replace(context, any_input=True)
+    entries = [entry for entry in CATALOGUE.values() if only is None or set(only) & set(entry.errors)]
     assumed = Assumptions()
     made: list[Fault] = []
     settled: dict[Fault, str] = {}  # why each is left as it is; empty if it needs no change
     for rounds_left in reversed(range(_ROUNDS + 1)):
-        wanted = [match for match in find_matches(context) if _is_open(match) and match.fault not in settled]
-        wanted = [match for match in wanted if only is None or set(only) & set(match.entry.errors)]
+        wanted = _next_matches(context, entries, settled)
         if not (wanted and rounds_left):
             settled |= {match.fault: f"it was still there after {_ROUNDS} rounds of rewrites" for match in wanted}
             break
-        wanted = _next_among(wanted)
         context.assumed.masks.clear()
         context.assumed.ranges = False
         captured, problems = _rewritten(context, wanted)
@@ -84,8 +83,8 @@ def as_faults(matches: Sequence[Match]) -> list[Fault]:
     twins = {match: Match(match.entry, OpView(context, match.op.node)) for match in matches}
     wanted = [twin for twin in twins.values() if _is_open(twin) and holds(*twin)]
     problems = _replacements([match for match in wanted if not isinstance(match.entry.rewrite, GraphRewrite)])[1]
-    for whole in _graph_rewrites(wanted):
-        its = [match for match in find_matches(context) if match.entry.rewrite == whole]
+    for whole in _graph_rewrites(match.entry for match in wanted):
+        its = find_matches(context, [entry for entry in CATALOGUE.values() if entry.rewrite == whole])
         captured, its_problems = _rewritten(context, its)
         problems |= dict.fromkeys(its, "") if captured is context.captured else its_problems
     rewritable = set(wanted) - problems.keys()
@@ -98,15 +97,24 @@ def _is_open(match: Match) -> bool:
     return match.entry.rewrite not in (None, *made)
 
 
-def _graph_rewrites(matches: list[Match]) -> list[GraphRewrite]:
-    found = {match.entry.rewrite for match in matches if isinstance(match.entry.rewrite, GraphRewrite)}
+def _graph_rewrites(entries: Iterable[Entry]) -> list[GraphRewrite]:
+    found = {entry.rewrite for entry in entries if isinstance(entry.rewrite, GraphRewrite)}
     return sorted(found, key=lambda each: each.order)
 
 
-def _next_among(matches: list[Match]) -> list[Match]:
-    """Return the matches of the first rewrite of the whole graph, if there is any; or else one match for each op."""
-    if wholes := _graph_rewrites(matches):
-        return [match for match in matches if match.entry.rewrite == wholes[0]]
+def _next_matches(context: MatchContext, entries: list[Entry], settled: Collection[Fault]) -> list[Match]:
+    """Return the matches of the first rewrite of the whole graph that has any; or else one match for each op.
+
+    Later entries are not tried before their turn, since some take a pass over the calibration data.
+    """
+
+    def open_matches(some: list[Entry]) -> list[Match]:
+        return [match for match in find_matches(context, some) if _is_open(match) and match.fault not in settled]
+
+    for whole in _graph_rewrites(entries):
+        if matches := open_matches([entry for entry in entries if entry.rewrite == whole]):
+            return matches
+    matches = open_matches([entry for entry in entries if not isinstance(entry.rewrite, GraphRewrite)])
     return sorted({match.op.node: match for match in reversed(matches)}.values(), key=lambda match: match.op.node)
 
 

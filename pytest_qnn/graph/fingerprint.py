@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from pytest_qnn.compat.internals import HigherOrderOp, TorchOp
 from pytest_qnn.graph import queries
@@ -19,6 +19,8 @@ from pytest_qnn.graph.tensors import dense_copy, describe
 _KNOWN_NAMESPACES = ("aten", "prims", "quantized_decomposed", "torchao", "qnn_custom", "pytest_qnn")
 # Passes match on these.
 _META = ("torch_fn", "source_fn_stack", "custom")
+# In a graph's meta: nobody reads its nodes' names, so they do not count. A change to one layer renumbers all after it.
+UNNAMED = "qnn_unnamed"
 
 
 class Opaque(Exception):
@@ -52,7 +54,8 @@ def _feed(digest: Any, value: Any) -> None:
         put(f"tensor {describe(value)} {value.stride()} {isinstance(value, torch.nn.Parameter)}")
         digest.update(dense_copy(value).reshape(-1).view(torch.uint8).numpy().data)
     elif isinstance(value, GraphModule):
-        _feed(digest, [_node_content(value, node) for node in value.graph.nodes])
+        places = {node: place for place, node in enumerate(value.graph.nodes)}
+        _feed(digest, [_node_content(value, node, places) for node in value.graph.nodes])
     elif isinstance(value, Node):
         put(f"node {value.name}")
     elif isinstance(value, Mapping):
@@ -77,11 +80,14 @@ def _feed(digest: Any, value: Any) -> None:
         raise Opaque
 
 
-def _node_content(module: GraphModule, node: Node) -> list[Any]:
+def _node_content(module: GraphModule, node: Node, places: Mapping[Node, int]) -> list[Any]:
     if node.op in ("call_module", "call_method"):
         raise Opaque
     held = queries.attribute(module, node) if node.op == "get_attr" else None
     meta = [re.sub(r" at 0x[0-9a-f]+", "", str(node.meta.get(key))) for key in _META]
     # A Program names each op's layer, and its node if that has a line.
     shown = [queries.module_path(node), bool(node.meta.get("nn_module_stack")), bool(node.meta.get("stack_trace"))]
+    if module.meta.get(UNNAMED):
+        operands = map_arg((node.args, node.kwargs), lambda operand: ("node", places[operand]))
+        return [node.op, node.target if node.op == "call_function" else "", operands, held, meta, shown]
     return [node.op, node.name, node.target, node.args, node.kwargs, held, meta, shown]

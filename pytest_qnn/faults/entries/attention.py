@@ -194,6 +194,27 @@ SOFTMAX_LONG_ROWS = Entry(
 )
 
 
+ATTENTION_MANY_KEYS = Entry(
+    "attention-many-keys",
+    "scaled_dot_product_attention",
+    "at 16 bits, if some queries attend to one key and others to 1,500, it stays under 44 dB, as in Whisper's encoder",
+    "keep that layer in float, with `layer_precision={path: 'fp16'}`",
+    when=lambda op: op.shape("key")[-2] >= 1000,
+    precisions=SIXTEEN_BITS,
+    cause="all probabilities share one scale, on which a 1,500th is only 44 steps",
+    may=True,
+    limit=True,
+    no_rewrite="dividing by the sum afterwards moves the error to the rows whose sum is small",
+    db=(0, 50),
+    example=lambda: (
+        F.scaled_dot_product_attention,
+        torch.randn(1, 1, 1500, 16) * torch.tensor([12.0] + [0.2] * 1499)[:, None],
+        torch.randn(1, 1, 1500, 16),
+        torch.randn(1, 1, 1500, 16) + 3,
+    ),
+)
+
+
 def _unmasked_scores(op: OpView) -> Tensor:
     found = _weighed(op)
     return found[found > MASK_FROM]
@@ -238,9 +259,10 @@ def _softmaxes_after(first: OpView) -> list[OpView]:
 
 
 def _brings_in_a_fill(op: OpView) -> bool:
+    if not _softmaxes_after(op):  # asked first, since the ranges take a pass over the calibration data
+        return False
     numbers = [each for each in op.node.args if isinstance(each, int | float)]
-    lowest = min([0, *numbers, *(op.range_of(each.node).low for each in _float_operands(op))])
-    return lowest < MASK_FROM and bool(_softmaxes_after(op))
+    return min([0, *numbers, *(op.range_of(each.node).low for each in _float_operands(op))]) < MASK_FROM
 
 
 class _Level(NamedTuple):

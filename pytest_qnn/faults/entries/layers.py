@@ -532,6 +532,40 @@ LAYER_NORM_NO_WEIGHT = Entry(
 )
 
 
+def _largest_bias_is_the_end_of_int32(op: OpView) -> bool:
+    """A bias with a scale of its own gets one that takes its largest size to 2**31, unless that is below the least."""
+    if op["bias"] is None or op.varies("bias") or (op.config.per_channel and "norm" not in op.name):
+        return False
+    bias = op.range("bias")
+    bits = op.config.precision_at(op.node).activation_bits
+    least_scale = 1e-4 / (2**16 - 1 if bits == 16 else 2**8 - 1)
+    return bias.high >= max(-bias.low, least_scale * 2**31) * (1 - 1e-6)
+
+
+def _add_the_bias_afterwards(op: OpView) -> Replacement:
+    bias = constant(op, "bias")
+    unbiased = same_op(op, bias=torch.zeros_like(bias))
+    added = bias if op.name in ("layer_norm", "linear") else op.along_channels(bias)
+    return lambda **given: unbiased(**given) + added
+
+
+LARGEST_BIAS_CHANGES_SIGN = Entry(
+    "largest-bias-changes-sign",
+    "layer_norm group_norm batch_norm linear conv1d conv2d",
+    "a norm's largest bias changes its sign if it is positive and above 3.3, or at 8 bits above 842; so does any "
+    "layer's with per_channel=False",
+    "add the bias afterwards: `F.layer_norm(x, shape, weight, torch.zeros_like(bias)) + bias`",
+    when=_largest_bias_is_the_end_of_int32,
+    precisions=QUANTIZED,
+    blames=EITHER,
+    cause="the quantizer scales it to 2**31, which int32 stores as -2**31",
+    may=True,
+    rewrite=_add_the_bias_afterwards,
+    example=lambda: (with_weights(nn.LayerNorm(16), bias=torch.linspace(-1, 8, 16)), torch.randn(5, 16)),
+    example_at="16a8w",
+)
+
+
 def _variances(norm: OpView) -> Any:
     return norm.value().flatten(2).var(-1)
 
