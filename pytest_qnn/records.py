@@ -260,6 +260,7 @@ class Result:
     workarounds: tuple[Fault, ...] = ()  # the faults that were avoided by a rewrite or a patch, each with its op
     all_outputs: tuple[tuple[torch.Tensor | float | bool | str | None, ...], ...] = field(default=(), repr=False)
     diverged_at: int | None = None  # with `feedback`: the first step whose outputs lead off float's path
+    simulated_calls: int = 0  # with `target_calls`: for how many calls the fake-quantized module stood in
 
 
 @dataclass
@@ -279,6 +280,8 @@ class Record:
     check: str | None = None
     accuracy: Accuracy | None = None
     ops_checked: bool | None = None  # False: only the outputs were judged
+    calls: int | None = None  # how many the test gave
+    simulated_calls: int = 0  # those of them for which the fake-quantized module stood in
     notes: tuple[str, ...] = ()
     workarounds: tuple[str, ...] = ()
     workaround_ids: tuple[str, ...] = ()  # the fault behind each of them
@@ -297,6 +300,7 @@ class Record:
     layers: tuple[Layer, ...] = ()  # of a mismatch: those around the culprit
     host_cpu: str | None = None  # of an emulator run, whose numbers it computed
     cached: bool | None = None
+    cached_run: bool = False  # the outputs are those of an earlier run of the emulator
     artifacts: str | None = None
     emulator_differences: tuple[str, ...] | None = None  # None: the device's run was not compared with the emulator's
 

@@ -145,6 +145,9 @@ class Settings:
     extended: bool = _flag("also run the tests marked qnn_extended")
     artifacts_dir: Path = _setting(Path("qnn-artifacts"), _path, "DIR", "where a failed test keeps its files")
     outputs_only: bool = _flag("judge only the outputs, and do not check each op in place")
+    target_calls: int | None = _setting(
+        None, _number(int, 1), "N", "run only N calls on the target, and simulate the others (default: all run)"
+    )
     no_diagnosis: bool = _flag("do not search for the op behind a mismatch")
 
     device: tuple[str, ...] = _setting((), _serials, "SERIAL", "adb serial to run on, or all (default: the emulator)")
@@ -189,7 +192,7 @@ class Settings:
 
     save_programs: Path | None = _setting(None, _path, "DIR", "keep each verified .pte here, with a record of its test")
 
-    no_cache: bool = _flag("neither read nor write the cache of compiled programs")
+    no_cache: bool = _flag("neither read nor write the cache of programs and emulator runs")
     cache_dir: Path | None = _setting(None, _path, "DIR", "the cache (default: ~/.cache/pytest-qnn/programs)")
     cache_size: float = _setting(2048.0, _number(float, 0), "MB", "the cache's size limit")
     no_speedups: bool = _flag("lower without the patches that only save time, sharing nothing between SoCs")
@@ -249,6 +252,7 @@ REPEATABLE = ("soc", "precision", "device")
 PER_TEST = (
     "timeout",
     "outputs_only",
+    "target_calls",
     "no_diagnosis",
     "shared_buffer",
     "performance_mode",

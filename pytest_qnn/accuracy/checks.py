@@ -40,7 +40,7 @@ class Check:
 
     def __repr__(self) -> str:
         limits = self._limits()
-        parts = [f"{value:g}" if len(limits) == 1 else f"{name}={value:g}" for name, value in limits.items()]
+        parts = [f"{value:.12g}" if len(limits) == 1 else f"{name}={value:.12g}" for name, value in limits.items()]
         if self.against != type(self).against:
             parts.append(f"against={self.against!r}")
         return f"{type(self).__name__}({', '.join(parts)})"

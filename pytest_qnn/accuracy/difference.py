@@ -95,13 +95,14 @@ class Difference:
     def _add_up(self, pairs: Pairs, step: float | None) -> None:
         self._pairs = pairs
         self.step = step
-        self.size = 0
+        self.size = self.differing = 0
         self.max_error = self.peak = 0.0
         self._signal = self._noise = self._power = self._product = self._sum = 0.0
         self._offset = 0.0  # the part of the signal that does not count
         for chunk in (chunk for pair in pairs for chunk in _chunks(*pair)):
             got, want, error = _compared(*(x.numpy() for x in chunk))
             self.size += want.size
+            self.differing += int(np.count_nonzero(error))
             self.max_error = max(self.max_error, float(error.max(initial=0)))
             self.peak = max(self.peak, float(np.abs(want).max(initial=0)))
             self._signal += float(np.square(want).sum())

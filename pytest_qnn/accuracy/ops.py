@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -25,6 +25,7 @@ from pytest_qnn.accuracy.tolerated import (
 )
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.interpreter import evaluate
 from pytest_qnn.graph.kinds import Kind
 from pytest_qnn.graph.storage import LazyMapping, picked
 from pytest_qnn.graph.tensors import Tensors, describe
@@ -36,6 +37,7 @@ _SMALLEST_SLICE = 8
 _FAINT_STEPS = 2
 _STANDS_OUT = 4
 _SUSPECTS_TRIED_ALONE = 4
+_OPS_COSTED = 8  # each takes a run of the fake-quantized module
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,6 +139,38 @@ def accounts_for_outputs(trace: Trace, report: OpReport) -> bool:
             if one.shape != other.shape or not rule.passes(Difference(one, other, queries.step_of(node))):
                 return False
     return True
+
+
+def costs_at_the_outputs(report: OpReport, wrong: Sequence[OpResult]) -> dict[FusedGroup, float]:
+    """For each wrong op, the outputs' SQNR if its own error were the only one.
+
+    Of many wrong ops, only the worst of each kind is measured.
+    """
+    by_error = sorted(wrong, key=lambda each: each.sqnr_db or 0)
+    worst_of_kind = {each.group.op.target: each.group for each in reversed(by_error)}
+    measured = [each.group for each in wrong] if len(wrong) <= _OPS_COSTED else worst_of_kind.values()
+    costs = {group: _cost_of(group.tensor.node, report) for group in measured}
+    return {each.group: costs.get(each.group, costs[worst_of_kind[each.group.op.target]]) for each in wrong}
+
+
+def _cost_of(result: Node, report: OpReport) -> float:
+    trace = report.references.trace
+    position = report.calls.index(trace.call)
+    got = report.references.results[position][result]
+    error = got - report.references.plain(result)[position] if got.is_floating_point() else None
+    twins = queries.twins(result)
+    final = trace.graph.graph.output_node()
+
+    def with_the_error(call: int, node: Node, value: Any) -> Any:
+        if node not in twins or call + 1 < len(trace.calls):
+            return value
+        return got.clone() if error is None else value + error.nan_to_num(0)
+
+    try:
+        outputs = evaluate(trace.graph, trace.calls, with_the_error, {final})[-1][final]
+    except (RuntimeError, IndexError):  # wild indices
+        return -math.inf
+    return min(map(sqnr_db, outputs, trace.values[final]))
 
 
 def _is_misshapen(trace: Trace, node: Node, reading: torch.Tensor) -> bool:

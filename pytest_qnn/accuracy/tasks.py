@@ -91,7 +91,7 @@ class Agreement(TaskCheck):
             for name in ("top", "dim", "output")
             if getattr(self, name) != getattr(Agreement, name)
         ]
-        return f"Agreement({self.share:g}{''.join(others)})"
+        return f"Agreement({self.share:.12g}{''.join(others)})"
 
     def _hits(self, got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
         if not want.is_floating_point():
@@ -146,7 +146,7 @@ class Metric(TaskCheck):
             ) from error
 
     def __repr__(self) -> str:
-        return f"Metric({getattr(self.function, '__name__', 'function')}, {self.at_least:g})"
+        return f"Metric({getattr(self.function, '__name__', 'function')}, {self.at_least:.12g})"
 
 
 def top1_agreement(graph: GraphModule, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float | None:

@@ -33,8 +33,8 @@ from pytest_qnn.graph.storage import LazyMapping, picked
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Accuracy, Layer
 
-# An op is the cause if it is nearly as bad as the worst one: a milder error before it is not.
 _NEAR_THE_WORST_DB = 10
+_AS_COSTLY_DB = 3
 
 
 class SkipOpsReason(enum.Enum):
@@ -55,6 +55,7 @@ class Run:
     skip_ops: SkipOpsReason | None = None
     trouble: QnnError | None = None  # why the ops could not be read, if that was tried
     probes: Sequence[tuple[Probe, Tensors]] = ()
+    on_target: Sequence[int] | None = None  # the calls that ran, if the fake-quantized module stands in for others
 
 
 class Score(NamedTuple):
@@ -97,6 +98,12 @@ class Verdict:
         return not self.wrong_outputs and all(score.met for score in self.scores)
 
     @property
+    def simulated_calls(self) -> int:
+        """For how many of the user's calls the fake-quantized module stood in."""
+        ran = self.run.on_target
+        return 0 if ran is None else len(set(self.expectation.user_calls).difference(ran))
+
+    @property
     def ops_checked(self) -> bool:
         return self.report is not None and not (self.unchecked or self.run.skip_ops)
 
@@ -124,7 +131,8 @@ def judge(expectation: Expectation, run: Run) -> Verdict:
         after = queries.descendants([loss.op for loss in accepted if loss.op])
         nodes = queries.outputs(trace.captured.graph)
         outputs = [each for each in outputs if each.variation_db is None or nodes[each.output.index] not in after]
-    causes = _in_order([loss for loss in losses if loss not in accepted], wrong)
+    accuracy = _accuracy(as_given, run)
+    causes = _in_order([loss for loss in losses if loss not in accepted], wrong, report, accuracy)
     scores = _scores(as_given, run.outputs)
     so_far = _so_far(trace, results) if trace else {}
     return Verdict(
@@ -137,7 +145,7 @@ def judge(expectation: Expectation, run: Run) -> Verdict:
         unchecked="" if run.skip_ops else perturbed or _unchecked(expectation, run, report),
         accepted=[*map(_cause_of, excused), *accepted],
         ties=ties.notes,
-        accuracy=_accuracy(as_given, run.outputs),
+        accuracy=accuracy,
         report=report,
         so_far=so_far,
         layers=_layers(trace, report, so_far) if trace else (),
@@ -158,15 +166,14 @@ def perturbed_by_reading(expectation: Expectation, outputs: Sequence[Tensors], r
 
 
 def _wrong_ops(expectation: Expectation, report: OpReport | None) -> tuple[list[OpResult], list[OpResult]]:
-    """Those that fail the test, in the order of blame, and those that `allow_inexact` excuses."""
+    """The wrong ops that fail the test, and those that `allow_inexact` excuses."""
     if not (report and expectation.trace):
         return [], []
     excused = [each for each in report.wrong if expectation.allow_inexact.covers_node(each.group.op)]
     wrong = [each for each in report.wrong if each not in excused]
     if expectation.trace.is_one_op and expectation.checks:  # then the user's check is that op's check
         return [], excused
-    worst = max(min((each.sqnr_db or 0 for each in wrong), default=0), 0)
-    return sorted(wrong, key=lambda each: (each.sqnr_db or 0) > worst + _NEAR_THE_WORST_DB), excused
+    return wrong, excused
 
 
 def _error_budget(expectation: Expectation, report: OpReport | None, excused: list[OpResult]) -> ErrorBudget | None:
@@ -243,10 +250,19 @@ def _losses(
     ]
 
 
-def _in_order(losses: list[Cause], wrong: list[OpResult]) -> list[Cause]:
-    """Order the causes. A loss comes before the wrong ops that follow it, since it hands them garbage."""
-    before = queries.ancestors(wrong[0].group.op)[:-1] if wrong else []
-    early = [loss for loss in losses if loss.op in before]
+def _in_order(losses: list[Cause], wrong: list[OpResult], report: OpReport | None, accuracy: Accuracy) -> list[Cause]:
+    """Order the findings by what each costs at the outputs. One that hands garbage to the costliest comes before it."""
+    if not (report and wrong) or len(losses) + len(wrong) == 1:
+        return [*losses, *map(_cause_of, wrong)]
+    costs = ops.costs_at_the_outputs(report, wrong)
+    wrong = sorted(wrong, key=lambda each: costs[each.group])
+    worst = max(costs[wrong[0].group], 0)
+    before = queries.ancestors(wrong[0].group.op)[:-1]
+    sources = [each for each in wrong if each.group.op in before and costs[each.group] <= worst + _AS_COSTLY_DB]
+    sources.sort(key=lambda each: each.group.op)
+    wrong = [*sources, *(each for each in wrong if each not in sources)]
+    is_minor = worst > (accuracy.sqnr_db or 0) + _NEAR_THE_WORST_DB  # then the losses make the outputs' error
+    early = [loss for loss in losses if is_minor or loss.op in before]
     return [*early, *map(_cause_of, wrong), *(loss for loss in losses if loss not in early)]
 
 
@@ -279,7 +295,13 @@ def _blame(
     return "backend" if backend_mismatch else "quantization"
 
 
-def _accuracy(expectation: Expectation, outputs: Sequence[Tensors]) -> Accuracy:
+def _accuracy(expectation: Expectation, run: Run) -> Accuracy:
+    """The figures of the user's calls that ran on the target."""
+    outputs = run.outputs
+    if run.on_target is not None:
+        calls = [call for call in run.on_target if call in expectation.user_calls]
+        expectation = expectation.only(calls)
+        outputs = picked(outputs, calls)
     accuracy = accuracy_of(expectation, outputs)
     if not expectation.trace:
         return accuracy

@@ -24,6 +24,9 @@ _LADDER = (("8a8w",), ("16a8w",), ("16a16w", "fp16"))
 # The target adds errors of its own, so a mixture must pass in simulation with its error multiplied by one of these.
 _MARGINS = (1.1, 1.6)
 _FOLLOW_UPS = 2
+# Beyond this many, fp16 is tried before 16a16w. A trial is then slow, and 16-bit weights fail more often: they did
+# so in MobileNetV3, DETR and wav2vec2.
+_MANY_LAYERS = 50
 
 
 def find_advice(
@@ -38,7 +41,8 @@ def find_advice(
             if advice := search.attempt(changes):
                 return advice
     except TimeoutError:
-        return dataclasses.replace(search.untried, out_of_time=True)
+        failed = max(search.missed, key=_nearness, default=None)
+        return dataclasses.replace(search.untried, out_of_time=True, nearest=failed)
     return max(search.missed, key=_nearness, default=Advice() if analysis else None)
 
 
@@ -79,10 +83,11 @@ class _Search:
         self.untried = Advice()
 
     def around(self, found: Diagnosis) -> Iterator[Changes]:
-        """The settings to try for a fault of the backend. One with a work-around of its own needs no trial."""
-        if any(fault.rewritable for fault in found.faults):
+        """The settings to try for a fault of the backend. None is needed if one work-around covers all."""
+        is_rewritable = any(fault.rewritable for fault in found.faults) and not self._rewritten
+        if is_rewritable and all(other.op == found.culprit.op for other in found.also_wrong if found.culprit):
             return
-        if self._needs_workarounds():
+        if is_rewritable or self._needs_workarounds():
             self._base = {"workarounds": True}
             yield {}
         elif (finer := _next_for(self._config)) and found.culprit and found.culprit.module and len(self._layers) > 1:
@@ -99,11 +104,14 @@ class _Search:
                 yield {}
         if config.observer is None:  # the backend's own gives some ops' operands too narrow a range
             yield {"observer": config.for_several_batches().observer}
-        if config.per_channel and analysis.expectation.trace and list(full_biases(analysis.expectation.trace)):
+        trace = self._failure.trace
+        if config.per_channel and trace and any(tensor.op is found.suspect.op for tensor, _ in full_biases(trace)):
             yield {"per_channel": False}
         first = found.culprit.module if found.culprit else ""
         failed: Changes = {}
         for rung in _rungs(config):
+            if len(self._layers) > _MANY_LAYERS:
+                rung.reverse()
             self.untried = self._advice(self._whole(rung[0]))
             yield from self._mixed({}, analysis, rung, first)
             if failed and (below := self._analysis_for(failed)):
@@ -124,7 +132,12 @@ class _Search:
     ) -> Iterator[Changes]:
         config = analysis.quantized.config
         for precision in rung if config.precision.activation_bits else ():
-            for layers in _mixtures(analysis, precision, first, self._trials):
+            mixtures = _mixtures(analysis, precision, first, self._trials)
+            while True:
+                with self._trials.stages.progress(f"ranking the layers for {precision.name} in simulation"):
+                    layers = next(mixtures, None)
+                if layers is None:
+                    break
                 yield {**changes, "layer_precision": config.layers.names | dict.fromkeys(layers, precision.name)}
 
     def attempt(self, changes: Changes) -> Advice | None:

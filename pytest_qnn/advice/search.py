@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -21,11 +23,14 @@ from pytest_qnn.diagnosis.diagnose import cpu_culprits, diagnose, figures_of, is
 from pytest_qnn.diagnosis.findings import CpuTrial, Failure, Suspect
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, QnnError
 from pytest_qnn.execution.collect import collect_and_judge
+from pytest_qnn.execution.estimate import Workload
 from pytest_qnn.execution.intermediates import IntermediatesReader
+from pytest_qnn.graph.storage import picked
 from pytest_qnn.graph.tensors import identical
 from pytest_qnn.pipeline.explain import Explanation, put_in_words
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.task import Task
+from pytest_qnn.util import progress
 
 _TIMES_THE_TEST = 4
 _AT_LEAST_SECONDS = 60
@@ -63,7 +68,9 @@ class _Search:
     def run(self) -> None:
         failure = self._failure
         try:
-            self._take_the_steps()
+            searching = progress.Step("looking into the failure", deadline=self._runner.deadline)
+            with _shown_first(failure.error, self._stages), self._stages.progress.of(searching):
+                self._take_the_steps()
         except Exception as error:
             self._add(stopped_by=error)
         put_in_words(failure.error, failure, self._found)
@@ -73,16 +80,15 @@ class _Search:
         trace = self._failure.trace
         analysis = self._analysis()
         if trace:  # without one, it failed as it was quantized
-            with self._runner.searching("looking for the culprit"):
+            with self._stages.progress("finding the culprit"):
                 self._read_the_ops_if_they_were_skipped()
                 self._look_for_the_culprit(trace, analysis)
-        with self._runner.searching("trying what might help"):
-            self._add(advice=find_advice(self._failure, self._found, analysis, self._trials))
-            if trace:
-                self._try_the_cpu(trace)
+        self._add(advice=find_advice(self._failure, self._found, analysis, self._trials))
+        if trace:
+            self._try_the_cpu(trace)
         op = self._found.suspect.op
-        if trace and op:
-            with self._runner.searching("making a reproducer"):
+        if trace and op and not (self._found.advice and self._found.advice.out_of_time):
+            with self._stages.progress("making a reproducer"):
                 kind = type(self._failure.error)
                 self._add(files=reproducer.that_fails(trace, op, self._trials.task.config, kind, self._trials))
 
@@ -103,7 +109,9 @@ class _Search:
         job = self._failure.job
         if verdict and verdict.blame == "backend" and verdict.run.skip_ops is SkipOpsReason.OUTPUTS_ONLY and job:
             with contextlib.closing(IntermediatesReader(self._runner)) as reader:
-                verdict = collect_and_judge(reader, job, verdict.expectation, verdict.run.outputs, None)
+                verdict = collect_and_judge(
+                    reader, job, verdict.expectation, verdict.run.outputs, None, verdict.run.on_target
+                )
             self._failure = dataclasses.replace(self._failure, verdict=verdict)
             self._found = diagnose(self._failure)
 
@@ -153,10 +161,9 @@ class _Search:
         verdict = self._failure.verdict
         if not (job and verdict) or self._runner.target is not self._runner.session.emulator:
             return False
+        outputs = picked(verdict.run.outputs, verdict.run.on_target or range(len(job.calls)))
         try:
-            return not identical(
-                self._runner.run_job(dataclasses.replace(job, fresh_process=True)), verdict.run.outputs
-            )
+            return not identical(self._runner.run_job(dataclasses.replace(job, fresh_process=True)), outputs)
         except ExecutionError:
             return True
 
@@ -181,10 +188,32 @@ class _Search:
             self._add(cpu_trial=CpuTrial(names, whole, None))
 
 
+@contextlib.contextmanager
+def _shown_first(error: QnnError, stages: Stages) -> Iterator[None]:
+    """Write the failure's folder now. Print the failure too, unless the body is quick and the test was."""
+    stages.attempt.failed(error)
+    text = f"qnn: {type(error).__name__}: {error}"
+    show = functools.cache(lambda: stages.progress.write(text))
+    timer = threading.Timer(max(0, stages.started + progress.FIRST_AFTER_SECONDS - time.monotonic()), show)
+    timer.start()
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"The search for advice was interrupted. The test had failed: {error}")
+        show()
+        raise
+    finally:
+        timer.cancel()
+
+
 def _deadline(stages: Stages, failure: Failure) -> float:
     """When the search must end. The test's own time says nothing after a cache hit, nor of trying finer settings."""
     now = time.monotonic()
     cached = failure.program and failure.program.cached
     too_coarse = failure.verdict and failure.verdict.blame == "quantization"
     at_least = stages.settings.seconds_allowed if cached or too_coarse else _AT_LEAST_SECONDS
-    return now + max(at_least, _TIMES_THE_TEST * (now - stages.started))
+    own_seconds = now - stages.started
+    if failure.trace and not stages.settings.timeout:
+        estimate = Workload.of(failure.trace.captured.graph).estimate(stages.precision, checks_ops=True)
+        own_seconds = max(own_seconds, estimate.cpu_seconds)
+    return now + max(at_least, _TIMES_THE_TEST * own_seconds)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_qnn.accuracy.expectation import Expectation
+from pytest_qnn.diagnosis.render import as_arguments
 from pytest_qnn.errors import QnnError
-from pytest_qnn.execution.runner import GraphRunner
+from pytest_qnn.execution.runner import GraphRunner, in_time
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.pipeline.verify import quantize_and_expect, verify_module
@@ -30,13 +32,15 @@ class Trials:
     def verify_with(self, changes: Changes) -> Result:
         """Verify the test's module with these changes. It compiles only if the fake-quantized module passes."""
         task = self.task.varied(changes)
-        with self._unrecorded(task.config.precision.name) as stages:
+        doing = f"trying {textwrap.shorten(as_arguments(changes), 80)} on the {self.stages.settings.target}"
+        with self.stages.progress(doing), self._unrecorded(task.config.precision.name) as stages:
             return verify_module(task, stages, only_if_simulation_passes=True)
 
     def quantize_with(self, changes: Changes) -> tuple[Quantized, Expectation]:
         """Go only as far as the CPU is enough."""
         task = self.task.varied(changes)
-        with self._unrecorded(task.config.precision.name) as stages:
+        doing = f"simulating {as_arguments(changes)}"
+        with self.stages.progress(doing), self._unrecorded(task.config.precision.name) as stages:
             return quantize_and_expect(task, stages)
 
     def export_and_verify(self, module: object, inputs: object, precision: str | None = None, **options: Any) -> None:
@@ -46,7 +50,7 @@ class Trials:
 
     @contextlib.contextmanager
     def _unrecorded(self, precision: str | None) -> Iterator[Stages]:
-        with self.runner.in_time() as settings, self.stages.for_trials(settings).call(precision) as stages:
+        with in_time(self.runner.deadline), self.stages.for_trials(self.runner.deadline).call(precision) as stages:
             try:
                 yield stages
             except QnnError as error:

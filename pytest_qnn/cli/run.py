@@ -15,7 +15,7 @@ from pytest_qnn.settings import Settings, resolve_arguments
 from pytest_qnn.toolchain.pte import Method, read_method, read_methods, read_pte
 from pytest_qnn.util.files import refuse_foreign, write_atomically, write_document
 from pytest_qnn.util.names import plural
-from pytest_qnn.util.progress import progress
+from pytest_qnn.util.progress import Progress
 from pytest_qnn.util.tables import printable
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from pytest_qnn.pipeline.artifacts import Replay
     from pytest_qnn.targets.base import Job
     from pytest_qnn.targets.target import Target
+
+progress = Progress()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

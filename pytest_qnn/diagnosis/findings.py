@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -42,7 +42,9 @@ class Failure:
 
     @functools.cached_property
     def matches(self) -> list[Match]:
-        return find_matches(self.context) if self.context else []
+        if self.context is None:
+            return []
+        return find_matches(replace(self.context, worst_call=self.trace.call if self.trace else 0))
 
     @functools.cached_property
     def shown(self) -> list[Match]:
@@ -86,6 +88,7 @@ class Advice:
     error: QnnError | None = None
     layers: tuple[int, int] = (0, 0)  # how many get a precision of their own, and of how many
     out_of_time: bool = False
+    nearest: Advice | None = None  # of those that had failed when the time ran out
     no_advice: NoAdviceReason | None = None
 
 

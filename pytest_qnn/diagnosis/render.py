@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -59,6 +59,12 @@ def notes_of(verdict: Verdict) -> list[str]:
     if verdict.run.skip_ops or (verdict.blame and verdict.unchecked):
         why = verdict.run.skip_ops.value if verdict.run.skip_ops else verdict.unchecked
         notes.insert(0, f"only the outputs were checked, and not each op: {why}")
+    if verdict.simulated_calls:
+        total = len(expectation.user_calls)
+        notes.append(
+            f"{total - verdict.simulated_calls} of {total} calls ran on the target. For the other "
+            f"{verdict.simulated_calls}, the fake-quantized module stood in, in the checks too"
+        )
     if expectation.added:
         source = "varied inputs" if expectation.synthetic else "calibration batches"
         why = "the given inputs leave some ops unexercised"
@@ -82,6 +88,11 @@ def notes_of(verdict: Verdict) -> list[str]:
             "inputs as calibration"
         )
     return notes
+
+
+def as_arguments(changes: Mapping[str, object]) -> str:
+    """Keyword arguments as the user would type them."""
+    return ", ".join(f"{name}={getattr(value, '__name__', repr(value))}" for name, value in changes.items())
 
 
 def describe_path(step: int | None, steps: int) -> str:
@@ -135,14 +146,18 @@ def _verdict(verdict: Verdict, diagnosis: Diagnosis) -> Iterator[str]:
         yield from _wrong_output(verdict, verdict.wrong_outputs[0], measured=diagnosis.costs is not None)
         if others := [_name(verdict, each.output) for each in verdict.wrong_outputs[1:]]:
             yield f"also wrong: {_listed(others, _OPS_LISTED)}"
+        yield from (f"check={s.task!r} fails too, with {s.task.show(s.reached)}" for s in verdict.scores if not s.met)
     elif unmet := [score for score in verdict.scores if not score.met]:
         task, reached, rounded = unmet[0]
         calls = plural(len(verdict.expectation.user_calls), "call")
         ran = verdict.run.skip_ops is not SkipOpsReason.NOT_RUN
         beside = f" The fake-quantized module reaches {task.show(rounded)}." if ran and rounded is not None else ""
         judged = "the target" if ran else "the fake-quantized module"
+        if verdict.simulated_calls:
+            judged += f", with {plural(verdict.simulated_calls, 'simulated call')},"
         figures = f"{judged} reaches {task.show(reached)}, and needs {task.show(task.needed)}"
         yield f"check={task!r} fails: over {calls}, {figures}.{beside} {blame}"
+        yield from (f"check={s.task!r} fails too, with {s.task.show(s.reached)}" for s in unmet[1:])
     elif culprit := diagnosis.culprit:
         what = f"{culprit.place} is wrong on the target"
         if verdict.blame == "quantization":
@@ -188,7 +203,7 @@ def _wrong_output(verdict: Verdict, wrong: WrongOutput, *, measured: bool) -> It
         yield "needed: equality, as for all integers and booleans"
     else:
         over = f" over all {len(whole.calls)} calls" if whole else ""
-        yield f"measured{over}: {_reached(check, difference)}{_measured(whole or output, ran)}"
+        yield f"measured{over}: {_reached(expectation.checks, output)}{_measured(whole or output, ran)}"
         needed = repr(check)
         if variation_db is not None:
             yield f"  An offset carries no signal. What varies around the output's offsets keeps {variation_db:.1f} dB."
@@ -241,11 +256,15 @@ def _worst_elements(output: Output, difference: Difference, offenders: Mask) -> 
     return table(["index", *columns], rows, indent="  ")
 
 
-def _reached(check: Check, difference: Difference) -> str:
-    """The figure that a check asks for, if it is neither the SQNR nor the steps."""
-    if isinstance(check, Cosine):
-        return f"a cosine similarity of {difference.cosine:.9g}; "
-    return f"a largest error of {difference.max_error:.3g}; " if isinstance(check, Close) else ""
+def _reached(checks: Sequence[Check], output: Output) -> str:
+    """The figures that the user's checks ask for, apart from the SQNR and the steps."""
+    figures = ""
+    for check in checks:
+        if isinstance(check, Cosine):
+            figures += f"a cosine similarity of {output.against(check).cosine:.9g}; "
+        elif isinstance(check, Close):
+            figures += f"a largest error of {output.against(check).max_error:.3g}; "
+    return figures
 
 
 def _measured(output: Output, ran: bool) -> str:
@@ -347,7 +366,7 @@ def _costs(costs: Costs, culprit: Culprit | None) -> Iterator[str]:
 
 
 def _advice(advice: Advice, failure: Failure) -> Iterator[str]:
-    line = ", ".join(f"{name}={getattr(value, '__name__', repr(value))}" for name, value in advice.changes.items())
+    line = as_arguments(advice.changes)
     if advice.no_advice:
         yield f"No other setting was tried, since {advice.no_advice.value}."
     elif result := advice.result:
@@ -367,6 +386,8 @@ def _advice(advice: Advice, failure: Failure) -> Iterator[str]:
     elif advice.out_of_time:
         yield f"untried: {line}" if line else "No other setting has passed yet."
         yield "  The time for diagnosis ran out. A larger --qnn-timeout gives it more."
+        if advice.nearest:
+            yield from _advice(advice.nearest, failure)
     elif error := advice.error:
         accuracy = error.accuracy if isinstance(error, OutputMismatch) else None
         reached = f", at {accuracy.sqnr_db:.1f} dB" if accuracy and accuracy.sqnr_db is not None else ""

@@ -22,7 +22,7 @@ from pytest_qnn.graph import queries
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.targets.base import Job
 
-_CALLS_READ = 3
+_CALLS_READ = 2  # the first and the worst
 # With state, each call needs those before it; and a tie can be told only in a call that was read.
 _CALLS_READ_IN_A_ROW = 32
 
@@ -33,12 +33,16 @@ def collect_and_judge(
     expectation: Expectation,
     outputs: Sequence[Tensors],
     skip_ops: SkipOpsReason | None,
+    on_target: Sequence[int] | None = None,
 ) -> Verdict:
-    """Get from the target what the verdict needs beyond a job's outputs, and judge it."""
-    run = Run(outputs, skip_ops=skip_ops)
+    """Get from the target what the verdict needs beyond a job's outputs, and judge it.
+
+    `outputs` has each of the expectation's calls. With `on_target`, the others are the fake-quantized module's.
+    """
+    run = Run(outputs, skip_ops=skip_ops, on_target=on_target)
     if expectation.trace is None or form_error(expectation.floats, outputs):
         return judge(expectation, run)
-    worst, calls = _calls_to_read(expectation, outputs, expectation.trace)
+    worst, calls = _calls_to_read(expectation, run, expectation.trace)
     expectation = dataclasses.replace(expectation, trace=expectation.trace.at(worst))
     probes = []
     for probe in probes_for(expectation, outputs):
@@ -79,28 +83,36 @@ def _last_outputs(runner: GraphRunner, job: Job, calls: Sequence[Tensors]) -> Te
     """Run other calls, each in the shapes of one of the job's own, and return the outputs of the last."""
     shapes = None
     if job.output_shapes:
-        by_inputs = {
-            tuple(x.shape for x in call): each for call, each in zip(job.calls, job.output_shapes, strict=True)
-        }
+        pairs = zip(job.calls, job.output_shapes, strict=True)
+        by_inputs = {tuple(x.shape for x in call): each for call, each in pairs}
         shapes = [by_inputs[tuple(x.shape for x in call)] for call in calls]
     return runner.run_job(dataclasses.replace(job, calls=calls, output_shapes=shapes))[-1]
 
 
-def _calls_to_read(expectation: Expectation, outputs: Sequence[Tensors], trace: Trace) -> tuple[int, list[int]]:
-    """The call that is furthest off; and those to check the ops on: the worst, and the ones that exercise them."""
-    if len(outputs) == 1:
+def _calls_to_read(expectation: Expectation, run: Run, trace: Trace) -> tuple[int, list[int]]:
+    """Return the call that is furthest off, and those to check the ops on: it, and those that make a tensor vary."""
+    ran = range(len(run.outputs)) if run.on_target is None else run.on_target
+    if len(ran) == 1:
         return 0, [0]
-    errors = [
-        [Difference(*pair).rms_error for pair in zip(*call, strict=True)]
-        for call in zip(outputs, expectation.references, strict=True)
-    ]
-    typical = [sum(column) / len(errors) or 1 for column in zip(*errors, strict=True)]
-    badness = [max(e if math.isinf(e) else e / t for e, t in zip(each, typical, strict=True)) for each in errors]
-    failing = [wrong.output.calls[0] for wrong in wrong_outputs(expectation, outputs)[:1]]
-    ranked = [*failing, *sorted(expectation.real_calls, key=lambda call: -badness[call])]
-    needed = {0, *failing, *expectation.covering}
+    errors = {
+        call: [
+            Difference(*pair).rms_error for pair in zip(run.outputs[call], expectation.references[call], strict=True)
+        ]
+        for call in ran
+    }
+    typical = [sum(column) / len(errors) or 1 for column in zip(*errors.values(), strict=True)]
+
+    def badness(call: int) -> float:
+        return max(
+            error if math.isinf(error) else error / usual for error, usual in zip(errors[call], typical, strict=True)
+        )
+
+    failing = [wrong.output.calls[0] for wrong in wrong_outputs(expectation, run.outputs)]
+    failing = [call for call in failing if call in errors][:1]
+    ranked = [*failing, *sorted((call for call in ran if call in expectation.real_calls), key=badness, reverse=True)]
+    needed = {0, *failing, *(call for call in expectation.covering if call in errors)}
     if trace.has_state:
-        last = max(min(_CALLS_READ_IN_A_ROW, len(outputs)) - 1, *needed)
+        last = max(min(_CALLS_READ_IN_A_ROW, len(ran)) - 1, *needed)
         return next(call for call in ranked if call <= last), list(range(last + 1))
     hidden = [tensor for tensor in decisions_in(trace) if tensor.origin not in queries.outputs(trace.captured.graph)]
     count = _CALLS_READ_IN_A_ROW if hidden else _CALLS_READ

@@ -15,8 +15,9 @@ from pytest_qnn.accuracy.ops import Intermediates
 from pytest_qnn.accuracy.segments import can_cut_at, divide
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.errors import ExecutionError, InputError, LoweringError, NotDelegated
-from pytest_qnn.execution.runner import GraphRunner
+from pytest_qnn.execution.runner import GraphRunner, in_time
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.fingerprint import UNNAMED
 from pytest_qnn.graph.segment import Segment
 from pytest_qnn.graph.storage import NodeValues, TensorFile, lazy_map, picked
 from pytest_qnn.graph.tensors import Tensors
@@ -25,6 +26,8 @@ from pytest_qnn.toolchain.compile_pool import Lowering
 FAULTS_OF_THE_GRAPH = (LoweringError, NotDelegated, ExecutionError, InputError)
 # Each costs the whole of --qnn-timeout. After these, a segment has been halved three times.
 _MOST_TIMEOUTS = 3
+# Each call's results; and the graph's own outputs, if it was run whole.
+_Read = tuple[list[NodeValues], Sequence[Tensors] | None]
 
 
 class _Lowered(NamedTuple):
@@ -40,6 +43,7 @@ class IntermediatesReader:
         self.runner = runner
         self._lowered: dict[tuple[tuple[Node, ...], ...], _Lowered] = {}
         self._cut_at: set[Node] = set()
+        self._read_ahead: _Read | None = None
 
     def close(self) -> None:
         """End the lowerings that are still under way."""
@@ -82,26 +86,36 @@ class IntermediatesReader:
             uncut: Results that a later segment computes again, instead of taking them as inputs.
         """
         own = queries.outputs(trace.graph)
-        file = TensorFile()
-        results = [NodeValues(file) for _ in calls]
         shipped = picked(outputs, calls)
+        ahead = self._read_ahead if list(calls) == [0] and not (halved or uncut) else None
+        results, whole = ahead or self._read_all(trace, calls, halved, uncut)
         for values, call in zip(results, shipped, strict=True):
             for node, output in zip(own, call, strict=True):
-                values[node] = output
-        groups = plan(trace)
-        if not _extra_results(trace, groups):
-            return Intermediates(calls, results, shipped)
-        runs = self._divide(trace, groups)
-        if halved:
-            runs = [half for run in runs for half in _halves(run)]
-        self._cut_at.clear()
-        whole = self._read_runs(trace, calls, runs, results, (), uncut)
+                if node not in values:
+                    values[node] = output
         overwritten = queries.overwritten(trace.graph)
 
         def as_computed(values: Mapping[Node, Any], real: Tensors) -> Tensors:
             return tuple(x if node in overwritten else values[node] for node, x in zip(own, real, strict=True))
 
         return Intermediates(calls, results, whole or lazy_map(as_computed, results, shipped))
+
+    def read_ahead(self, trace: Trace) -> None:
+        """Read the first call now, while another core runs the program that ships. A failure is left for `read`."""
+        with contextlib.suppress(*FAULTS_OF_THE_GRAPH):
+            self._read_ahead = self._read_all(trace, [0], False, ())
+
+    def _read_all(self, trace: Trace, calls: Sequence[int], halved: bool, uncut: Collection[Node]) -> _Read:
+        file = TensorFile()
+        results = [NodeValues(file) for _ in calls]
+        groups = plan(trace)
+        if not _extra_results(trace, groups):
+            return results, None
+        runs = self._divide(trace, groups)
+        if halved:
+            runs = [half for run in runs for half in _halves(run)]
+        self._cut_at.clear()
+        return results, self._read_runs(trace, calls, runs, results, (), uncut)
 
     def read_unfused(self, trace: Trace, fused: Intermediates, ops: Collection[Node]) -> Intermediates:
         """Read these ops one by one, although that undoes their fusion. The other results are those of `fused`."""
@@ -177,6 +191,7 @@ class IntermediatesReader:
         key = segment.cut_at, segment.results
         if key not in self._lowered:
             graph = segment.as_graph()
+            graph.meta[UNNAMED] = not self.runner.options
             undo = make_returnable(graph)
             example = [trace.captured.signature.example[at] for at in segment.graph_inputs]
             example += [torch.zeros(x.shape, dtype=x.dtype) for x in map(trace.values.like, segment.cut_at)]
@@ -186,7 +201,7 @@ class IntermediatesReader:
     def _run(self, trace: Trace, segment: Segment, calls: Sequence[int], results: Sequence[Any]) -> Sequence[Tensors]:
         """Run a segment and store its results. Return the graph's own outputs, if it has them."""
         graph, undo, lowering = self._start(trace, segment)
-        with self.runner.in_time():
+        with in_time(self.runner.deadline):
             program = lowering.result()
         for moved in program.cpu_nodes:
             is_allowed = self.runner.allow_cpu.covers(moved.op, moved.layer)

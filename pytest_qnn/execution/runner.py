@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule
 
 from pytest_qnn.errors import NotDelegated, QnnError
+from pytest_qnn.execution.estimate import Workload
 from pytest_qnn.execution.session import Session
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.interpreter import run_graph
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
-from pytest_qnn.targets.base import Job
+from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.targets.target import Target
 from pytest_qnn.toolchain.compile_pool import Lowering
 from pytest_qnn.toolchain.compile_worker import Request
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 from pytest_qnn.toolchain.pte import read_method
-
-Progress = Callable[[str], AbstractContextManager[None]]
+from pytest_qnn.util.progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -40,57 +40,69 @@ class GraphRunner:
     compiler: CompilerConfig
     options: Mapping[str, Any]  # of the lowering
     allow_cpu: Allowed
-    deadline: float | None = None
+    deadline: float = math.inf  # on the monotonic clock
 
     def on_the_emulator(self) -> GraphRunner:
         settings = dataclasses.replace(self.settings, device=(), shared_buffer=False)
         return dataclasses.replace(self, settings=settings, target=self.session.emulator)
 
-    def searching(self, doing: str) -> AbstractContextManager[None]:
-        """Show progress for a step of the search that follows a failure."""
-        assert self.deadline is not None
-        return self.progress(f"{doing}, for up to {max(0, self.deadline - time.monotonic()):.0f} s")
-
     def start_lowering(self, graph: GraphModule, example: Tensors) -> Lowering:
         """Queue the graph. It is lowered as soon as a core is free, or when its result is asked for."""
-        with self.in_time() as settings:
-            source = LoweringInput(graph, example, self.options)
-            return self.session.start_lowering(source, Request(self.compiler), settings)
+        check_the_time(self.deadline)
+        source = LoweringInput(graph, example, self.options)
+        return self.session.start_lowering(source, Request(self.compiler), self.settings, self.deadline)
 
     def lower(self, graph: GraphModule, example: Tensors) -> Program:
         lowering = self.start_lowering(graph, example)
-        with self.in_time(), contextlib.closing(lowering):
+        with contextlib.closing(lowering), in_time(self.deadline):
             return lowering.result()
 
     def run(self, graph: GraphModule, program: Program, calls: Sequence[Tensors]) -> Sequence[Tensors]:
         if not program.partitions and not program.cpu_ops:
             raise NotDelegated("nothing was left to run")
         like = run_graph(graph, calls) if "dynamic_shapes" in self.options else ()
-        return self.run_job(self.job(program, "forward", calls, like))
+        return self.run_job(self.job(program, "forward", calls, like, graph))
 
-    def job(self, program: Program, method: str, calls: Sequence[Tensors], like: Sequence[Tensors] = ()) -> Job:
-        """Make a Job of these calls. `like` holds tensors in the shapes of each call's outputs, if they are known."""
+    def job(
+        self, program: Program, method: str, calls: Sequence[Tensors], like: Sequence[Tensors], graph: GraphModule
+    ) -> Job:
+        """Make a Job of these calls.
+
+        Args:
+            like: Tensors in the shapes of each call's outputs, if they are known.
+            graph: What was lowered. It tells how long a call takes.
+        """
         shapes = [[tensor.shape for tensor in call] for call in like] or None
-        return Job(program.pte, read_method(program.pte, method), calls, self.compiler.soc, shapes)
+        seconds = Workload.of(graph).call_seconds(self.compiler.precision)
+        form = read_method(program.pte, method)
+        return Job(program.pte, form, calls, self.compiler.soc, shapes, call_seconds=seconds)
 
     def run_job(self, job: Job) -> Sequence[Tensors]:
-        with self.in_time() as settings:
-            return self.target.run(job, settings).outputs
+        return run_in_time(self.target, job, self.settings, self.deadline).outputs
 
     def check_the_time(self) -> None:
-        if self.deadline is not None and time.monotonic() >= self.deadline:
-            raise TimeoutError("it ran out of time")
+        check_the_time(self.deadline)
 
-    @contextlib.contextmanager
-    def in_time(self) -> Iterator[Settings]:
-        """Yield the settings for one step, with a timeout that ends at the deadline."""
-        self.check_the_time()
-        settings = self.settings
-        if self.deadline is not None:
-            left = self.deadline - time.monotonic()
-            settings = dataclasses.replace(settings, timeout=min(left, settings.timeout or left))
-        try:
-            yield settings
-        except QnnError:
-            self.check_the_time()  # then it is the search's time that is up, and --qnn-timeout would not help
-            raise
+
+def run_in_time(target: Target, job: Job, settings: Settings, deadline: float) -> Execution:
+    """Run a job, with a timeout that ends at the deadline."""
+    with in_time(deadline):
+        if deadline < math.inf:
+            settings = dataclasses.replace(settings, timeout=min(deadline - time.monotonic(), settings.seconds_allowed))
+        return target.run(dataclasses.replace(job, deadline=deadline), settings)
+
+
+def check_the_time(deadline: float) -> None:
+    if time.monotonic() >= deadline:
+        raise TimeoutError("it ran out of time")
+
+
+@contextlib.contextmanager
+def in_time(deadline: float) -> Iterator[None]:
+    """Raise TimeoutError in place of a step that starts, or fails, after the deadline."""
+    check_the_time(deadline)
+    try:
+        yield
+    except QnnError:
+        check_the_time(deadline)  # then it is the search's time that is up, and --qnn-timeout would not help
+        raise

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 
-from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
 from pytest_qnn.targets.target import EmulatorTarget, open_target
@@ -18,7 +18,6 @@ from pytest_qnn.toolchain.compile_worker import Request
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
 from pytest_qnn.toolchain.quantize import with_conversions
-from pytest_qnn.util.files import user_cache_dir
 
 
 class Session:
@@ -38,25 +37,16 @@ class Session:
         self.pool = CompilePool(
             speed_up=not settings.no_speedups, several_socs=len({*settings.soc, *socs}) > 1, untimed=untimed
         )
-        self.cache = ProgramCache(settings.cache_dir or user_cache_dir() / "programs", settings.cache_size * 2**20)
-
-    def lower(
-        self,
-        source: LoweringInput | Recipe,
-        compiler: CompilerConfig,
-        settings: Settings,
-        allow_cpu: Allowed | None = None,
-    ) -> Program:
-        """Return the program, from the cache or newly lowered. If `allow_cpu` rules it out, it may lack a `.pte`."""
-        with contextlib.closing(self.start_lowering(source, Request(compiler, allow_cpu), settings)) as lowering:
-            return lowering.result()
+        self.cache = ProgramCache.of(settings)
 
     def survey(self, source: LoweringInput, compiler: CompilerConfig, settings: Settings) -> Program:
         """Find where each op would run, without compiling."""
         with contextlib.closing(self.start_lowering(source, Request(compiler, survey=True), settings)) as lowering:
             return lowering.result()
 
-    def start_lowering(self, source: LoweringInput | Recipe, request: Request, settings: Settings) -> Lowering:
+    def start_lowering(
+        self, source: LoweringInput | Recipe, request: Request, settings: Settings, deadline: float = math.inf
+    ) -> Lowering:
         """Look in the cache, or else queue the work. It starts at once if a core and memory are free."""
         compiler = request.compiler
         compiler.check()
@@ -73,7 +63,9 @@ class Session:
         if not settings.no_cache:
             key = program_key(graph_key, compiler, toolchain_fingerprint(), speed_up=self._speed_up)
         timeout = settings.timeout or settings.seconds_allowed * size.times_ordinary(module)
-        lowering = Lowering(self.pool, source, request, graph_key, timeout, is_heavy=size.is_heavy(module))
+        lowering = Lowering(
+            self.pool, source, request, graph_key, timeout, is_heavy=size.is_heavy(module), deadline=deadline
+        )
         if key:
             lowering.outcome = self.cache.get(key)
             lowering.on_success = functools.partial(self.cache.put, key)

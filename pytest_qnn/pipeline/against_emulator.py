@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pytest_qnn.accuracy.difference import SQNR_LIMIT_DB, Difference
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.accuracy.ops import OpReport
+from pytest_qnn.accuracy.stand_ins import with_stand_ins
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.accuracy.verdict import Verdict
 from pytest_qnn.errors import ExecutionError
@@ -30,7 +31,9 @@ def compare(
         return [f"the program runs on the device, but {error.statement.splitlines()[0]}"] if device else []
     if device is None:
         return ["the program runs only on the emulator"]
-    emulator = collect_and_judge(reader, job, expectation, outputs, task.skip_ops)
+    on_target = device.run.on_target
+    outputs = outputs if on_target is None else with_stand_ins(expectation, on_target, outputs)
+    emulator = collect_and_judge(reader, job, expectation, outputs, task.skip_ops, on_target)
     trace = expectation.trace
     first = None
     if trace and device.report and emulator.report:

@@ -14,12 +14,12 @@ import torch
 
 from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.errors import InputError, summarize
-from pytest_qnn.execution.runner import GraphRunner
+from pytest_qnn.execution.runner import GraphRunner, run_in_time
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.targets.base import Execution, Job
-from pytest_qnn.util.progress import bar
+from pytest_qnn.util.progress import Step
 
 _ANOTHER_PATH_DB = 20
 
@@ -56,14 +56,13 @@ class Decoding:
             ) from error
         calls.append(self.signature.fed_back(values, same_shapes=True))
 
-    def on_the_target(self, job: Job, runner: GraphRunner, calls: list[Tensors], terminal: int) -> Execution:
+    def on_the_target(self, job: Job, runner: GraphRunner, calls: list[Tensors]) -> Execution:
         """Run the steps one by one. A device's runner cannot wait for an input, so state starts over for each step."""
         outputs = DiskBackedCalls()
-        doing = f"decoding on the {runner.settings.target}"
-        with runner.progress(doing), bar(doing, self.steps, terminal) as advance:
+        with runner.progress.with_a_bar(Step(f"decoding on the {runner.settings.target}", calls=self.steps)) as advance:
             for _ in range(self.steps):
                 step = dataclasses.replace(job, calls=calls[0 if job.has_state else -1 :])
-                execution = runner.target.run(step, runner.settings)
+                execution = run_in_time(runner.target, step, runner.settings, runner.deadline)
                 outputs.append(execution.outputs[-1])
                 self.extend(calls, outputs[-1])
                 advance(1)

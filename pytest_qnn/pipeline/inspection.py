@@ -9,6 +9,7 @@ from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.diagnosis.diagnose import cpu_culprits
 from pytest_qnn.diagnosis.findings import Failure
 from pytest_qnn.errors import LoweringError, NotDelegated, QnnError, QuantizeError
+from pytest_qnn.execution.estimate import Estimate, Workload
 from pytest_qnn.faults.matching import find_matches, patched_faults
 from pytest_qnn.faults.workarounds import as_faults, rewrite
 from pytest_qnn.graph.allowed import Allowed
@@ -31,6 +32,7 @@ class Inspection:
     faults: tuple[Fault, ...] = ()
     cpu_ops: tuple[Culprit, ...] = ()
     errors: tuple[QnnError, ...] = ()
+    estimate: Estimate | None = None
 
     def __str__(self) -> str:
         lines = [f"stays on the CPU: {op.place}\n  {op.reason}" for op in self.cpu_ops]
@@ -39,7 +41,8 @@ class Inspection:
             lines.append(f"may meet {name} ({fault.standing}): {fault.symptom}")
             lines += [f"  {each.place}" for each in self.faults if each.id == name and each.op]
             lines.append(f"  work-around: {fault.workaround}")
-        return "\n".join(lines) or "every op reaches HTP, and none matches the catalogue; nothing was compiled or run"
+        lines = lines or ["every op reaches HTP, and none matches the catalogue; nothing was compiled or run"]
+        return "\n".join([*lines, str(self.estimate)] if self.estimate else lines)
 
 
 def inspect(task: Task, stages: Stages) -> Inspection:
@@ -75,4 +78,5 @@ def inspect(task: Task, stages: Stages) -> Inspection:
     except (QuantizeError, LoweringError) as error:
         errors.append(error)
     failures = (Failure(error=error, context=context, trace=trace) for error in errors)
-    return Inspection(tuple(faults), cpu_ops, tuple(explain(failure, None) for failure in failures))
+    estimate = Workload.of(whole.graph).estimate(task.config.precision, checks_ops=not task.skip_ops)
+    return Inspection(tuple(faults), cpu_ops, tuple(explain(failure, None) for failure in failures), estimate)

@@ -63,6 +63,7 @@ class CallSettings(TypedDict, total=False):
 
     timeout: float
     outputs_only: bool
+    target_calls: int
     no_diagnosis: bool
     shared_buffer: bool
     performance_mode: str

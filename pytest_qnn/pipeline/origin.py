@@ -39,7 +39,7 @@ class Origin:
                 config=dataclasses.replace(quantized.config, calibration=calls),
                 calibration=dataclasses.replace(quantized.calibration, source="calibration"),
             )
-        return cls(dataclasses.replace(task, config=quantized.config), quantized.graph, quantized)
+        return cls(dataclasses.replace(task, config=quantized.config, exported=None), quantized.graph, quantized)
 
     @classmethod
     def of_graph(cls, module: object) -> Origin | None:

@@ -75,14 +75,16 @@ class Unverified:
 class Attempt:
     """One module's pass through the stages: its record, and the files to keep should it fail."""
 
-    def __init__(self, record: Record, artifacts: Artifacts) -> None:
+    def __init__(self, record: Record, artifacts: Artifacts, keep: Callable[[QnnError], None]) -> None:
+        """`keep` records an error, and writes its folder."""
+        self.failed = keep
         self.name = record.name
         self._record = record
         self._artifacts = artifacts
 
     @classmethod
     def unrecorded(cls) -> Attempt:
-        return cls(Record("", "", "emulator"), Artifacts("", ""))
+        return cls(Record("", "", "emulator"), Artifacts("", ""), lambda _: None)
 
     def called(self, calls: Sequence[Tensors], method: str) -> None:
         self._artifacts.calls = calls
@@ -116,12 +118,15 @@ class Attempt:
         self._artifacts.execution = execution
         self._record.device = execution.device
         self._record.host_cpu = execution.host_cpu
+        self._record.cached_run = execution.cached
 
     def judged(self, verdict: Verdict) -> None:
         self._artifacts.expectation = verdict.expectation
         self._artifacts.verdict = verdict
         self._record.accuracy = verdict.accuracy
         self._record.ops_checked = verdict.ops_checked
+        self._record.calls = len(verdict.expectation.user_calls)
+        self._record.simulated_calls = verdict.simulated_calls
 
     def record_precheck(self, verdict: Verdict) -> None:
         """Record a failure of the fake-quantized module. Nothing has run, so there is no figure of the target's."""
@@ -202,13 +207,17 @@ class Recorder:
             self.records.append(record)
             raise UnsupportedPrecision(reason)
         self.on_start(precision.name)
-        try:
-            with blaming_a_full_disk():
-                yield Attempt(record, artifacts)
-        except QnnError as error:
+
+        def keep(error: QnnError) -> None:
             self._note_the_failure(record, error)
             if self.folder and not expects(error):
                 self._keep(record, artifacts, error, self.folder)
+
+        try:
+            with blaming_a_full_disk():
+                yield Attempt(record, artifacts, keep)
+        except QnnError as error:
+            keep(error)
             self.records.append(record)
             raise
         finally:

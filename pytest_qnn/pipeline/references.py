@@ -24,15 +24,24 @@ from pytest_qnn.toolchain.size import refuse_too_many_ops, refuse_too_many_weigh
 
 def capture_task(task: Task) -> Captured:
     """The float graph, rewritten if the task asks for work-arounds, with what the user's own module returns."""
-    refuse_too_many_weights(task.module)
-    graph = capture(task.module, task.signature, task.dims, training=task.config.qat, speed_up=task.config.speed_up)
-    refuse_too_many_ops(graph)
-    task.config.layers.refuse_unknown_paths(graph)
-    captured = Captured(task.module, task.signature, task.dims, task.calls, graph, ())
-    if not task.config.qat:
-        captured = run_in_float(task, captured)
-        check_state_is_captured(captured)
+    captured = export_task(task)
     return rewrite(task.context(captured)) if task.workarounds else captured
+
+
+def export_task(task: Task) -> Captured:
+    """The float graph as the module has it. Advice brings that of the first try, and need not export again."""
+    captured = task.exported
+    if captured is None:
+        refuse_too_many_weights(task.module)
+        config = task.config
+        graph = capture(task.module, task.signature, task.dims, training=config.qat, speed_up=config.speed_up)
+        refuse_too_many_ops(graph)
+        captured = Captured(task.module, task.signature, task.dims, task.calls, graph, ())
+        if not config.qat:
+            captured = run_in_float(task, captured)
+            check_state_is_captured(captured)
+    task.config.layers.refuse_unknown_paths(captured.graph)
+    return captured
 
 
 def run_in_float(task: Task, captured: Captured, calls: Sequence[Tensors] | None = None) -> Captured:

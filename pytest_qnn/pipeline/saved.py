@@ -158,6 +158,7 @@ def _facts(task: Task, result: Result, verdict: Verdict, quantized: Quantized) -
         "masks": list(result.program.masks.get(task.method, {}).items()),
         "outputs": list(map(describe, verdict.run.outputs[0])),
         "calls": len(verdict.expectation.user_calls),
+        "simulated_calls": verdict.simulated_calls,
         "check": describe_checks(task.checks),
         "ops_checked": verdict.ops_checked,
         **{name: getattr(result, name) for name in ("target", "device", "accuracy", "notes", "profile")},

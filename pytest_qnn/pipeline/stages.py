@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from pytest_qnn.accuracy.expectation import Expectation
 from pytest_qnn.compat.mkldnn import mkldnn_off_on_amd
 from pytest_qnn.errors import InputError, QnnError
-from pytest_qnn.execution.runner import GraphRunner, Progress
+from pytest_qnn.execution.estimate import Workload
+from pytest_qnn.execution.runner import GraphRunner, check_the_time, in_time, run_in_time
 from pytest_qnn.execution.session import Session
+from pytest_qnn.faults.workarounds import rewrite
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.pipeline.recorder import Attempt, Recorder
-from pytest_qnn.pipeline.references import capture_task, expectation_of
+from pytest_qnn.pipeline.references import expectation_of, export_task
 from pytest_qnn.pipeline.saved import VerifiedPrograms
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.pipeline.timing import Timer, budget_notes, hold_to_its_cost, hold_to_limits
@@ -30,11 +34,13 @@ from pytest_qnn.records import Profile, Program, Soc
 from pytest_qnn.settings import Settings, check_threshold, override, resolve_arguments
 from pytest_qnn.socs import find_soc
 from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.targets.emulator import cores_for
 from pytest_qnn.toolchain import widths
+from pytest_qnn.toolchain.compile_worker import Request
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
 from pytest_qnn.toolchain.program_info import check_delegated
 from pytest_qnn.toolchain.quantize import Quantized, quantize
-from pytest_qnn.util.progress import bar, progress
+from pytest_qnn.util.progress import Progress, Step
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -49,8 +55,8 @@ class Stages:
     precision: Precision = PRECISIONS[DEFAULT_PRECISION]
     baseline: Entries = field(default_factory=dict)
     expects: Callable[[QnnError], bool] = lambda _: False  # whether the test has marked this error as a known fault
-    progress: Progress = progress
-    terminal: int = 2  # the file descriptor for progress bars
+    progress: Progress = field(default_factory=Progress)
+    deadline: float = math.inf  # of a search, on the monotonic clock
     # Of one call:
     attempt: Attempt = field(default_factory=Attempt.unrecorded)
     started: float = 0
@@ -72,12 +78,14 @@ class Stages:
             verified_programs=verified_programs,
         )
 
-    def for_trials(self, settings: Settings | None = None) -> Stages:
+    def for_trials(self, deadline: float = math.inf) -> Stages:
         """The stages for trying out advice. They record nothing, measure nothing, and look for no culprit."""
         off: dict[str, Any] = {"against_emulator": False, "profile": False}
         off |= dict.fromkeys(("baseline", "save_baseline", "max_slowdown"))
-        settings = dataclasses.replace(settings or self.settings, no_diagnosis=True, **off)
-        return dataclasses.replace(self, settings=settings, recorder=Recorder(), verified_programs=VerifiedPrograms())
+        settings = dataclasses.replace(self.settings, no_diagnosis=True, **off)
+        return dataclasses.replace(
+            self, settings=settings, recorder=Recorder(), verified_programs=VerifiedPrograms(), deadline=deadline
+        )
 
     @contextlib.contextmanager
     def call(
@@ -103,6 +111,7 @@ class Stages:
             compiler=task.compiler,
             options=task.lowering_options,
             allow_cpu=task.allow_cpu,
+            deadline=self.deadline,
         )
 
     def task(self, module: Any, inputs: Any, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Task:
@@ -111,40 +120,61 @@ class Stages:
         return task
 
     def capture(self, task: Task) -> Captured:
+        check_the_time(self.deadline)
         with self.progress("exporting"):
-            captured = capture_task(task)
+            captured = export_task(task)
+        if task.workarounds:
+            with self.progress("applying work-arounds", lambda: Workload.of(captured.graph).rewriting_seconds):
+                captured = rewrite(dataclasses.replace(task.context(captured), earlier_ranges=task.ranges))
         self.attempt.captured(captured)
         return captured
 
     def quantize(self, task: Task, captured: Captured) -> Quantized:
-        with self.progress("quantizing"):
+        check_the_time(self.deadline)
+        batches = task.calls if task.config.calibration is None else task.config.calibration
+        count = len(batches) if isinstance(batches, Sequence) else 1
+        with self.progress("quantizing", lambda: Workload.of(captured.graph).quantizing_seconds(count)):
             quantized = quantize(captured, task.config)
         widths.check_quantized(quantized.graph, task.config, task.allow_float)
         return quantized
 
     def expect(self, task: Task, quantized: Quantized) -> Expectation:
-        with self.progress("working out the references"):
+        check_the_time(self.deadline)
+        captured = quantized.captured
+        with self.progress(
+            "running the fake-quantized module",
+            lambda: Workload.of(captured.graph).simulating_seconds(len(captured.calls)),
+        ):
             expectation = expectation_of(task, quantized, will_run=not self.settings.compile_only)
         self.attempt.expected(expectation)
         return expectation
 
     def lower(self, source: LoweringInput | Recipe, compiler: CompilerConfig, allow_cpu: Allowed) -> Program:
-        with self.progress("lowering"):
-            early = allow_cpu if isinstance(source, LoweringInput) and not isinstance(source.module, Mapping) else None
-            program = self.session.lower(source, compiler, self.settings, early)
+        module = source.module if isinstance(source, LoweringInput) else None
+        request = Request(compiler, None if module is None or isinstance(module, Mapping) else allow_cpu)
+        estimate = (lambda: Workload.of(module).lowering_seconds) if isinstance(module, GraphModule) else None
+        with self.progress("lowering", estimate), in_time(self.deadline):
+            lowering = self.session.start_lowering(source, request, self.settings, self.deadline)
+            with contextlib.closing(lowering):
+                program = lowering.result()
         self.attempt.lowered(program, program.cached)
         check_delegated(program, allow_cpu)
         return program
 
     def run(self, job: Job) -> Execution:
-        doing = f"running on the {self.settings.target}"
-        with self.progress(doing), bar(doing, len(job.calls), self.terminal) as advance:
+        step = Step(f"running on the {self.settings.target}", calls=len(job.calls))
+        if not self.session.target.is_device:
+            step.estimate = lambda: job.call_seconds * math.ceil(len(job.calls) / cores_for(job))
+        if step.calls > 1 and not self.settings.target_calls:
+            step.if_long = "with target_calls=N, only N calls run there, and the others are simulated"
+        with self.progress.with_a_bar(step) as advance:
 
             def on_calls(count: int) -> None:
                 advance(count)
                 self.attempt.answered(count)
 
-            execution = self.session.target.run(dataclasses.replace(job, on_calls=on_calls), self.settings)
+            job = dataclasses.replace(job, on_calls=on_calls)
+            execution = run_in_time(self.session.target, job, self.settings, self.deadline)
         self.attempt.executed(execution)
         return execution
 

@@ -30,8 +30,10 @@ from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.pipeline.verify import verify_program
 from pytest_qnn.records import Program, Result
+from pytest_qnn.targets.base import Job
 from pytest_qnn.toolchain import quantize, widths
 from pytest_qnn.toolchain.lower import LoweringInput
+from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.toolchain.quantize import Quantized
 
 
@@ -112,12 +114,15 @@ def verify(stages: Stages, program: Program, graph: GraphModule | None, /, *call
     origin = origin if is_its_own else Origin.of_graph(graph)
     shapes = origin.task.lowering_options.get("dynamic_shapes") if origin and not graph else None
     task = stages.task(*call, **options, dynamic_shapes=shapes, any_shapes=True)
-    task = dataclasses.replace(task.after(origin.task) if origin else task, lowered_elsewhere=not is_its_own)
     earlier = origin.quantized if origin else None
+    if origin:  # a module that was lowered as it is has no quantizer's settings, and this call names its precision
+        task = task.after(origin.task if earlier else dataclasses.replace(origin.task, config=task.config))
+    task = dataclasses.replace(task, lowered_elsewhere=not is_its_own)
     runner = stages.runner(task)
     if earlier:
         _refuse_another_order(task.signature, earlier.captured.signature)
-        runner.job(program, task.method, task.calls)  # it names an input that does not fit, where the graph would crash
+        # This names an input that does not fit, where the graph would crash.
+        Job(program.pte, read_method(program.pte, task.method), task.calls, stages.soc)
     masks = program.masks.get(task.method) or (origin.masks if origin and earlier else masks_of(task.module))
     if masks != program.masks.get(task.method, {}):  # it was lowered elsewhere
         program = dataclasses.replace(program, masks=program.masks | {task.method: masks})

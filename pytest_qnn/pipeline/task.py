@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_qnn.accuracy.checks import Check, as_checks
 from pytest_qnn.accuracy.tasks import TaskCheck
 from pytest_qnn.accuracy.verdict import SkipOpsReason
 from pytest_qnn.errors import InputError
-from pytest_qnn.faults.context import MatchContext
+from pytest_qnn.faults.context import MatchContext, Range
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
@@ -48,6 +48,8 @@ class Task:
     allow_inexact: Allowed
     outputs_only: bool
     max_latency_ms: float | None
+    exported: Captured | None = None  # from an earlier try, so that advice need not export the module again
+    ranges: dict[object, list[Range]] = field(default_factory=dict)  # which work-arounds measured, for later tries
     lowered_elsewhere: bool = False  # the program to verify is not known to come from this module
 
     @classmethod
@@ -135,6 +137,12 @@ class Task:
             allow_float=Allowed(earlier.allow_float.names | self.allow_float.names),
             allow_inexact=Allowed(earlier.allow_inexact.names | self.allow_inexact.names),
         )
+
+    def with_its_export(self, captured: Captured) -> Task:
+        """The task with the module's graph as it was before any work-around."""
+        graph = captured.original or captured.graph
+        exported = Captured(captured.model, captured.signature, captured.dims, captured.calls, graph, captured.eager)
+        return dataclasses.replace(self, exported=exported)
 
     def varied(self, changes: Mapping[str, Any]) -> Task:
         """The task with those arguments changed that advice can name. `allow_cpu` adds to the test's own."""

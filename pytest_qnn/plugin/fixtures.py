@@ -110,7 +110,7 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
     from pytest_qnn.pipeline.recorder import Recorder
     from pytest_qnn.pipeline.saved import VerifiedPrograms
     from pytest_qnn.pipeline.stages import Stages
-    from pytest_qnn.util.progress import progress
+    from pytest_qnn.util.progress import Progress
 
     item.stash[RECORDER] = recorder = Recorder(
         name=case_of(item),
@@ -129,8 +129,7 @@ def qnn_pipeline(request: pytest.FixtureRequest, qnn_soc: Soc) -> Pipeline:
         precision=find_precision(precision),
         expects=lambda error: markers.is_known(item, error),
         baseline=state.baseline,
-        progress=lambda doing: progress(f"{doing}: {item.name}", state.say),
-        terminal=state.terminal,
+        progress=Progress(state.say, item.name, state.terminal),
     )
     return Pipeline(qnn_soc, _stages=stages)
 

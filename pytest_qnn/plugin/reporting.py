@@ -60,7 +60,9 @@ class Reporter:
             write(line)
         cached = [r["cached"] for test in self.tests for r in test.records if r["cached"] is not None]
         if cached and not self._state.settings.no_cache:
-            write(f"cache: {plural(sum(cached), 'hit')} of {plural(len(cached), 'program')}")
+            runs = sum(record["cached_run"] for test in self.tests for record in test.records)
+            reused = f"; the outputs of {plural(runs, 'earlier emulator run')} were judged again" if runs else ""
+            write(f"cache: {plural(sum(cached), 'hit')} of {plural(len(cached), 'program')}{reused}")
         for fixed in dict.fromkeys(test.main["fixed"] for test in self.tests if test.main.get("fixed")):
             write(printable(f"fixed: {fixed}"), green=True)
         for flag, name in self._state.config.stash.get(FOREIGN_FLAGS, {}).items():

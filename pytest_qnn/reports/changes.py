@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -151,6 +152,8 @@ def _differences(pair: _Pair, figures: _Figures) -> _Found:
             return
         if now == "passed" and old.ops_checked and new.ops_checked is False:
             yield LESS_CHECKED, "each op was checked, and now only the outputs are"
+        elif now == "passed" and new.simulated_calls and _calls_run(new) < _calls_run(old):
+            yield LESS_CHECKED, f"fewer calls ran on the target: {new.simulated_calls} of {new.calls} are simulated now"
         elif now == "passed" and was == "passed" and old.accuracy and not new.accuracy:
             yield LESS_CHECKED, "its outputs were judged, and now they are not"
     if (now == "failed" and was != "failed") or (was in _WORKS and now not in (*_WORKS, "absent", "skipped")):
@@ -164,6 +167,11 @@ def _differences(pair: _Pair, figures: _Figures) -> _Found:
         yield from figures.worse_in(pair)
     elif now in _WORKS:
         yield "fixed", why
+
+
+def _calls_run(row: ResultRow) -> float:
+    """How many calls ran on the target. An earlier release did not count them, and ran them all."""
+    return math.inf if row.calls is None else row.calls - row.simulated_calls
 
 
 @dataclass

@@ -62,6 +62,11 @@ def note_lines(tests: list[FinishedTest], *, whole: bool) -> list[str]:
     lines = first_lines(list(dict.fromkeys(told)), _NOTES_SHOWN, whole=whole, rest="more notes")
     if partial := sum(record["ops_checked"] is False for record in records):
         lines.insert(0, f"warning: for {plural(partial, 'module')} that passed, only the outputs were checked")
+    if some := [record for record in records if record["simulated_calls"]]:
+        simulated, calls = (sum(record[name] for record in some) for name in ("simulated_calls", "calls"))
+        lines.insert(
+            0, f"simulated: {simulated} of the {calls} calls of {plural(len(some), 'module')} with target_calls"
+        )
     return list(map(printable, lines))
 
 

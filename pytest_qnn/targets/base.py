@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -39,6 +40,10 @@ class Job:
     debug_buffer_size: int = 0
     fresh_process: bool = False  # on a device, every run has one
     on_calls: Callable[[int], object] = lambda _: None  # is told how many more calls have been made
+    # Only the emulator makes use of the rest.
+    call_seconds: float = 0  # an estimate of one call's time
+    meanwhile: Callable[[], object] | None = None  # other work for this process, while the program runs in a child
+    deadline: float = math.inf  # on the monotonic clock
 
     def __post_init__(self) -> None:
         """Refuse inputs that do not fit the method. The runner reads an input file before it looks at the size."""
@@ -91,3 +96,4 @@ class Execution:
     device: str | None = None
     thermal: str | None = None
     host_cpu: str | None = None  # of the emulator
+    cached: bool = False  # the outputs are those of an earlier run of the emulator

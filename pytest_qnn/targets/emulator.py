@@ -7,6 +7,9 @@ import functools
 import math
 import os
 import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,10 @@ from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import RawTensor
 from pytest_qnn.settings import PERFORMANCE_MODES, Settings
 from pytest_qnn.targets.base import Execution, Job
+from pytest_qnn.targets.run_cache import load_run, run_key, store_run
 from pytest_qnn.toolchain import nativelog
+from pytest_qnn.toolchain.cache import ProgramCache
+from pytest_qnn.toolchain.compile_pool import free_cores
 from pytest_qnn.toolchain.isolate import Child, ChildFailure
 from pytest_qnn.toolchain.loading import load_toolchain
 
@@ -28,6 +34,10 @@ _CALLS_PER_REQUEST = 8
 _VALUES_PER_REQUEST = 1 << 21
 # The Python runtime fills all of a debug buffer with zeros, so one that nobody reads is first tried small.
 _SMALL_BUFFER_BYTES = 32 << 20
+_SPREAD_FROM_SECONDS = 1.0  # a fork that loads the program takes about a tenth of that
+# A run is cached if it took this long. So is any run of a program of this size, which is one of a large model's many.
+_CACHED_FROM_SECONDS = 3.0
+_CACHED_FROM_BYTES = 1 << 20
 _loaded: dict[str, Any] = {}  # in the child
 
 
@@ -37,13 +47,25 @@ class Emulator:
         self._runs = self._bytes = self._libraries = 0
 
     def run(self, job: Job, settings: Settings) -> Execution:
+        """Run the job, unless the cache has the outputs of an equal one."""
         if settings.shared_buffer:
             raise SetupError("the emulator has no shared buffers. Mark the test qnn_requires(device=True).")
         load_toolchain(not settings.no_speedups)
         if job.traced and job.buffer_size != job.debug_buffer_size:
             with contextlib.suppress(ExecutionError):
                 return self._run(job, settings, _SMALL_BUFFER_BYTES)
-        return self._run(job, settings, job.buffer_size if job.traced else 0)
+        if job.traced or job.repetitions > 1 or job.fresh_process or settings.no_cache or settings.performance_mode:
+            return self._run(job, settings, job.buffer_size if job.traced else 0)
+        cache = ProgramCache.of(settings)
+        key = run_key(job, _host_cpu())
+        if stored := load_run(cache, key, len(job.calls)):
+            job.on_calls(len(job.calls))
+            return Execution(*stored, "emulator", host_cpu=_host_cpu(), cached=True)
+        started = time.monotonic()
+        execution = self._run(job, settings, 0)
+        if time.monotonic() - started > _CACHED_FROM_SECONDS or len(job.pte) > _CACHED_FROM_BYTES:
+            store_run(cache, key, execution)
+        return execution
 
     def _run(self, job: Job, settings: Settings, buffer_size: int) -> Execution:
         options = {"qnn_runtime_profile_level": job.profile_level} if job.profile_level else {}
@@ -51,27 +73,55 @@ class Emulator:
             options["qnn_runtime_htp_performance_mode"] = PERFORMANCE_MODES.index(settings.performance_mode)
         head = {name: getattr(job, name) for name in ("pte", "profile_level", "debug_buffer_size", "repetitions")}
         head |= {"method": job.method.name, "options": options, "buffer_size": buffer_size}
-        at_once = _calls_per_request(job)
-        answers_per_call = min(2, job.repetitions)
-        # A runtime option cannot be unset again.
-        alone = options or job.fresh_process or settings.no_speedups or len(job.calls) > at_once
         outputs = DiskBackedCalls()
         logs = ""
-        with contextlib.ExitStack() as stack:
-            call = stack.enter_context(contextlib.closing(Child(_execute))).call if alone else self._call_shared_child
-            while len(outputs) < len(job.calls) * answers_per_call:
-                start = len(outputs) // answers_per_call
-                calls = [list(map(RawTensor.of, each)) for each in job.calls[start : start + at_once]]
-                request = {"calls": calls, "last": start + len(calls) == len(job.calls)} | ({} if start else head)
-                try:
-                    (some, etdump, debug_buffer), log = call(request, settings.seconds_allowed)
-                except ChildFailure as failure:
-                    message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
-                    raise ExecutionError(message, log=failure.log, timed_out=failure.timed_out) from None
+        try:
+            for answer, log in self._answers(job, settings, head):
+                some, etdump, debug_buffer = answer
                 outputs.extend([raw.tensor() for raw in each] for each in some)
-                logs = logs + log
-                job.on_calls(len(calls))
+                logs += log
+                job.on_calls(len(some) // min(2, job.repetitions))
+        except ChildFailure as failure:
+            message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
+            raise ExecutionError(message, log=failure.log, timed_out=failure.timed_out) from None
         return Execution(outputs, logs, "emulator", etdump, debug_buffer, host_cpu=_host_cpu())
+
+    def _answers(self, job: Job, settings: Settings, head: dict[str, Any]) -> Iterator[tuple[Any, str]]:
+        """Send the calls a few at a time, and yield each answer with its log, in the order of the calls."""
+        cores = cores_for(job)
+        at_once = _calls_per_request(job, cores)
+        starts = range(0, len(job.calls), at_once)
+        meanwhile = job.meanwhile if cores < free_cores() and job.call_seconds > _SPREAD_FROM_SECONDS else None
+
+        def request(start: int) -> dict[str, Any]:
+            calls = [list(map(RawTensor.of, each)) for each in job.calls[start : start + at_once]]
+            return {"calls": calls, "last": start == starts[-1]}
+
+        def timeout() -> float:
+            return max(0, min(settings.seconds_allowed, job.deadline - time.monotonic()))
+
+        # A runtime option cannot be unset again.
+        if not (head["options"] or job.fresh_process or settings.no_speedups or len(starts) > 1 or meanwhile):
+            yield self._call_shared_child(head | request(0), timeout())
+            return
+        with contextlib.ExitStack() as stack:
+            busy: deque[Child] = deque()
+            for start in starts[:cores]:
+                # A fork has the program already, so it need not go through the pipe.
+                child = stack.enter_context(
+                    contextlib.closing(Child(lambda calls: _execute(calls if _loaded else head | calls)))
+                )
+                child.send(request(start))
+                busy.append(child)
+            if meanwhile:
+                meanwhile()
+            for start in starts[cores:]:
+                answer = busy[0].receive(timeout())
+                busy[0].send(request(start))
+                busy.rotate(-1)
+                yield answer
+            for child in busy:
+                yield child.receive(timeout())
 
     def close(self) -> None:
         if self._child:
@@ -103,11 +153,20 @@ class Emulator:
         return answer
 
 
-def _calls_per_request(job: Job) -> int:
-    """Return how many calls to send at once, so that a request and its answer stay small."""
+def cores_for(job: Job) -> int:
+    """Return on how many cores the job's calls run side by side. Calls that share state, or are timed, cannot."""
+    is_long = job.call_seconds * len(job.calls) > _SPREAD_FROM_SECONDS
+    if not is_long or job.has_state or job.traced or job.repetitions > 1:
+        return 1
+    return min(free_cores(), len(job.calls))
+
+
+def _calls_per_request(job: Job, cores: int) -> int:
+    """Return how many calls to send at once, so that a request is small and quick, and each core gets one."""
     specs = filter(None, (*job.method.inputs, *job.method.outputs))
     values = sum(math.prod(spec.shape) for spec in specs)
-    return max(1, min(_CALLS_PER_REQUEST, _VALUES_PER_REQUEST // max(1, values)))
+    quick = int(_SPREAD_FROM_SECONDS / job.call_seconds) if job.call_seconds else _CALLS_PER_REQUEST
+    return max(1, min(_CALLS_PER_REQUEST, _VALUES_PER_REQUEST // max(1, values), quick, len(job.calls) // cores))
 
 
 @functools.cache

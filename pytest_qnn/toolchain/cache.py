@@ -17,21 +17,23 @@ import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import IO
 
 from pytest_qnn import compat
 from pytest_qnn.compat.internals import op_builders
 from pytest_qnn.errors import InputError, SetupError
 from pytest_qnn.graph.fingerprint import fingerprint, layout
 from pytest_qnn.records import Program
+from pytest_qnn.settings import Settings
 from pytest_qnn.socs import find_soc
 from pytest_qnn.toolchain import compile_worker, lower, nativelog, program_info
 from pytest_qnn.toolchain.loading import SOURCE_PACKAGES, SOURCE_SUFFIXES
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 from pytest_qnn.toolchain.sdk import find_sdk, versions
-from pytest_qnn.util.files import parse_as, starts_with_mark, write_atomically
+from pytest_qnn.util.files import parse_as, replace_atomically, starts_with_mark, user_cache_dir
 
-_MARK = "pytest-qnn program "
-_MAGIC = f"{_MARK}1".encode()
+MARK = "pytest-qnn program "
+_MAGIC = f"{MARK}1".encode()
 _SUFFIX = ".qnn-program"
 _PARTIAL = re.compile(rf"\.\w+\{_SUFFIX}\.[0-9a-f]{{8}}\.partial")
 _ABANDONED_AFTER_SECONDS = 3600
@@ -43,30 +45,40 @@ class ProgramCache:
         self._limit = limit_bytes
         self._unchecked = float("inf")  # bytes written since the size was last checked
 
+    @classmethod
+    def of(cls, settings: Settings) -> ProgramCache:
+        return cls(settings.cache_dir or user_cache_dir() / "programs", settings.cache_size * 2**20)
+
     def get(self, key: str) -> Program | None:
         """Read a program. None for a missing entry and for a damaged one, which the caller then writes anew."""
-        path = self._folder / (key + _SUFFIX)
         try:
-            magic, checksum, header, pte = path.read_bytes().split(b"\n", 3)
+            with self.open(key) as file:
+                magic, checksum, header, pte = file.read().split(b"\n", 3)
             if magic != _MAGIC or checksum != _checksum(key, header, pte):
                 return None
-            stored = parse_as(Program, json.dumps(json.loads(header) | {"pte": ""}), str(path))
-            program = dataclasses.replace(stored, pte=pte, soc=find_soc(stored.soc), cached=True)
+            stored = parse_as(Program, json.dumps(json.loads(header) | {"pte": ""}), key)
+            return dataclasses.replace(stored, pte=pte, soc=find_soc(stored.soc), cached=True)
         except (OSError, ValueError, InputError):
             return None
-        with contextlib.suppress(OSError):
-            os.utime(path)  # eviction goes by last use
-        return program
 
     def put(self, key: str, program: Program) -> None:
-        """Store a program if that is possible. A cache that cannot be written costs time, never a test."""
         stored = [item.name for item in dataclasses.fields(program) if item.init and item.name != "pte"]
-        facts = {name: getattr(program, name) for name in stored}
-        header = json.dumps(facts).encode()
+        header = json.dumps({name: getattr(program, name) for name in stored}).encode()
+        self.write(key, [b"\n".join([_MAGIC, _checksum(key, header, program.pte), header, b""]), program.pte])
+
+    def open(self, key: str) -> IO[bytes]:
+        """Open an entry, and note its use. It raises OSError if there is none."""
+        path = self._folder / (key + _SUFFIX)
         with contextlib.suppress(OSError):
-            lines = b"\n".join([_MAGIC, _checksum(key, header, program.pte), header, b""])
-            write_atomically(self._folder / (key + _SUFFIX), lines, program.pte)
-            self._unchecked += len(lines) + len(program.pte)
+            os.utime(path)  # eviction goes by last use
+        return path.open("rb")
+
+    def write(self, key: str, parts: Iterable[bytes]) -> None:
+        """Store an entry if that is possible. A cache that cannot be written costs time, never a test."""
+        path = self._folder / (key + _SUFFIX)
+        with contextlib.suppress(OSError):
+            replace_atomically(path, parts)
+            self._unchecked += path.stat().st_size
             if self._unchecked > self._limit / 50:
                 self.prune()
 
@@ -77,7 +89,7 @@ class ProgramCache:
         for path in self._folder.glob(f"*{_SUFFIX}*"):
             with contextlib.suppress(OSError):  # another process may be pruning too
                 status = path.stat()
-                if path.suffix == _SUFFIX and starts_with_mark(path, _MARK):
+                if path.suffix == _SUFFIX and starts_with_mark(path, MARK):
                     entries.append((status.st_mtime_ns, status.st_size, path))
                 elif _PARTIAL.fullmatch(path.name) and status.st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
                     path.unlink()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import multiprocessing.connection
 import os
 import re
@@ -41,9 +42,10 @@ class Lowering:
     outcome: Program | QnnError | None = None
     child: Child | None = None
     started: float = 0
+    deadline: float = math.inf  # on the monotonic clock
 
     def result(self) -> Program:
-        """Wait for the program, while the pool goes on with the other lowerings."""
+        """Wait for the program, while the pool goes on with the other lowerings. Past the deadline, it times out."""
         self.pool.wait_for(self)
         if isinstance(self.outcome, QnnError):
             raise self.outcome
@@ -120,6 +122,7 @@ class CompilePool:
             lowering.child = self._fork(lambda _: serve(recipe, request))
             lowering.child.send(None)
         lowering.started = time.monotonic()
+        lowering.timeout = max(0, min(lowering.timeout, lowering.deadline - lowering.started))
         self._queued.remove(lowering)
         self._running.append(lowering)
 

@@ -40,7 +40,7 @@ def write_atomically(path: Path, *parts: bytes | str) -> None:
             with path.open("ab") as file:
                 file.writelines(data)
         else:
-            _replace(Path(os.path.realpath(path)), data)
+            replace_atomically(Path(os.path.realpath(path)), data)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
@@ -50,7 +50,8 @@ def _is_stream(path: Path) -> bool:
     return bool(_DESCRIPTOR.fullmatch(str(path))) or (path.exists() and not path.is_file())
 
 
-def _replace(path: Path, data: Iterable[bytes]) -> None:
+def replace_atomically(path: Path, data: Iterable[bytes]) -> None:
+    """Put a new file in the place of whatever has this name, once all its data is written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:

@@ -220,7 +220,7 @@ def test_one_op_is_lowered_once_and_many_calls_are_read_on_a_few(export_and_veri
     assert (len(programs), calls) == (1, [1])
     model, x = diluted(faulty=False)
     export_and_verify(model, x, more_inputs=list(torch.randn(29, 1, 3, 8, 8)))
-    assert (len(programs), calls) == (3, [1, 30, 3])
+    assert (len(programs), calls) == (3, [1, 30, 2])
 
 
 def test_writes_in_place_and_state_are_followed(export_and_verify):

@@ -69,7 +69,7 @@ def test_a_narrow_calibration_is_blamed_and_may_be_a_generator(export_and_verify
 
 @pytest.mark.parametrize("check", [None, Sqnr(40), Metric(lambda got, want: sqnr_db(got[0][0], want[0][0]), 40)])
 def test_a_clear_miss_compiles_nothing(export_and_verify, monkeypatch, check):
-    monkeypatch.setattr("pytest_qnn.execution.session.Session.lower", lambda *_: pytest.fail("it compiled"))
+    monkeypatch.setattr("pytest_qnn.execution.session.Session.start_lowering", lambda *_: pytest.fail("it compiled"))
     x = torch.randn(32, 16)
     error = failure_of(export_and_verify, linears("ab"), x, calibration=[x / 50], check=check, no_diagnosis=True)
     assert (error.blame, error.result) == ("quantization", None)
@@ -161,6 +161,7 @@ def test_the_advice_for_a_second_size_runs_as_printed(qnn_pipeline):
     model, small, large = nn.Conv2d(3, 8, 3), torch.rand(1, 3, 8, 8), torch.rand(1, 3, 8, 16)
     message = failure_of(qnn_pipeline.export_and_verify, model, small, more_inputs=[large]).message
     names = {"qnn_pipeline": qnn_pipeline, "model": model, "small_inputs": small, "large_inputs": large}
+    names["calibration"] = {"small": torch.rand(4, 1, 3, 8, 8).unbind(), "large": torch.rand(4, 1, 3, 8, 16).unbind()}
     exec("\n".join(line[2:] for line in message.splitlines() if line.startswith("  ")), names)
     assert names["program"].partitions == 2
 

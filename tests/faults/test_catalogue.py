@@ -121,7 +121,7 @@ def test_a_fault_that_each_block_meets_is_told_once(precision):
     told = str(Inspection(faults))
     assert (told.count("attention-boolean-mask"), told.count("aten.scaled_dot_product_attention")) == (1, 3)
     record = {"name": "test", "stage": None, "notes": [], "ops_checked": True, "workarounds": list(map(str, faults))}
-    record["workaround_ids"] = [fault.id for fault in faults]
+    record |= {"workaround_ids": [fault.id for fault in faults], "simulated_calls": 0}
     passed = FinishedTest([{"subtest": False, "outcome": "passed", "records": [record]}])
     assert note_lines([passed], whole=False) == [f"rewritten: test: {faults[0]}, and 2 more ops"]
 

@@ -14,6 +14,6 @@ def test_it_passes_as_it_comes(export_and_verify, name, precision):
     from benchmarks.architectures import make
 
     module, inputs, calibration = make(name)
-    result = export_and_verify(module, inputs, calibration=calibration, precision=precision, workarounds=True)
+    result = export_and_verify(module, inputs, calibration=calibration[:64], precision=precision, workarounds=True)
     assert (result.partitions, result.cpu_ops) == (1, ())
     assert result.layers and all(layer.checked for layer in result.layers)

@@ -1,6 +1,7 @@
 """The speed-ups for large graphs leave the program as it is, and the limits of size hold."""
 
 import contextlib
+import re
 
 import pytest
 import torch
@@ -87,4 +88,4 @@ def test_a_diagnosis_says_what_it_does_and_for_how_long(toolchain, monkeypatch, 
     monkeypatch.setattr("pytest_qnn.util.progress.FIRST_AFTER_SECONDS", 0.01)
     with contextlib.closing(Pipeline("SM8750", device=(), no_cache=True)) as pipeline, pytest.raises(OutputMismatch):
         pipeline.export_and_verify(lambda x: (2.0**x).sigmoid(), torch.linspace(-1, 2, 8))
-    assert "qnn: still making a reproducer, for up to " in capfd.readouterr().err
+    assert re.search(r"qnn: still looking into the failure.*; the search ends within \d+ s", capfd.readouterr().err)
