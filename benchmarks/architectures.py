@@ -10,7 +10,7 @@ import transformers as hf
 from timm.models import byobnet, efficientnet, regnet
 from torch import nn
 
-CALIBRATION_CALLS = 64
+CALIBRATION_CALLS = 256
 
 _LAYER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
 _TEXT = _LAYER | {"vocab_size": 200, "max_position_embeddings": 40}

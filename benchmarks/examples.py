@@ -6,7 +6,6 @@ It needs `.[models]`. Each test gets a pytest process and an empty cache of its 
 import os
 import re
 import sys
-import time
 
 from benchmarks import harness
 
@@ -20,13 +19,8 @@ EXAMPLES = [
 def measure(test: str) -> str:
     with harness.scratch() as folder:
         arguments = harness.pytest_arguments(folder, test, "--soc=SM8750", "-p", "no:randomly", "-rA")
-        process, peak, seconds = harness.start(folder / "log", *arguments), 0.0, 0.0
-        while process.poll() is None:
-            peak, seconds = max(peak, harness.gigabytes(process.pid)), max(seconds, harness.cpu_seconds(process.pid))
-            time.sleep(1)
+        _, seconds, peak = harness.watch(folder / "log", *arguments)
         log = (folder / "log").read_text()
-    if process.returncode:
-        sys.exit(f"{log[-4000:]}\n{test} exited with {process.returncode}")
     told = re.findall(r"^(?:accuracy:|try:|note:|  It changes|\d+ MB).*", log, re.MULTILINE)
     return "\n".join([f"{test}: {seconds:.0f} CPU seconds, {peak:.1f} GB", *(f"  {line}" for line in told)])
 

@@ -41,6 +41,27 @@ def run(folder: Path, *arguments: object, expect: int = 0) -> Finished:
     return Finished(time.monotonic() - started, usage.ru_maxrss / 2**20)
 
 
+class Usage(NamedTuple):
+    """What a process took with its children."""
+
+    wall_seconds: float
+    cpu_seconds: float
+    peak_gb: float  # PSS
+
+
+def watch(log: Path, *arguments: object) -> Usage:
+    """Run Python with these arguments, and sample what it takes. A part that fails ends the benchmark."""
+    started, process = time.monotonic(), start(log, *arguments)
+    peak = seconds = 0.0
+    while process.poll() is None:
+        peak = max(peak, gigabytes(process.pid))
+        seconds = max(seconds, cpu_seconds(process.pid))
+        time.sleep(0.5)
+    if process.returncode:
+        sys.exit(f"{log.read_text()[-4000:]}\n{arguments} exited with {process.returncode}")
+    return Usage(time.monotonic() - started, seconds, peak)
+
+
 def pytest_arguments(folder: Path, *arguments: object) -> list[object]:
     places = [f"--qnn-cache-dir={folder / 'cache'}", f"--qnn-artifacts-dir={folder / 'artifacts'}"]
     return ["-m", "pytest", "-q", "-p", "no:cacheprovider", *places, *arguments]

@@ -7,6 +7,7 @@ import argparse
 import functools
 import json
 import multiprocessing
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks import harness
-from benchmarks.architectures import ZOO, make
+from benchmarks.architectures import CALIBRATION_CALLS, ZOO, make
 from benchmarks.small_segments import limit_segments
 from pytest_qnn import Pipeline, Program, QnnError
 from pytest_qnn.faults.catalogue import CATALOGUE
@@ -33,11 +34,13 @@ Of {total} common architectures, {counts} pass on the emulator for {soc}, each a
 They come unchanged from transformers, timm and torchvision, shrunk to a block or two, with seeded weights. Trained
 weights have other ranges, so they can need other work-arounds or more bits.
 
-Each is tested with `workarounds=True`, the default checks and no `allow_*`, and is calibrated on eight other inputs.
+Each is tested with `workarounds=True`, the default checks and no `allow_*`. It is calibrated on {batches} other inputs.
 The figure is the SQNR of its worst output against float. The work-arounds are named by their
-[known faults](known-faults.md). Those marked † were held back while the work-arounds were written. On their first
-run, 7 of these 10 passed at 16a8w and 9 at fp16, which is the better guide for an architecture that is not listed.
-`python -m benchmarks.zoo` writes this page.
+[known faults](known-faults.md). `python -m benchmarks.zoo` writes this page. Work-arounds were written for the faults
+that these models met, so an architecture that is not listed is less likely to pass. Of ten that were held back from
+that work, marked †, 7 passed at 16a8w and 9 at fp16 without any further one.
+
+Each saved file is also verified on four new inputs, with other padding if it takes a mask. {new_inputs}
 
 At 8a8w, {passed} pass as they are. Of the {failed} that fail, {advised} get a `try:` line, and {cured} pass with it.
 
@@ -62,11 +65,12 @@ def _tested(name: str, **options: Any) -> dict[str, Any]:
         culprit = error.culprit and f"{error.culprit.op} in {error.culprit.module or 'the model'}"
         faults = [fault.id for fault in error.faults]
         found = {"error": type(error).__name__, "culprit": culprit, "faults": faults, "message": error.message}
-        if options == {"precision": ADVISED} and "\ntry: " in error.message:
-            found["pasted"] = _tested(name, **options | pasted(error), no_cache=True, no_diagnosis=True)
+        if list(options) == ["precision"] and "\ntry: " in error.message:
+            found["try"] = re.search(r"^try: (.*)", error.message, re.MULTILINE)[1]
+            found["pasted"] = _tested(name, **options | pasted(error), no_diagnosis=True)
         return found
     found = {"workarounds": sorted({fault.id for fault in result.workarounds}), "db": result.accuracy.sqnr_db}
-    if options["precision"] in PRECISIONS:
+    if list(options) == ["precision"] and options["precision"] in PRECISIONS:
         found["new_inputs"] = _on_new_inputs(name, module, result.program)
     return found | ({} if result.partitions == 1 else {"error": f"it has {result.partitions} partitions"})
 
@@ -99,10 +103,11 @@ def try_one(name: str, precision: str, segment_ops: int | None) -> None:
 def table(found: dict[tuple[str, str], dict[str, Any]]) -> str:
     def cell(result: dict[str, Any]) -> str:
         if "error" not in result:
-            return f"passes, {result['db']:.0f} dB"
-        return (
-            f"**fails:** {': '.join(filter(None, [result['error'], result.get('culprit'), *result.get('faults', ())]))}"
-        )
+            new = "" if result["new_inputs"] == "passes" else "; **fails on the new inputs**"
+            return f"passes, {result['db']:.0f} dB{new}"
+        cause = ": ".join(filter(None, [result["error"], result.get("culprit"), *result.get("faults", ())]))
+        is_cured = "pasted" in result and "error" not in result["pasted"]
+        return f"**fails:** {cause}" + (f"; passes with `{result['try']}`" if is_cured else "")
 
     rows = [["Architecture", "Kind", *PRECISIONS, "Work-arounds"], ["---"] * (len(PRECISIONS) + 3)]
     for name, architecture in ZOO.items():
@@ -116,7 +121,9 @@ def table(found: dict[tuple[str, str], dict[str, Any]]) -> str:
     again = [each["pasted"] for each in failures if "pasted" in each]
     advice = {"failed": len(failures), "advised": len(again), "cured": sum("error" not in each for each in again)}
     figures = {"total": len(ZOO), "counts": " and ".join(counts), "passed": len(ZOO) - len(failures), **advice}
-    return _INTRODUCTION.format(soc=SOC, **figures) + "".join(lines)
+    verified = [each["new_inputs"] for each in found.values() if "new_inputs" in each]
+    new_inputs = f"{verified.count('passes')} of the {len(verified)} files pass."
+    return _INTRODUCTION.format(soc=SOC, batches=CALIBRATION_CALLS, new_inputs=new_inputs, **figures) + "".join(lines)
 
 
 def main() -> None:
