@@ -25,9 +25,9 @@ _ADVICE = {
     "Unsupported input/output datatypes": "HTP lacks this op for these types; cast the operands, or change precision",
     "only have static dimensions": "HTP takes only static shapes for this op",
     "bad scale": "a tensor's range is infinite; check the calibration data",
-    "could not create op": "the op passed validation, but HTP could not build it; rewrite it or keep it on the CPU",
     "greater than the TCM size": "one op needs more VTCM than this SoC has; make its tensors smaller",
     "sufficiently tiled": "one op needs more VTCM than this SoC has; make its tensors smaller",
+    "could not create op": "the op passed validation, but HTP could not build it; rewrite it or keep it on the CPU",
 }
 _INDEXED = "HTP cannot index with tensors of this rank"
 

@@ -344,6 +344,20 @@ SIGMOID_TAIL = Entry(
     example=lambda: (torch.sigmoid, torch.rand(4, 16) * 4 - 10),
     example_at="fp16",
 )
+GELU_OF_SMALL_VALUES = Entry(
+    "gelu-of-small-values",
+    "gelu",
+    "at 16 bits, if the inputs and 0 lie within a range of 0.00017, it is wrong: 14 dB at 0.00001, and 0 dB at 0.0001",
+    "for such inputs, write `x * (0.5 + 0.39894 * x)`",
+    when=lambda op: op.varies() and op.range().span < 1.75e-4,
+    precisions=SIXTEEN_BITS,
+    may=True,
+    db=(-10, 30),
+    blames=EITHER,
+    # The series of both forms of GELU is exact up to 0.05, which is over 250 times the operand's calibrated range.
+    rewrite=replace_with(lambda op, input, **_: input * (input / math.sqrt(2 * math.pi) + 0.5)),
+    example=lambda: (F.gelu, torch.randn(16, 64) * 1e-5),
+)
 
 
 def _share_of_the_tail(op: OpView) -> Tensor:

@@ -125,7 +125,8 @@ def _weighed(op: OpView) -> Tensor:
 ATTENTION_LARGE_SCORES = Entry(
     "attention-large-scores",
     "scaled_dot_product_attention",
-    "large scores lose their fraction before the softmax: single errors of 1% near 80, and 35 dB near 170",
+    "large scores lose their fraction before the softmax: single errors of 1% near 80, 35 dB near 170, and "
+    "15 dB in wav2vec2",
     "use `precision='16a8w'`; or if the keys share an offset, pass `k - k.mean(-2, keepdim=True)`",
     when=lambda op: op.measured(lambda each: _weighed(each).amax(-1)).magnitude > 32,
     precisions=FP16,
@@ -133,7 +134,7 @@ ATTENTION_LARGE_SCORES = Entry(
     may=True,
     no_rewrite="centring the keys helps only where they share an offset",
     limit=True,
-    db=(20, 60),
+    db=(5, 60),
     blames=EITHER,
     example=lambda: (F.scaled_dot_product_attention, *torch.randn(2, 2, 4, 8, 16) + 6, torch.randn(2, 4, 8, 16)),
 )

@@ -1,4 +1,4 @@
-"""Faults of linear layers, recurrent layers, activations and normalization."""
+"""Faults of linear layers with the activations that are fused into them, recurrent layers, and normalization."""
 
 from __future__ import annotations
 
@@ -502,6 +502,44 @@ GROUP_NORM_RANK_5 = Entry(
     rewrite=_reshape_to_four_dims,
     example=lambda: (nn.GroupNorm(2, 4), torch.randn(1, 4, 4, 4, 4)),
 )
+
+
+def _outgrows_vtcm_before_a_convolution(op: OpView) -> bool:
+    """With 8 MB of VTCM, a result of 3.3 MB can be built, and one of 6.6 MB cannot."""
+    convolved = any(last.name == "conv1d" for each in op.after if each.name == "gelu" for last in each.after)
+    return convolved and 2 * math.prod(op.shape_out) > (op.config.soc.vtcm_mb << 20) / 2
+
+
+def _use_a_layer_norm(op: OpView) -> Replacement:
+    weight, bias = constant(op, "weight"), constant(op, "bias")
+    size = math.prod(op.shape_out[1:]) // op["num_groups"]
+    ones, zeros = torch.ones(size), torch.zeros(size)
+    scale = 1 if weight is None else op.along_channels(weight)
+    shift = 0 if bias is None else op.along_channels(bias)
+
+    def normalize(input: Tensor, **_: Any) -> Tensor:
+        groups = F.layer_norm(input.reshape(input.shape[0], -1, size), [size], ones, zeros, op["eps"])
+        return groups.reshape(op.shape_out) * scale + shift
+
+    return normalize
+
+
+GROUP_NORM_LONG_SIGNAL = Entry(
+    "group-norm-long-signal",
+    "group_norm",
+    "before a GELU and a conv1d, as in wav2vec2, a result of 3 million values does not fit in VTCM, and HTP cannot build it",
+    "normalize each group with `F.layer_norm(x.view(n, groups, -1), ...)`, and then scale and shift it",
+    when=_outgrows_vtcm_before_a_convolution,
+    precisions=FP16,
+    htp=">=v69",
+    may=True,
+    **BUILD_FAILS,
+    rewrite=_use_a_layer_norm,
+    example=lambda: (
+        nn.Sequential(nn.GroupNorm(32, 512), nn.GELU(), nn.Conv1d(512, 8, 3, 2)),
+        torch.randn(1, 512, 6399),
+    ),
+)
 INSTANCE_NORM_RUNNING_STATISTICS = Entry(
     "instance-norm-running-statistics",
     "instance_norm",
@@ -534,7 +572,9 @@ LAYER_NORM_NO_WEIGHT = Entry(
 
 def _largest_bias_is_the_end_of_int32(op: OpView) -> bool:
     """A bias with a scale of its own gets one that takes its largest size to 2**31, unless that is below the least."""
-    if op["bias"] is None or op.varies("bias") or (op.config.per_channel and "norm" not in op.name):
+    is_folded = op.name == "batch_norm" and op.before[0].name.startswith("conv") and len(op.before[0].after) == 1
+    follows_the_weights = op.config.per_channel and (is_folded or "norm" not in op.name)
+    if op["bias"] is None or op.varies("bias") or follows_the_weights:
         return False
     bias = op.range("bias")
     bits = op.config.precision_at(op.node).activation_bits
