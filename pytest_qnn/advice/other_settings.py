@@ -93,6 +93,10 @@ class _Search:
         elif (finer := _next_for(self._config)) and found.culprit and found.culprit.module and len(self._layers) > 1:
             yield from filter(None, [self._with_wrong_layers_raised({}, self._failure.error)])
             yield self._whole(finer[0])
+        elif self._config.precision.name == "fp16":
+            for name in ("16a8w", "16a16w"):
+                if not PRECISIONS[name].missing_on(self._config.soc):
+                    yield from filter(None, [self._with_wrong_layers_raised({"precision": name}, self._failure.error)])
 
     def finer(self, analysis: SensitivityAnalysis, found: Diagnosis) -> Iterator[Changes]:
         """The settings to try for a loss to quantization, the cheapest first."""
@@ -163,13 +167,22 @@ class _Search:
         return not self._rewritten and any(not (entry.may or entry.no_rewrite) for entry in entries)
 
     def _with_wrong_layers_raised(self, changes: Changes, error: QnnError) -> Changes | None:
-        """Give each wrong op's layer the next precision, at which the backend often gets it right."""
+        """Give each wrong op's layer the next precision, at which the backend often gets it right.
+
+        After fp16, the next is 16-bit integers, which hold large values more finely. The other layers stay in fp16.
+        """
         if not (isinstance(error, OutputMismatch) and error.blame == "backend" and error.result):
             return None
         config = dataclasses.replace(self._config, precision=PRECISIONS[error.result.precision])
         layers = dict(changes.get("layer_precision", config.layers.names) or {})
         wrong = {layer.module for layer in error.result.layers if layer.error}
-        if not wrong or "" in wrong or wrong >= self._layers or not config.precision.activation_bits:
+        if not wrong or "" in wrong or wrong >= self._layers:
+            return None
+        if self._config.precision.name == "fp16" and "precision" in changes:
+            outermost = dict.fromkeys(sorted({path.partition(".")[0] for path in self._layers}), "fp16")
+            layers = outermost | layers | dict.fromkeys(sorted(wrong), changes["precision"])
+            return {**changes, "layer_precision": layers}
+        if not config.precision.activation_bits:
             return None
         for path in sorted(wrong):
             own = max((each for each in layers if is_within(path, each)), key=len, default=None)
@@ -186,6 +199,8 @@ class _Search:
 
     def _advice(self, changes: Changes) -> Advice:
         paths = (changes.get("layer_precision") or {}).items() - self._config.layers.names.items()
+        if self._config.precision.name == "fp16":  # only the quantized layers change
+            paths = {(path, name) for path, name in paths if name != "fp16"}
         raised = [layer for layer in self._layers if any(is_within(layer, path) for path, _ in paths)]
         return Advice(changes={**changes, **self._base}, layers=(len(raised), len(self._layers)))
 

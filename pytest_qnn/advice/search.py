@@ -164,8 +164,8 @@ class _Search:
         outputs = picked(verdict.run.outputs, verdict.run.on_target or range(len(job.calls)))
         try:
             return not identical(self._runner.run_job(dataclasses.replace(job, fresh_process=True)), outputs)
-        except ExecutionError:
-            return True
+        except ExecutionError as error:
+            return not error.timed_out
 
     def _try_the_cpu(self, trace: Trace) -> None:
         """Try `allow_cpu`. The CPU may have no kernel for an op, and the backend keeps some ops for itself."""
@@ -182,7 +182,7 @@ class _Search:
             else:
                 for op in {str(op.target): op for op in cpu_culprits(error, context, trace)}.values():
                     reproducer.run_alone(trace, op, context.config, self._trials, allow_cpu=names)
-        except (QnnError, TimeoutError) as problem:
+        except QnnError as problem:
             self._add(cpu_trial=CpuTrial(names, whole, problem))
         else:
             self._add(cpu_trial=CpuTrial(names, whole, None))

@@ -372,9 +372,13 @@ def _advice(advice: Advice, failure: Failure) -> Iterator[str]:
     elif result := advice.result:
         yield f"try: {line}"
         checked = "with every op checked" if any(each.checked for each in result.layers) else "on its outputs alone"
-        yield f"  With that, the test has passed on the {result.target} for {result.soc}, {checked}."
+        if result.target == "compile-only":
+            yield f"  With that, the module has compiled for {result.soc}. Nothing was run."
+        else:
+            yield f"  With that, the test has passed on the {result.target} for {result.soc}, {checked}."
         before = f", against {byte_size(len(failure.program.pte))} now" if failure.program else ""
-        changed = ["the precision of all layers"] if "precision" in advice.changes else []
+        is_for_all = "precision" in advice.changes and failure.error.precision != "fp16"  # else the rest stay in fp16
+        changed = ["the precision of all layers"] if is_for_all else []
         if advice.layers[0]:
             changed.append(("raises {} of the {} further" if changed else "{} of {} layers").format(*advice.layers))
         start = f"It changes {', '.join(changed)}, and its" if changed else "Its"

@@ -13,6 +13,7 @@ from pytest_qnn import Cosine, OutputMismatch, Pipeline
 from pytest_qnn.advice.trials import Trials
 from pytest_qnn.targets.emulator import Emulator
 from pytest_qnn.util.progress import Progress, Step
+from tests.helpers import pasted
 
 TOO_STRICT = {"precision": "16a8w", "check": Cosine(0.9999999)}
 
@@ -90,6 +91,20 @@ def test_a_bias_that_changes_its_sign_is_named_and_avoided(export_and_verify):
     with pytest.raises(OutputMismatch, match="known fault: largest-bias-changes-sign"):
         export_and_verify(*block(8.0), precision="16a8w")
     assert export_and_verify(*block(8.0), precision="16a8w", workarounds=True).accuracy.sqnr_db > 35
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x + 6, x.flip(-1) + 6, x)
+
+
+def test_a_layer_that_is_wrong_at_fp16_is_tried_at_16_bits(export_and_verify):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(16, 16), Attention(), nn.Linear(16, 4)).eval(), torch.randn(2, 4, 8, 16) * 2
+    with pytest.raises(OutputMismatch, match="It changes 1 of 3 layers") as caught:
+        export_and_verify(model, x, precision="fp16")
+    assert pasted(caught.value)["layer_precision"] == {"0": "fp16", "1": "16a8w", "2": "fp16"}
+    export_and_verify(model, x, **pasted(caught.value))
 
 
 def line_for(*steps):
