@@ -18,18 +18,22 @@ _AS_NEAR_DB = 3  # how much further from float than its stand-in the target may 
 
 
 def choose_target_calls(expectation: Expectation, count: int) -> list[int]:
-    """Return `count` of the user's calls: the first, the worst in simulation, and then others spread over the rest.
+    """Return the numbers of the calls to run on the target.
 
-    The calls that the plugin added come on top. A module with state can only run its first calls.
+    They are `count` of the user's: the first, the worst in simulation, and others spread over the rest. No call that an
+    op needs to be exercised is left out, be it the user's or an added one. With state, a call needs all before it.
     """
     own = expectation.user_calls
+    needed = {0, *expectation.covering, *range(len(own), len(expectation.floats))}
     if expectation.trace and expectation.trace.has_state:
-        return list(own[: max(count, CALLS_WITH_STATE)])
+        return list(range(len(expectation.floats))[: max(count, CALLS_WITH_STATE, max(needed) + 1)])
     worst = sorted(own, key=lambda call: _nearness(expectation, call))
-    covering = [call for call in expectation.covering if call in own]
-    spread = [own[len(own) * part // count] for part in range(count)]
-    chosen = list(dict.fromkeys([0, worst[0], *covering, *spread, *worst]))[:count]
-    return [*sorted(chosen), *range(len(own), len(expectation.floats))]
+    if count > 1:
+        needed.add(worst[0])
+    for call in [*(own[len(own) * part // count] for part in range(count)), *worst]:
+        if len(needed.intersection(own)) < count:
+            needed.add(call)
+    return sorted(needed)
 
 
 def with_stand_ins(expectation: Expectation, on_target: Sequence[int], outputs: Sequence[Tensors]) -> Sequence[Tensors]:

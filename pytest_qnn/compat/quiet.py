@@ -18,7 +18,8 @@ def quiet() -> Iterator[None]:
     disabled = logging.root.manager.disable
     handlers = logging.root.handlers[:]
     level = logging.root.level
-    logging.disable(logging.CRITICAL)
+    if disabled != logging.CRITICAL:  # each change of a level takes a walk over all of torch's loggers
+        logging.disable(logging.CRITICAL)
     trace = logging.getLogger(TRACE_LOGGER)
     tracers = trace.handlers[:]
     trace.handlers[:] = [handler for handler in tracers if type(handler).__module__.startswith("torch")]
@@ -27,6 +28,8 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         trace.handlers[:] = dict.fromkeys(tracers + trace.handlers)
-        logging.disable(disabled)
+        if logging.root.manager.disable != disabled:
+            logging.disable(disabled)
         logging.root.handlers[:] = handlers  # ExecuTorch calls logging.basicConfig as it is imported
-        logging.root.setLevel(level)
+        if logging.root.level != level:
+            logging.root.setLevel(level)

@@ -21,15 +21,16 @@ _LOOP_SECONDS = 0.0085
 _SECONDS_TO_START = 0.3
 _SECONDS_TO_EXPORT_AN_OP = 0.01
 _SECONDS_TO_QUANTIZE_AN_OP = 0.015
-_SECONDS_TO_SIMULATE_A_PRODUCT = 5e-11
-_SECONDS_TO_SIMULATE_A_VALUE = 1e-8
-_SECONDS_TO_LOWER_AN_OP = 0.04
-_SECONDS_TO_LOWER_A_WEIGHT = 2.5e-7
-_SECONDS_FOR_A_PRODUCT = {8: 2.5e-9, 16: 5e-9, None: 2.7e-9}  # one multiply-add on the emulator, by activation bits
-_SECONDS_FOR_A_VALUE = {8: 2e-7, 16: 2e-7, None: 6e-7}
+_SECONDS_TO_SIMULATE_A_PRODUCT = 2e-11
+_SECONDS_TO_SIMULATE_A_VALUE = 4e-9
+_SECONDS_TO_LOWER_AN_OP = 0.035
+_SECONDS_TO_LOWER_A_WEIGHT = 1.2e-7
+_SECONDS_FOR_A_PRODUCT = {8: 5e-10, 16: 9e-10, None: 6e-10}  # one multiply-add on the emulator, by activation bits
+_SECONDS_FOR_A_VALUE = {8: 1e-7, 16: 1e-7, None: 3e-7}
+_SECONDS_FOR_A_CURVE_IN_FP16 = 1e-5
 _RUNS_TO_JUDGE = 10  # judging the ops takes as long as so many runs of the fake-quantized module
 _BYTES_TO_START = 800 << 20
-_BYTES_FOR_A_WEIGHT = 30
+_BYTES_FOR_A_WEIGHT = 20
 _BYTES_FOR_A_VALUE = 80  # of the largest tensor
 
 
@@ -50,6 +51,7 @@ class Workload(NamedTuple):
     weights: int
     products: int  # multiply-adds in one call
     values: int  # of all the ops' results
+    curved: int  # the values among those that a GELU or the like gives
     largest: int  # values in one tensor
 
     @classmethod
@@ -57,7 +59,8 @@ class Workload(NamedTuple):
         ops = queries.varying_ops(graph)
         sizes = [_values_in(op) for op in ops if not (queries.is_reshape(op) or op in Kind.TRANSPOSE)]
         weights = sum(tensor.numel() for tensor in (*graph.parameters(), *graph.buffers()))
-        return cls(len(ops), weights, sum(map(_products_in, ops)), sum(sizes), max(sizes, default=0))
+        curved = sum(_values_in(op) for op in ops if op in Kind.CURVE)
+        return cls(len(ops), weights, sum(map(_products_in, ops)), sum(sizes), curved, max(sizes, default=0))
 
     @property
     def rewriting_seconds(self) -> float:
@@ -81,7 +84,8 @@ class Workload(NamedTuple):
     def call_seconds(self, precision: Precision) -> float:
         """Of one call on the emulator."""
         bits = precision.activation_bits
-        return _slowness() * (self.products * _SECONDS_FOR_A_PRODUCT[bits] + self.values * _SECONDS_FOR_A_VALUE[bits])
+        seconds = self.products * _SECONDS_FOR_A_PRODUCT[bits] + self.values * _SECONDS_FOR_A_VALUE[bits]
+        return _slowness() * (seconds + (0 if bits else self.curved * _SECONDS_FOR_A_CURVE_IN_FP16))
 
     def checking_seconds(self, precision: Precision) -> float:
         """Of reading the ops' results in one call, and judging them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,6 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 
 from pytest_qnn.compat.internals import pytree, write_count
-from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.inputs import output_leaves
 from pytest_qnn.graph.reachable import Reachable
@@ -64,7 +64,7 @@ class GraphInterpreter:
         reused = {node for node in nodes if several and queries.is_dequantize(node) and node not in self._changing}
         weights: dict[Node, Any] = {}
         state = [queries.attribute(self.module, node) for node in self._state.intersection(nodes)]
-        with torch.no_grad(), quiet(), restored(state):
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), restored(state):
             for position, call in enumerate(calls):
                 values: dict[Node, Any] = {}
                 for node in nodes:

@@ -79,7 +79,7 @@ class Stages:
         )
 
     def for_trials(self, deadline: float = math.inf) -> Stages:
-        """The stages for trying out advice. They record nothing, measure nothing, and look for no culprit."""
+        """The stages for trying out advice. They record nothing, gate on no baseline, and look for no culprit."""
         off: dict[str, Any] = {"against_emulator": False, "profile": False}
         off |= dict.fromkeys(("baseline", "save_baseline", "max_slowdown"))
         settings = dataclasses.replace(self.settings, no_diagnosis=True, **off)

@@ -101,7 +101,7 @@ def verify_program(
     failure = functools.partial(Failure, context=task.context(quantized.captured), quantized=quantized, program=program)
     with stages.verified_programs.unless_it_fails(program):
         on_target, why_all = _calls_for_the_target(task, stages, expectation)
-        while True:
+        while True:  # a second time with all calls, if the target did not agree with its stand-in
             job = _job(runner, program, task, quantized, expectation, on_target)
             try:
                 if task.decoding:

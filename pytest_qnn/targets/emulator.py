@@ -52,8 +52,11 @@ class Emulator:
             raise SetupError("the emulator has no shared buffers. Mark the test qnn_requires(device=True).")
         load_toolchain(not settings.no_speedups)
         if job.traced and job.buffer_size != job.debug_buffer_size:
-            with contextlib.suppress(ExecutionError):
+            try:
                 return self._run(job, settings, _SMALL_BUFFER_BYTES)
+            except ExecutionError as error:
+                if error.timed_out:
+                    raise
         if job.traced or job.repetitions > 1 or job.fresh_process or settings.no_cache or settings.performance_mode:
             return self._run(job, settings, job.buffer_size if job.traced else 0)
         cache = ProgramCache.of(settings)

@@ -7,10 +7,13 @@ as a line of JSON that is followed by the call's tensors. It ends in the SHA-256
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
+import importlib
 import json
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO
 
 import torch
@@ -19,7 +22,7 @@ from pytest_qnn.graph.fingerprint import fingerprint
 from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import RawTensor
 from pytest_qnn.targets.base import Execution, Job
-from pytest_qnn.toolchain.cache import MARK, ProgramCache, toolchain_fingerprint
+from pytest_qnn.toolchain.cache import MARK, ProgramCache, hash_files, toolchain_fingerprint
 
 _MAGIC = f"{MARK}outputs 1\n".encode()
 
@@ -28,9 +31,19 @@ def run_key(job: Job, host_cpu: str) -> str:
     """Hash all that decides the outputs. The emulator's last bits depend on the host's CPU."""
     digest = hashlib.sha256(job.pte)
     digest.update(repr((job.method.name, toolchain_fingerprint(), host_cpu)).encode())
+    if job.method.operators:
+        digest.update(_cpu_kernels(*sorted(torch.ops.loaded_libraries)).encode())
     for call in job.calls:
         digest.update(str(fingerprint(call)).encode())
     return digest.hexdigest()
+
+
+@functools.cache
+def _cpu_kernels(*loaded_libraries: str) -> str:
+    """Hash ExecuTorch's native libraries and those that were loaded into torch, which run the ops on the CPU."""
+    root = Path(importlib.import_module("executorch.runtime").__path__[0]).parent
+    own = [*root.glob("lib/*.so*"), *root.glob("extension/pybindings/*.so")]
+    return hash_files(path for path in sorted({*own, *map(Path, loaded_libraries)}) if path.is_file())
 
 
 def store_run(cache: ProgramCache, key: str, execution: Execution) -> None:

@@ -45,9 +45,10 @@ class ProgramCache:
         self._limit = limit_bytes
         self._unchecked = float("inf")  # bytes written since the size was last checked
 
-    @classmethod
-    def of(cls, settings: Settings) -> ProgramCache:
-        return cls(settings.cache_dir or user_cache_dir() / "programs", settings.cache_size * 2**20)
+    @staticmethod
+    def of(settings: Settings) -> ProgramCache:
+        """Return this process's one object for that folder, which knows when it is next due to be pruned."""
+        return _cache_at(settings.cache_dir or user_cache_dir() / "programs", settings.cache_size * 2**20)
 
     def get(self, key: str) -> Program | None:
         """Read a program. None for a missing entry and for a damaged one, which the caller then writes anew."""
@@ -99,6 +100,9 @@ class ProgramCache:
                 room -= size
             if room < 0 or size > self._limit:
                 path.unlink(missing_ok=True)
+
+
+_cache_at = functools.cache(ProgramCache)
 
 
 def _checksum(key: str, header: bytes, pte: bytes) -> bytes:

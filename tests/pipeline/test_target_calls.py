@@ -78,6 +78,18 @@ def test_a_module_with_state_runs_its_first_calls(export_and_verify, jobs):
     assert (len(jobs[0].calls), result.simulated_calls) == (3, 5)
 
 
+def test_the_calls_that_read_state_back_still_run(export_and_verify, jobs):
+    first, second = torch.randn(2, 2, 4)
+    export_and_verify(Counter(), first, more_inputs=[second], precision="16a8w", target_calls=1)
+    assert len(jobs[0].calls) == 3
+
+
+def test_the_call_that_exercises_an_op_still_runs(export_and_verify):
+    more = [torch.zeros(4), torch.tensor([-1.0, 0, 1, 2])]
+    with pytest.raises(OutputMismatch, match="pow-scalar-base"):
+        export_and_verify(lambda x: 2.0**x, torch.zeros(4), more_inputs=more, precision="16a8w", target_calls=1)
+
+
 @pytest.mark.parametrize("count", [0, -1, 1.5, "all of them"])
 def test_a_bad_count_is_refused(export_and_verify, count):
     with pytest.raises(InputError, match="target-calls"):
