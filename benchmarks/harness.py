@@ -56,7 +56,7 @@ def watch(log: Path, *arguments: object) -> Usage:
     while process.poll() is None:
         peak = max(peak, gigabytes(process.pid))
         seconds = max(seconds, cpu_seconds(process.pid))
-        time.sleep(0.5)
+        time.sleep(1)  # a sample takes up to a tenth of a second
     if process.returncode:
         sys.exit(f"{log.read_text()[-4000:]}\n{arguments} exited with {process.returncode}")
     return Usage(time.monotonic() - started, seconds, peak)

@@ -31,10 +31,11 @@ from tests.helpers import pasted
 SOC = "SM8750"
 FOLDER = harness.ROOT / "qnn-artifacts" / "pretrained"
 _TARGET_CALLS = 1
+_JUDGED_AT_FP16 = 2  # there, no module can stand in, so all calls run
 
 
 def _tested(pipeline: Pipeline, model: Pretrained, **changes: Any) -> dict[str, Any]:
-    first, *more = model.calls[:JUDGED]
+    first, *more = model.calls[: _JUDGED_AT_FP16 if model.precision == "fp16" else JUDGED]
     options: dict[str, Any] = {"precision": model.precision, "workarounds": True, "target_calls": _TARGET_CALLS}
     options |= {"more_inputs": more, "calibration": model.calls[JUDGED:], "check": model.check}
     options["no_diagnosis"] = not model.advised

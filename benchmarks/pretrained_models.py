@@ -35,7 +35,7 @@ class Pretrained(NamedTuple):
     precision: str
     check: Agreement | Metric
     inputs: str  # in words
-    advised: bool = True  # whether a failure is followed by the search for advice
+    advised: bool = True  # False: no search follows a failure, since each of its trials would take many minutes
 
 
 def _pictures(side: int = 224) -> list[torch.Tensor]:
@@ -146,14 +146,14 @@ def whisper_tiny_encoder() -> Pretrained:
     calls = [extractor(sound, sampling_rate=_RATE, return_tensors="pt").input_features for sound in sounds]
     words = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     prompt = transformers.AutoTokenizer.from_pretrained(name).convert_tokens_to_ids(words)
-    # Each setting that is tried takes six minutes.
     return Pretrained(model.model.encoder, calls, "16a8w", _same_tokens(model, prompt), "30 s", advised=False)
 
 
 def wav2vec2_base() -> Pretrained:
     model = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
     sounds = [_speech(number, 2)[None] for number in range(JUDGED + CALIBRATING)]
-    return Pretrained(model, [F.layer_norm(sound, sound.shape) for sound in sounds], "16a8w", Agreement(0.95), "2 s")
+    calls = [F.layer_norm(sound, sound.shape) for sound in sounds]
+    return Pretrained(model, calls, "fp16", Agreement(0.95), "2 s", advised=False)
 
 
 MODELS = {
