@@ -527,7 +527,7 @@ def _use_a_layer_norm(op: OpView) -> Replacement:
 GROUP_NORM_LONG_SIGNAL = Entry(
     "group-norm-long-signal",
     "group_norm",
-    "before a GELU and a conv1d, as in wav2vec2, a result of 3 million values does not fit in VTCM, and HTP cannot build it",
+    "before a GELU and a conv1d, as in wav2vec2, HTP cannot build it for 3 million values, for lack of VTCM",
     "normalize each group with `F.layer_norm(x.view(n, groups, -1), ...)`, and then scale and shift it",
     when=_outgrows_vtcm_before_a_convolution,
     precisions=FP16,
