@@ -195,7 +195,9 @@ def _align(float_graph: GraphModule, floats: NodeValues, graph: GraphModule, val
             candidates = range(own, own + 1)
         scores = {at: _likeness(values[node], floats[origins[at]]) for at in candidates[:8] if [own] != [*candidates]}
         best = max(scores, key=scores.__getitem__, default=None)
-        if best is None or scores[best] < _SAME_TENSOR_DB:
+        if own is not None and own + 1 in candidates and _is_the_norm_of(origins[own + 1], origins[own]):
+            best = own + 1  # it was folded, however far the noise has taken its value from float's
+        elif best is None or scores[best] < _SAME_TENSOR_DB:
             closes_a_gap = own is None and scores and (index + 1 == len(nodes) or marked[index + 1] is not None)
             best = candidates[-1] if closes_a_gap else own
         elif own is not None and scores[own] >= _SAME_TENSOR_DB and origins[best] not in Kind.BATCH_NORM:
@@ -206,6 +208,10 @@ def _align(float_graph: GraphModule, floats: NodeValues, graph: GraphModule, val
             upcoming = best + 1
             parts = []
     return list(tensors.values())
+
+
+def _is_the_norm_of(node: Node, source: Node) -> bool:
+    return node in Kind.BATCH_NORM and node.all_input_nodes[0] is source and queries.folds_with_its_norm(source)
 
 
 def parameters(node: Node) -> str:

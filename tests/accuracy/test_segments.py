@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.sabotage import sabotaged
-from pytest_qnn import OutputMismatch
+from pytest_qnn import OutputMismatch, Sqnr
 from pytest_qnn.accuracy import segments
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import capture
@@ -125,3 +125,17 @@ def test_a_doubtful_pair_is_read_again_by_itself(export_and_verify, monkeypatch)
     model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 512), nn.Softmax(-1)).eval()
     export_and_verify(model, torch.rand(4, 64), precision="fp16")
     assert [[spec.shape[-1] for spec in job.method.outputs] for job in jobs[2:]] == [[64, 64]]
+
+
+def test_a_folded_norm_stays_fused_with_its_relu_however_noisy_it_is(export_and_verify):
+    """The input's outlier leaves the convolution under 10 dB, where its value no longer tells that it is the norm's."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(4, 8, 1, bias=False), torch.nn.BatchNorm2d(8), torch.nn.ReLU()).eval()
+    model[0].weight.data[:, 0] = 0
+    model[1].running_var.fill_(0.1)
+    x = torch.randn(1, 4, 8, 8)
+    x[0, 0, 0, 0] = 700
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(model, x, check=Sqnr(7), no_diagnosis=True)
+    layers = caught.value.result.layers
+    assert len({layer.sqnr_db for layer in layers}) == 1 and not any(layer.error for layer in layers)
