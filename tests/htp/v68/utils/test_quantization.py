@@ -60,6 +60,10 @@ def test_quantization_aware_training(qnn_pipeline):
 
     trained = copy.deepcopy(model).eval()
     trained.load_state_dict({name.removeprefix("model."): weight for name, weight in prepared.named_parameters()})
+    # The backend fixes each channel's range of weights at the first call, so what was trained is clipped to it.
+    for layer, before in ((trained.first, model.first), (trained.second, model.second)):
+        limit = before.weight.detach().abs().amax((1, 2, 3), keepdim=True)
+        layer.weight.data.clamp_(-limit, limit)
     graph = qnn_pipeline.quantize(prepared)
     assert abs(input_scale(graph) * 255 - (inputs[0].max() - inputs[0].min())) < 1e-3
     result = qnn_pipeline.verify(qnn_pipeline.lower(graph, inputs), trained, inputs, quantized=graph)
