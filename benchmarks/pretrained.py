@@ -111,18 +111,23 @@ def _add_to_the_table(name: str) -> None:
 
 
 def print_the_table() -> None:
-    header = ["Model", "Input", "Precision", "Pasted", "Check", "Reached", "SQNR", "File", "CPU minutes", "Memory"]
+    header = ["Model", "Input", "Precision", "Check", "Reached", "SQNR", "File", "CPU minutes", "Memory"]
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    pastes = []
     for name in (name for name in MODELS if (FOLDER / f"{name}.json").exists()):
         found = json.loads((FOLDER / f"{name}.json").read_text())
-        row = [name, found["inputs"], found["precision"], f"`{found['pasted']}`" if "pasted" in found else ""]
-        row.append(f"`{found['check']}`")
+        precision = found["precision"]
+        if "pasted" in found:
+            precision += ", then a paste"
+            pastes.append(f"- {name}: `{found['pasted']}`")
+        row = [name, found["inputs"], precision, f"`{found['check']}`"]
         if found["saved"]:
             row += [found["figure"], f"{found['db']:.0f} dB", f"{found['megabytes']:.0f} MB"]
         else:
             row += [f"**no file:** {', '.join(found.get('faults', ())) or found.get('culprit')}", "", ""]
         row += [f"{found['usage']['cpu_seconds'] / 60:.1f}", f"{found['usage']['peak_gb']:.1f} GB"]
         print("| " + " | ".join(row) + " |")
+    print("", *pastes, sep="\n")
 
 
 def print_the_speed(names: list[str]) -> None:
