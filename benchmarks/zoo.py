@@ -42,9 +42,7 @@ that work, marked †, 7 passed at 16a8w and 9 at fp16 without any further one.
 
 Each saved file is also verified on four new inputs, with other padding if it takes a mask. {new_inputs}
 
-At 8a8w, {passed} pass as they are. Of the {failed} that fail, {advised} get a `try:` line, and {cured} pass with it.
-
-"""
+{at_8_bits}"""
 
 
 @functools.cache
@@ -105,7 +103,9 @@ def table(found: dict[tuple[str, str], dict[str, Any]]) -> str:
         if "error" not in result:
             new = "" if result["new_inputs"] == "passes" else "; **fails on the new inputs**"
             return f"passes, {result['db']:.0f} dB{new}"
-        cause = ": ".join(filter(None, [result["error"], result.get("culprit"), *result.get("faults", ())]))
+        blame = re.search(r"blame: \w+", result.get("message", ""))
+        parts = [blame[0] if blame else result["error"], result.get("culprit"), *result.get("faults", ())]
+        cause = ", ".join(filter(None, parts))
         is_cured = "pasted" in result and "error" not in result["pasted"]
         return f"**fails:** {cause}" + (f"; passes with `{result['try']}`" if is_cured else "")
 
@@ -117,13 +117,22 @@ def table(found: dict[tuple[str, str], dict[str, Any]]) -> str:
         rows.append([name + " †" * architecture.held_back, architecture.kind, *map(cell, results), ", ".join(listed)])
     counts = [f"{sum('error' not in found[name, each] for name in ZOO)} at {each}" for each in PRECISIONS]
     lines = ("| " + " | ".join(row) + " |\n" for row in rows)
-    failures = [found[name, ADVISED] for name in ZOO if "error" in found[name, ADVISED]]
-    again = [each["pasted"] for each in failures if "pasted" in each]
-    advice = {"failed": len(failures), "advised": len(again), "cured": sum("error" not in each for each in again)}
-    figures = {"total": len(ZOO), "counts": " and ".join(counts), "passed": len(ZOO) - len(failures), **advice}
     verified = [each["new_inputs"] for each in found.values() if "new_inputs" in each]
     new_inputs = f"{verified.count('passes')} of the {len(verified)} files pass."
-    return _INTRODUCTION.format(soc=SOC, batches=CALIBRATION_CALLS, new_inputs=new_inputs, **figures) + "".join(lines)
+    figures = {"total": len(ZOO), "counts": " and ".join(counts), "batches": CALIBRATION_CALLS}
+    return _INTRODUCTION.format(soc=SOC, new_inputs=new_inputs, at_8_bits=_at_8_bits(found), **figures) + "".join(lines)
+
+
+def _at_8_bits(found: dict[tuple[str, str], dict[str, Any]]) -> str:
+    """A paragraph on the advice at 8a8w, if all were tested there."""
+    if not all((name, ADVISED) in found for name in ZOO):
+        return ""
+    failures = [found[name, ADVISED] for name in ZOO if "error" in found[name, ADVISED]]
+    again = [each["pasted"] for each in failures if "pasted" in each]
+    return (
+        f"At 8a8w, {len(ZOO) - len(failures)} pass as they are. Of the {len(failures)} that fail, {len(again)} get a "
+        f"`try:` line, and {sum('error' not in each for each in again)} pass with it.\n\n"
+    )
 
 
 def main() -> None:
@@ -139,8 +148,8 @@ def main() -> None:
         for future in [pool.submit(try_one, *case, options.segment_ops) for case in cases]:
             future.result()
     paths = {(name, each): FOLDER / f"{name}-{each}.json" for name in ZOO for each in _ALL}
-    if not options.segment_ops and all(path.exists() for path in paths.values()):
-        found = {case: json.loads(path.read_text()) for case, path in paths.items()}
+    if not options.segment_ops and all(path.exists() for case, path in paths.items() if case[1] in PRECISIONS):
+        found = {case: json.loads(path.read_text()) for case, path in paths.items() if path.exists()}
         write_atomically(harness.ROOT / "docs" / "zoo.md", table(found))
 
 
