@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import operator
 import threading
 import time
 from collections.abc import Iterator
 from typing import Any
+
+from torch.fx import Node
 
 from pytest_qnn.accuracy.loss_source import ADDS_UP, costliest_op, origin_at_fp16
 from pytest_qnn.accuracy.outputs import accuracy_of, wrong_outputs
@@ -25,6 +28,7 @@ from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, QnnEr
 from pytest_qnn.execution.collect import collect_and_judge
 from pytest_qnn.execution.estimate import Workload
 from pytest_qnn.execution.intermediates import IntermediatesReader
+from pytest_qnn.graph import queries
 from pytest_qnn.graph.storage import picked
 from pytest_qnn.graph.tensors import identical
 from pytest_qnn.pipeline.explain import Explanation, put_in_words
@@ -130,7 +134,11 @@ class _Search:
         verdict = self._failure.verdict
         if verdict is None:
             crashed = isinstance(self._failure.error, LoweringError | ExecutionError)
-            return by_bisection(self._failure, trace, self._runner) if crashed and not known.sure else None
+            if not crashed or known.sure:
+                return None
+            found = by_bisection(self._failure, trace, self._runner)
+            # An op whose known fault ends in this error can spoil its result, so that only the next op fails.
+            return known._replace(sure=True) if found.op and known.op in _makers(found.op) else found
         only_variation = verdict.wrong_outputs and all(each.variation_db is not None for each in verdict.wrong_outputs)
         if analysis and known.op and verdict.causes and not (verdict.outputs_pass or only_variation):
             cause = costliest_op(analysis, trace, known.op)
@@ -186,6 +194,12 @@ class _Search:
             self._add(cpu_trial=CpuTrial(names, whole, problem))
         else:
             self._add(cpu_trial=CpuTrial(names, whole, None))
+
+
+def _makers(op: Node) -> list[Node]:
+    """The ops that give this one its operands."""
+    operands = map(queries.before_reshapes, op.all_input_nodes)
+    return [each.all_input_nodes[0] if each.target is operator.getitem else each for each in operands]
 
 
 @contextlib.contextmanager

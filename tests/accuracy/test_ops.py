@@ -138,10 +138,10 @@ def refuse_readers(monkeypatch, most_outputs, **how):
         refused.append(None)
         raise LoweringError("it is too large", **how)
 
-    def refusing(self, source, request, settings):
+    def refusing(self, source, request, *rest):
         if request.allow_cpu is None and len(queries.outputs(source.module)) > most_outputs:
             return types.SimpleNamespace(result=fail, close=lambda: None)
-        return lowering(self, source, request, settings)
+        return lowering(self, source, request, *rest)
 
     monkeypatch.setattr(Session, "start_lowering", refusing)
     return refused

@@ -57,6 +57,7 @@ def test_model(qnn_pipeline, other, how, subtests, request):
     if how == "late_skip":
         pytest.skip()
     if how == "kill":
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
         os.kill(os.getpid(), signal.SIGINT if NOW == "interrupt" else signal.SIGKILL)
         time.sleep(30)
 """

@@ -43,4 +43,4 @@ def test_a_second_wrong_op_and_a_timeout_are_not_excused(project, run_pytest):
     result = run_pytest("--qnn-no-diagnosis", "-rfx")
     result.assert_outcomes(xfailed=3, failed=4)
     result.stdout.no_fnmatch_line("FAILED *test_excused*")
-    result.stdout.fnmatch_lines(["*also wrong: aten.pow.Scalar at *"])
+    result.stdout.fnmatch_lines(["*culprit: aten.pow.Scalar at *", "*also wrong: aten.upsample_nearest2d.vec at *"])

@@ -28,7 +28,7 @@ BUSY = {
 
 @pytest.mark.parametrize("name", BUSY)
 def test_the_program_is_the_one_that_the_stock_path_compiles(toolchain, name):
-    x = torch.randn(2, 4, 8)
+    x = torch.randn(2, 4, 8, generator=torch.Generator().manual_seed(0))
     precision = "fp16" if name == "mixed_types" else "8a8w"
     found = []
     for off in (False, True):
