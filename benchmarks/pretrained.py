@@ -92,7 +92,7 @@ def timed(name: str, folder: Path, path: str) -> dict[str, Any]:
             lower_and_run(_FlatInputs(model.module, names).eval(), first, SOC, model.precision, calibration)
         else:
             options = {"precision": model.precision, "calibration": calibration, "check": model.check}
-            pipeline.export_and_verify(model.module.eval(), first, workarounds=True, **options)
+            pipeline.export_and_verify(model.module.eval(), first, workarounds=True, no_diagnosis=True, **options)
         return {"seconds": time.monotonic() - started, "cpu_seconds_before": used.ru_utime + used.ru_stime}
 
 

@@ -262,7 +262,8 @@ def _in_order(losses: list[Cause], wrong: list[OpResult], report: OpReport | Non
     sources.sort(key=lambda each: each.group.op)
     wrong = [*sources, *(each for each in wrong if each not in sources)]
     is_minor = worst > (accuracy.sqnr_db or 0) + _NEAR_THE_WORST_DB  # then the losses make the outputs' error
-    early = [loss for loss in losses if is_minor or loss.op in before]
+    own = {each.group.op for each in wrong}  # an op that is wrong is named for that, before any loss at it
+    early = [loss for loss in losses if loss.op not in own and (is_minor or loss.op in before)]
     return [*early, *map(_cause_of, wrong), *(loss for loss in losses if loss not in early)]
 
 

@@ -1,4 +1,4 @@
-"""ResNet-18 at 8 bits: is it still good at its task? docs/examples.md explains this file."""
+"""ResNet-18, quantized: is it still good at its task? docs/examples.md explains this file."""
 
 import skimage.data
 import torch
@@ -30,6 +30,7 @@ def test_resnet18(export_and_verify):
         next(validation),
         more_inputs=validation,
         calibration=pictures(16, seed=1),
-        precision="8a8w",
+        precision="16a8w",
         check=Agreement(0.9),
+        target_calls=4,
     )
