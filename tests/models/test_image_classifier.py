@@ -31,6 +31,7 @@ def test_resnet18(export_and_verify):
         more_inputs=validation,
         calibration=pictures(16, seed=1),
         precision="16a8w",
+        layer_precision={"resnet.embedder": "fp16"},
         check=Agreement(0.9),
         target_calls=4,
     )
