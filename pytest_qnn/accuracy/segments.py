@@ -58,7 +58,11 @@ def can_cut_at(trace: Trace, node: Node) -> bool:
 
 
 def _possible_starts(trace: Trace, groups: Sequence[FusedGroup]) -> list[int]:
-    """The positions at which a segment may start: not within an RMS norm, nor between a read and a write of state."""
+    """The positions at which a segment may start.
+
+    It may not within an RMS norm, between a read and a write of state, or where that would change an op's layout.
+    """
+    group_of = {op: at for at, group in enumerate(groups) for op in group.ops}
     position = {node: at for at, group in enumerate(groups) for node in (group.tensor.origin, group.tensor.node)}
     spans = []
     for at, group in enumerate(groups):
@@ -67,6 +71,7 @@ def _possible_starts(trace: Trace, groups: Sequence[FusedGroup]) -> list[int]:
         )
         if all(queries.is_reshape(op) or op in Kind.TRANSPOSE for op in group.ops):  # alone, it leaves nothing to lower
             spans.append([at - 1, at])
+        spans += [[group_of.get(_layout_from(op), at), at] for op in group.ops if "dim" in queries.arguments(op)]
     for write in filter(queries.writes_to, trace.graph.graph.nodes):
         state = queries.root(write)
         if state.op == "get_attr":
@@ -75,6 +80,21 @@ def _possible_starts(trace: Trace, groups: Sequence[FusedGroup]) -> list[int]:
             spans.append([min(readers, default=len(groups)), max(sources, default=0)] if readers else [0])
     inside = {at for span in spans for at in range(min(span) + 1, max(span) + 1)}
     return [at for at in range(len(groups)) if at == 0 or at not in inside]
+
+
+def _layout_from(op: Node) -> Node:
+    """The convolution whose channels-last layout HTP keeps up to this op, or else the op itself.
+
+    A graph's input has the usual layout, in which an op that works along a dim can be right although it is wrong here.
+    """
+    node = op
+    while node.all_input_nodes:
+        node = node.all_input_nodes[0]
+        if node in Kind.CONVOLUTION:
+            return node
+        if not (torch.Tag.pointwise in getattr(node.target, "tags", ()) or node in Kind.BATCH_NORM):
+            break
+    return op
 
 
 def _size_of(trace: Trace, group: FusedGroup) -> Size:

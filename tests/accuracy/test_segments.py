@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks import networks
 from benchmarks.sabotage import sabotaged
 from pytest_qnn import OutputMismatch, Sqnr
 from pytest_qnn.accuracy import segments
@@ -139,3 +140,11 @@ def test_a_folded_norm_stays_fused_with_its_relu_however_noisy_it_is(export_and_
         export_and_verify(model, x, check=Sqnr(7), no_diagnosis=True)
     layers = caught.value.result.layers
     assert len({layer.sqnr_db for layer in layers}) == 1 and not any(layer.error for layer in layers)
+
+
+def test_a_cut_does_not_hide_a_fault_of_the_layout(export_and_verify, monkeypatch):
+    monkeypatch.setattr(segments, "LIMIT", segments.LIMIT._replace(ops=3))
+    with pytest.raises(OutputMismatch) as caught:
+        export_and_verify(*networks.make("cumsum", "middle", "softmax", faulty=True), no_diagnosis=True)
+    assert caught.value.culprit.op == "aten.cumsum.default"
+    export_and_verify(*networks.make("cumsum", "middle", "softmax", faulty=False))
