@@ -211,7 +211,7 @@ def _align(float_graph: GraphModule, floats: NodeValues, graph: GraphModule, val
 
 
 def _is_the_norm_of(node: Node, source: Node) -> bool:
-    return node in Kind.BATCH_NORM and node.all_input_nodes[0] is source and queries.folds_with_its_norm(source)
+    return queries.is_folded_norm(node) and node.all_input_nodes[0] is source
 
 
 def parameters(node: Node) -> str:

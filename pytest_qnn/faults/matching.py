@@ -44,9 +44,8 @@ def find_matches(context: MatchContext, entries: Collection[Entry] = CATALOGUE.v
             named = [entry for entry in named if not (context.any_input and entry.no_rewrite)]
             candidates += [Match(entry, op) for entry in named]
     answers: dict[Match, bool] = {}
-    with contextlib.suppress(
-        Exception
-    ):  # each predicate then meets it by itself, below, where it can be told whose it is
+    # After an error, each predicate meets it by itself, below, where it can be told whose it is.
+    with contextlib.suppress(Exception):
         while len(answers) < len(candidates):
             with context.postponing():
                 for match in (each for each in candidates if each not in answers):
