@@ -279,6 +279,7 @@ class Record:
     cpu_ops: tuple[str, ...] = ()
     check: str | None = None
     accuracy: Accuracy | None = None
+    scores: dict[str, str] = field(default_factory=dict)  # what each task check reached, as messages show it
     ops_checked: bool | None = None  # False: only the outputs were judged
     calls: int | None = None  # how many the test gave
     simulated_calls: int = 0  # those of them for which the fake-quantized module stood in
@@ -299,6 +300,7 @@ class Record:
     slowest_ops: dict[str, float] = field(default_factory=dict)  # the profile's cycles, by layer and type
     layers: tuple[Layer, ...] = ()  # of a mismatch: those around the culprit
     host_cpu: str | None = None  # of an emulator run, whose numbers it computed
+    runtime: str | None = None  # what ran the program and where, in words, if that was not ExecuTorch's runtime
     cached: bool | None = None
     cached_run: bool = False  # the outputs are those of an earlier run of the emulator
     artifacts: str | None = None

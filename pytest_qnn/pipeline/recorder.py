@@ -118,12 +118,14 @@ class Attempt:
         self._artifacts.execution = execution
         self._record.device = execution.device
         self._record.host_cpu = execution.host_cpu
+        self._record.runtime = execution.runtime
         self._record.cached_run = execution.cached
 
     def judged(self, verdict: Verdict) -> None:
         self._artifacts.expectation = verdict.expectation
         self._artifacts.verdict = verdict
         self._record.accuracy = verdict.accuracy
+        self._record.scores = {repr(score.task): score.task.show(score.reached) for score in verdict.scores}
         self._record.ops_checked = verdict.ops_checked
         self._record.calls = len(verdict.expectation.user_calls)
         self._record.simulated_calls = verdict.simulated_calls

@@ -7,17 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pytest_qnn.errors import InputError
+from pytest_qnn.graph.storage import lazy_map
 from pytest_qnn.graph.tensors import Tensors, describe, dtype_name
 from pytest_qnn.records import Soc, TargetName
+from pytest_qnn.toolchain.encodings import IoEncodings, quantized
 from pytest_qnn.toolchain.pte import Method
 
 # The largest that the runner takes. Only the part that is written takes memory.
 _SCRATCH_BYTES = 2**31 - 1
-_CODES = ("uint8", "int8", "uint16", "int16")
-_QUANTIZED = (
-    " Its inputs are quantized: pass (x / scale + zero_point).round() in that type, with the input's scale and zero "
-    "point, or lower it with float inputs."
-)
 UNSHARED = (
     "the program was not compiled for shared buffers, so its inputs and outputs are still copied. "
     "Lower it with --qnn-shared-buffer too"
@@ -40,15 +37,23 @@ class Job:
     debug_buffer_size: int = 0
     fresh_process: bool = False  # on a device, every run has one
     on_calls: Callable[[int], object] = lambda _: None  # is told how many more calls have been made
+    encodings: IoEncodings | None = field(default=None, repr=False)  # by default they are read from the program
     # Only the emulator makes use of the rest.
     call_seconds: float = 0  # an estimate of one call's time
     meanwhile: Callable[[], object] | None = None  # other work for this process, while the program runs in a child
     deadline: float = math.inf  # on the monotonic clock
 
     def __post_init__(self) -> None:
-        """Refuse inputs that do not fit the method. The runner reads an input file before it looks at the size."""
+        """Quantize the floats that are given for quantized inputs, and refuse inputs that do not fit the method.
+
+        The runner reads an input file before it looks at the size.
+        """
         if None in (*self.method.inputs, *self.method.outputs):
             raise InputError(f"method {self.method.name!r} takes or returns something other than tensors. Wrap it.")
+        if self.encodings is None:
+            object.__setattr__(self, "encodings", IoEncodings.of(self.pte, self.method))
+        if self.encodings and (encodings := self.encodings.inputs):
+            object.__setattr__(self, "calls", lazy_map(lambda call: quantized(call, encodings), self.calls))
         for call in self.calls:
             if len(call) != len(self.method.inputs):
                 raise InputError(f"the program takes {len(self.method.inputs)} inputs, and was given {len(call)}.")
@@ -57,9 +62,8 @@ class Job:
                 within = tensor.dim() == len(spec.shape) and all(map(int.__le__, tensor.shape, spec.shape))
                 if dtype_name(tensor) != spec.dtype or not (within if spec.dynamic else tensor.shape == spec.shape):
                     bound = "at most " if spec.dynamic else ""
-                    hint = _QUANTIZED if tensor.is_floating_point() and spec.dtype in _CODES else ""
-                    if not hint and len(call) > 1:
-                        hint = f" Its inputs are, in order: {', '.join(map(str, self.method.inputs))}."
+                    in_order = ", ".join(map(str, self.method.inputs))
+                    hint = f" Its inputs are, in order: {in_order}." if len(call) > 1 else ""
                     raise InputError(f"input {index} is {describe(tensor)}, and the program takes {bound}{spec}.{hint}")
 
     @property
@@ -96,4 +100,5 @@ class Execution:
     device: str | None = None
     thermal: str | None = None
     host_cpu: str | None = None  # of the emulator
+    runtime: str | None = None  # what ran the program, if not ExecuTorch's runtime
     cached: bool = False  # the outputs are those of an earlier run of the emulator

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,15 @@ import torch
 
 from pytest_qnn.errors import ExecutionError, SetupError
 from pytest_qnn.graph.storage import DiskBackedCalls
-from pytest_qnn.graph.tensors import RawTensor
+from pytest_qnn.graph.tensors import RawTensor, Tensors
 from pytest_qnn.settings import PERFORMANCE_MODES, Settings
 from pytest_qnn.targets.base import Execution, Job
-from pytest_qnn.targets.run_cache import load_run, run_key, store_run
+from pytest_qnn.targets.run_cache import load_run, run_key, step_key, store_run
 from pytest_qnn.toolchain import nativelog
 from pytest_qnn.toolchain.cache import ProgramCache
 from pytest_qnn.toolchain.compile_pool import free_cores
 from pytest_qnn.toolchain.isolate import Child, ChildFailure
-from pytest_qnn.toolchain.loading import load_toolchain
+from pytest_qnn.toolchain.loading import load_llama_kernels, load_toolchain
 
 # A fork costs more than most runs, so one child serves many; it retires before leaks can add up.
 _BYTES_PER_CHILD = 64 << 20
@@ -48,9 +49,7 @@ class Emulator:
 
     def run(self, job: Job, settings: Settings) -> Execution:
         """Run the job, unless the cache has the outputs of an equal one."""
-        if settings.shared_buffer:
-            raise SetupError("the emulator has no shared buffers. Mark the test qnn_requires(device=True).")
-        load_toolchain(not settings.no_speedups)
+        _get_ready(job, settings)
         if job.traced and job.buffer_size != job.debug_buffer_size:
             try:
                 return self._run(job, settings, _SMALL_BUFFER_BYTES)
@@ -66,27 +65,52 @@ class Emulator:
             return Execution(*stored, "emulator", host_cpu=_host_cpu(), cached=True)
         started = time.monotonic()
         execution = self._run(job, settings, 0)
-        if time.monotonic() - started > _CACHED_FROM_SECONDS or len(job.pte) > _CACHED_FROM_BYTES:
+        if _is_worth_storing(job, started):
             store_run(cache, key, execution)
         return execution
 
+    @contextlib.contextmanager
+    def stepping(self, job: Job, settings: Settings) -> Iterator[Callable[[Tensors], Execution]]:
+        """Keep the program loaded in one child, which starts at the first step that the cache lacks."""
+        _get_ready(job, settings)
+        cache = None if settings.no_cache or settings.performance_mode else ProgramCache.of(settings)
+        key = run_key(dataclasses.replace(job, calls=()), _host_cpu()) if cache else ""
+        has_state = job.has_state
+        head = _head(job, settings, 0)
+        unseen: list[Tensors] = []  # the cache answered these, and the child's state has yet to follow
+
+        def step(call: Tensors) -> Execution:
+            nonlocal key
+            (call,) = dataclasses.replace(job, calls=[call]).calls
+            own = step_key(key, call)
+            key = own if has_state else key
+            if cache and (stored := load_run(cache, own, 1)):
+                unseen.extend([call] * has_state)
+                return Execution(*stored, "emulator", host_cpu=_host_cpu(), cached=True)
+            started = time.monotonic()
+            with _as_an_execution_error():
+                for each in (*unseen, call):
+                    request = {"calls": [list(map(RawTensor.of, each))], "last": False}
+                    ((outputs,), _, _), log = child().call(request, _timeout(job, settings))
+            unseen.clear()
+            execution = Execution([tuple(raw.tensor() for raw in outputs)], log, "emulator", host_cpu=_host_cpu())
+            if cache and _is_worth_storing(job, started):
+                store_run(cache, own, execution)
+            return execution
+
+        with contextlib.ExitStack() as stack:
+            child = functools.cache(lambda: stack.enter_context(_child_for(head)))
+            yield step
+
     def _run(self, job: Job, settings: Settings, buffer_size: int) -> Execution:
-        options = {"qnn_runtime_profile_level": job.profile_level} if job.profile_level else {}
-        if settings.performance_mode:
-            options["qnn_runtime_htp_performance_mode"] = PERFORMANCE_MODES.index(settings.performance_mode)
-        head = {name: getattr(job, name) for name in ("pte", "profile_level", "debug_buffer_size", "repetitions")}
-        head |= {"method": job.method.name, "options": options, "buffer_size": buffer_size}
         outputs = DiskBackedCalls()
         logs = ""
-        try:
-            for answer, log in self._answers(job, settings, head):
+        with _as_an_execution_error():
+            for answer, log in self._answers(job, settings, _head(job, settings, buffer_size)):
                 some, etdump, debug_buffer = answer
                 outputs.extend([raw.tensor() for raw in each] for each in some)
                 logs += log
                 job.on_calls(len(some) // min(2, job.repetitions))
-        except ChildFailure as failure:
-            message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
-            raise ExecutionError(message, log=failure.log, timed_out=failure.timed_out) from None
         return Execution(outputs, logs, "emulator", etdump, debug_buffer, host_cpu=_host_cpu())
 
     def _answers(self, job: Job, settings: Settings, head: dict[str, Any]) -> Iterator[tuple[Any, str]]:
@@ -100,9 +124,7 @@ class Emulator:
             calls = [list(map(RawTensor.of, each)) for each in job.calls[start : start + at_once]]
             return {"calls": calls, "last": start == starts[-1]}
 
-        def timeout() -> float:
-            return max(0, min(settings.seconds_allowed, job.deadline - time.monotonic()))
-
+        timeout = functools.partial(_timeout, job, settings)
         # A runtime option cannot be unset again.
         if not (head["options"] or job.fresh_process or settings.no_speedups or len(starts) > 1 or meanwhile):
             yield self._call_shared_child(head | request(0), timeout())
@@ -110,10 +132,7 @@ class Emulator:
         with contextlib.ExitStack() as stack:
             busy: deque[Child] = deque()
             for start in starts[:cores]:
-                # A fork has the program already, so it need not go through the pipe.
-                child = stack.enter_context(
-                    contextlib.closing(Child(lambda calls: _execute(calls if _loaded else head | calls)))
-                )
+                child = stack.enter_context(_child_for(head))
                 child.send(request(start))
                 busy.append(child)
             if meanwhile:
@@ -154,6 +173,45 @@ class Emulator:
         if self._runs >= _RUNS_PER_CHILD or self._bytes >= _BYTES_PER_CHILD:
             self.close()
         return answer
+
+
+def _get_ready(job: Job, settings: Settings) -> None:
+    if settings.shared_buffer:
+        raise SetupError("the emulator has no shared buffers. Mark the test qnn_requires(device=True).")
+    load_toolchain(not settings.no_speedups)
+    if any(name.startswith("llama.") for name in job.method.operators):
+        load_llama_kernels()
+
+
+def _head(job: Job, settings: Settings, buffer_size: int) -> dict[str, Any]:
+    """The part of a job's first request that loads the program."""
+    options = {"qnn_runtime_profile_level": job.profile_level} if job.profile_level else {}
+    if settings.performance_mode:
+        options["qnn_runtime_htp_performance_mode"] = PERFORMANCE_MODES.index(settings.performance_mode)
+    head = {name: getattr(job, name) for name in ("pte", "profile_level", "debug_buffer_size", "repetitions")}
+    return head | {"method": job.method.name, "options": options, "buffer_size": buffer_size}
+
+
+def _child_for(head: dict[str, Any]) -> contextlib.closing[Child]:
+    """A fork has the program already, so it need not go through the pipe."""
+    return contextlib.closing(Child(lambda calls: _execute(calls if _loaded else head | calls)))
+
+
+def _timeout(job: Job, settings: Settings) -> float:
+    return max(0, min(settings.seconds_allowed, job.deadline - time.monotonic()))
+
+
+def _is_worth_storing(job: Job, started: float) -> bool:
+    return time.monotonic() - started > _CACHED_FROM_SECONDS or len(job.pte) > _CACHED_FROM_BYTES
+
+
+@contextlib.contextmanager
+def _as_an_execution_error() -> Iterator[None]:
+    try:
+        yield
+    except ChildFailure as failure:
+        message = f"the emulator failed: {failure}{nativelog.explain(failure.log)}"
+        raise ExecutionError(message, log=failure.log, timed_out=failure.timed_out) from None
 
 
 def cores_for(job: Job) -> int:

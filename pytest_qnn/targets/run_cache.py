@@ -20,7 +20,7 @@ import torch
 
 from pytest_qnn.graph.fingerprint import fingerprint
 from pytest_qnn.graph.storage import DiskBackedCalls
-from pytest_qnn.graph.tensors import RawTensor
+from pytest_qnn.graph.tensors import RawTensor, Tensors
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain.cache import MARK, ProgramCache, hash_files, toolchain_fingerprint
 
@@ -36,6 +36,11 @@ def run_key(job: Job, host_cpu: str) -> str:
     for call in job.calls:
         digest.update(str(fingerprint(call)).encode())
     return digest.hexdigest()
+
+
+def step_key(before: str, call: Tensors) -> str:
+    """The key of one more call, after the run or the step whose key is `before`."""
+    return hashlib.sha256(f"{before} {fingerprint(call)}".encode()).hexdigest()
 
 
 @functools.cache

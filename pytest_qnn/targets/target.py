@@ -6,15 +6,17 @@ The plugin asks a target about itself before any test runs, so torch and adbutil
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
 
 if TYPE_CHECKING:
+    from pytest_qnn.graph.tensors import Tensors
     from pytest_qnn.targets.base import Execution, Job
     from pytest_qnn.targets.device import Device, Pool
     from pytest_qnn.targets.emulator import Emulator
@@ -57,6 +59,20 @@ class Target(ABC):
     def run(self, job: Job, settings: Settings) -> Execution:
         """Run the job with one test's settings."""
 
+    @contextlib.contextmanager
+    def stepping(self, job: Job, settings: Settings) -> Iterator[Callable[[Tensors], Execution]]:
+        """Yield a function that makes the job's next call, whose outputs are the last of those that it returns.
+
+        A device's runner cannot wait for an input, so by default each step is a run, which repeats those with state.
+        """
+        calls: list[Tensors] = []
+
+        def step(call: Tensors) -> Execution:
+            calls[:] = [*calls, call] if job.has_state else [call]
+            return self.run(dataclasses.replace(job, calls=list(calls)), settings)
+
+        yield step
+
     def warnings(self) -> list[str]:
         """List what may be wrong with the set-up, but does not stop a run."""
         return []
@@ -96,6 +112,9 @@ class EmulatorTarget(Target):
 
     def run(self, job: Job, settings: Settings) -> Execution:
         return self._emulator.run(job, settings)
+
+    def stepping(self, job: Job, settings: Settings) -> Any:
+        return self._emulator.stepping(job, settings)
 
     def close(self) -> None:
         self._emulator.close()

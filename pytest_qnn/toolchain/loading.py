@@ -113,6 +113,18 @@ def load_toolchain(speedups: bool = True) -> None:
             gc.enable()
 
 
+def load_llama_kernels() -> None:
+    """Register the CPU kernels of ExecuTorch's language models, such as the op that stands between two shards."""
+    try:
+        with quiet():
+            importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
+    except Exception as error:
+        raise SetupError(
+            f"the program needs ExecuTorch's kernels for language models, which cannot be loaded: {summarize(error)}\n"
+            "Install the executorch wheel, or build it with EXECUTORCH_BUILD_KERNELS_LLM_AOT=ON."
+        ) from error
+
+
 def _mute_native_errors() -> None:
     """Freeing the frozen objects would add two seconds to the exit, and native modules report them as leaks.
 

@@ -32,6 +32,8 @@ SCALAR_TYPES = {
 }
 _TENSOR = 5
 _STRING = 6
+_DELEGATE_CALL = 2
+_IN_A_SEGMENT = 1
 _LIMIT = 8 << 30
 _CONTEXT_BINARY = re.compile(rb"\0\0\0[\1-\7]\0\0\0[\0-\7]")  # it starts with its version, as big-endian numbers
 
@@ -62,6 +64,16 @@ class Method(NamedTuple):
     fp16: bool
     dumps: bool  # it was lowered with dump_intermediate_outputs
     shared_buffer: bool
+
+
+class Partition(NamedTuple):
+    """One call of the QNN backend in a method."""
+
+    options: bytes  # its compiler spec
+    data: memoryview  # the context binary, behind the backend's header
+    # For each of its inputs and then its outputs: the positions at which the method takes, or returns, that tensor.
+    as_inputs: tuple[tuple[int, ...], ...]
+    as_outputs: tuple[tuple[int, ...], ...]
 
 
 def read_pte(path: Path) -> bytes:
@@ -103,6 +115,44 @@ def read_method(pte: bytes, name: str) -> Method:
     if name not in methods:
         raise InputError(f"the program has no method {name!r}. It has: {', '.join(methods) or 'none'}.")
     return methods[name]
+
+
+def read_partitions(pte: bytes, method: Method) -> list[Partition]:
+    """Return the method's partitions, in the order in which they run."""
+    try:
+        root = Buffer(pte).root()
+        plan = list(root.tables(1))[method.position]
+        delegates = list(plan.tables(7))
+        steps = [step for chain in plan.tables(5) for step in chain.tables(2)]
+        calls = filter(None, (step.table(1) for step in steps if step.number(0, "B") == _DELEGATE_CALL))
+        pairs = [(delegates[call.number(0, "i")], call.numbers(1, "i")) for call in calls]
+        return [
+            Partition(
+                [spec.blob(1) for spec in delegate.tables(2)][0],  # noqa: RUF015 - a missing one is an IndexError
+                _data_of(delegate, root, pte),
+                *(_positions(arguments, plan.numbers(field, "i")) for field in (3, 4)),
+            )
+            for delegate, arguments in pairs
+            if delegate.text(0) == "QnnBackend"
+        ]
+    except (Damaged, LookupError) as error:
+        raise InputError(f"the .pte is damaged ({error}). Copy or compile it again.") from None
+
+
+def _data_of(delegate: Table, root: Table, pte: bytes) -> memoryview:
+    reference = delegate.table(1)
+    if reference is None:
+        raise Damaged("a delegate has no data")
+    index = reference.number(1, "I")
+    if reference.number(0, "b") != _IN_A_SEGMENT:
+        return memoryview(list(root.tables(3))[index].blob(0))
+    segment = list(root.tables(4))[index]
+    start = Buffer(pte).number("<Q", 24) + segment.number(0, "Q")
+    return memoryview(pte)[start : start + segment.number(1, "Q")]
+
+
+def _positions(values: tuple[int, ...], among: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(position for position, other in enumerate(among) if other == value) for value in values)
 
 
 def _method(position: int, plan: Table) -> Method:
