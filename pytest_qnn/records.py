@@ -286,6 +286,7 @@ class Record:
     notes: tuple[str, ...] = ()
     workarounds: tuple[str, ...] = ()
     workaround_ids: tuple[str, ...] = ()  # the fault behind each of them
+    workaround_symptoms: dict[str, str] = field(default_factory=dict)  # of those faults, by id
     method: str | None = None  # the one that `cost` and `profile` are of
     only_lowered: bool = False  # the test neither verified nor ran it
     cost: Cost | None = None

@@ -172,6 +172,7 @@ class Attempt:
     def _worked_around(self, faults: Sequence[Fault]) -> None:
         self._record.workarounds = tuple(map(str, faults))
         self._record.workaround_ids = tuple(fault.id for fault in faults)
+        self._record.workaround_symptoms = {fault.id: fault.symptom for fault in faults}
 
 
 @dataclass
