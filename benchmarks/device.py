@@ -30,7 +30,7 @@ def main() -> None:
         pipeline = Pipeline("SM8750", device=device.serial)
         model, inputs = workload.make("conv2d_relu")
         program = pipeline.export_and_verify(model, inputs).program
-        server, totals = pipeline._stages.session.target.pool.server, []
+        server, totals = pipeline._stages.session.target.pool._devices[0]._link.server, []
         calls, pushes = server.calls, len(device.lines("pushed"))
         for _ in range(RUNS):
             started = time.monotonic()

@@ -36,6 +36,7 @@ PERFORMANCE_MODES = (
 COUNTS = ("traffic", "size")
 STATISTICS = ("min", "p50", "p90", "mean", *COUNTS)
 DEFAULT_THRESHOLD = "p50:10%"
+_ADB_DIR = "/data/local/tmp/pytest-qnn"
 
 
 def _words(value: Any, separators: str = r"[,\s]+") -> tuple[str, ...]:
@@ -156,7 +157,7 @@ class Settings:
     device_target: str = _setting(
         "aarch64-android", _one_of("target", DEVICE_TARGETS), "NAME", "the devices' platform, as the SDK names it"
     )
-    device_dir: str = _setting("/data/local/tmp/pytest-qnn", _device_dir, "DIR", "working folder on the devices")
+    device_dir: str | None = _setting(None, _device_dir, "DIR", f"working folder on the devices (default: {_ADB_DIR})")
     adb_server: str | None = _setting(None, _address, "HOST:PORT", "adb server to use (default: adb's own)")
     adb_timeout: float = _setting(20.0, _number(float, 0.001, 1e6), "SECONDS", "how long a device may stay silent")
     against_emulator: bool = _flag("also run each test on the emulator, and report where the device differs from it")
@@ -206,6 +207,10 @@ class Settings:
         return "compile-only" if self.compile_only else "device" if self.device else "emulator"
 
     @property
+    def adb_dir(self) -> str:
+        return self.device_dir or _ADB_DIR
+
+    @property
     def seconds_allowed(self) -> float:
         return self.timeout or 600.0
 
@@ -228,7 +233,7 @@ class Settings:
     @property
     def warnings(self) -> list[str]:
         android = self.device and self.device_target == "aarch64-android"
-        if not android or f"{self.device_dir}/".startswith("/data/local/tmp/"):
+        if not android or f"{self.adb_dir}/".startswith("/data/local/tmp/"):
             return []
         return [
             f"--qnn-device-dir is {self.device_dir}. Outside /data/local/tmp, Android may not let the runner load "

@@ -44,8 +44,17 @@ SOCS = {
     )
 }
 FLAGSHIPS = {f"v{SOCS[name].htp}": SOCS[name] for name in ("SM8350", "SM8450", "SM8550", "SM8650", "SM8750", "SM8850")}
-# The same chips, as they are sold for boards.
-OTHER_NAMES = {"QCS6490": SOCS["QCM6490"], "QCS8550": SOCS["SM8550"], "CQ8750S": SOCS["SM8750"]}
+OTHER_NAMES = {
+    # The same chips, as they are sold for boards and laptops.
+    "QCS6490": SOCS["QCM6490"],
+    "QCS8550": SOCS["SM8550"],
+    "QCS9075": SOCS["QCS9100"],
+    "X1E80100": SOCS["SC8380XP"],
+    "CQ8750S": SOCS["SM8750"],
+    # The backend lacks these two, and has only one SoC with their HTP version.
+    "QCS8275": SOCS["SM8650"],
+    "QCS8300": SOCS["SM8650"],
+}
 HTP_VERSIONS = tuple(soc.htp for soc in FLAGSHIPS.values())
 DEFAULT_SOC = SOCS["SM8750"]
 

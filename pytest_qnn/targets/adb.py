@@ -20,16 +20,12 @@ import adbutils
 
 from pytest_qnn.errors import DeviceError, SetupError
 from pytest_qnn.settings import Settings
+from pytest_qnn.targets.link import SLOWEST_BYTES_PER_SECOND, Link, LinkLost
 
 T = TypeVar("T")
-_SLOWEST_BYTES_PER_SECOND = 250_000
 # On a cut link, adbutils' own parsing raises the last three.
 _LINK_ERRORS = (adbutils.AdbError, EOFError, OSError, AssertionError, struct.error, ValueError)
 _this_call = threading.local()
-
-
-class LinkLost(DeviceError):
-    """The device stopped answering. Reconnecting may help."""
 
 
 class _Client(adbutils.AdbClient):  # type: ignore[misc]
@@ -93,17 +89,23 @@ class Server:
         return outcome.result()
 
 
-class Link:
-    """One device."""
-
+class AdbLink(Link):
     def __init__(self, server: Server, serial: str) -> None:
         self.server = server
         self.serial = serial
         self._device = server.client.device(serial)
         self._v2: bool | None = None
 
+    @property
+    def address(self) -> str:
+        return f"{self.server.address} {self.serial}"
+
+    @property
+    def advice(self) -> str:
+        return f"Check the cable and `{adb_program()} devices`."
+
     def shell(self, script: str, doing: str, seconds: float = 0) -> tuple[int, str]:
-        """The exit status and the merged output. A script that takes long must keep printing."""
+        """Run a script. One that takes long must keep printing."""
         if self._v2 is None:
             self._v2 = "shell_v2" in self.server.call(doing, self._device.get_features).split(",")
         # Its own shell keeps `exit` from swallowing the status marker that the older protocol appends.
@@ -114,7 +116,7 @@ class Link:
     def push(self, source: bytes | Path, path: str) -> None:
         size = len(source) if isinstance(source, bytes) else source.stat().st_size
         try:
-            self.server.call("pushing", lambda: self._device.sync.push(source, path), size / _SLOWEST_BYTES_PER_SECOND)
+            self.server.call("pushing", lambda: self._device.sync.push(source, path), size / SLOWEST_BYTES_PER_SECOND)
         except LinkLost as lost:
             # The device's reason is dropped on the way, and a refusal in mid-file looks like a cut link.
             folder = shlex.quote(path.rpartition("/")[0])
@@ -128,11 +130,10 @@ class Link:
 
     def pull(self, path: str, size: int) -> bytes:
         """Fetch a file; `size` only sets the deadline. `sync.pull` would report success for a missing file."""
-        seconds = size / _SLOWEST_BYTES_PER_SECOND
+        seconds = size / SLOWEST_BYTES_PER_SECOND
         return self.server.call("pulling", lambda: bytes(self._device.sync.read_bytes(path)), seconds)
 
     def reconnect(self) -> bool:
-        """Whether the device answers again within the adb timeout."""
         client = self.server.client
         deadline = time.monotonic() + self.server.patience
         over_tcp = re.fullmatch(r".+:[0-9]+", self.serial)

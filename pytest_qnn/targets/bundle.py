@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
 import re
 import shlex
 from pathlib import Path
 from shlex import quote
-from typing import TYPE_CHECKING
 
 from pytest_qnn.compat import internal, package_version
-from pytest_qnn.errors import DeviceError, SetupError
+from pytest_qnn.errors import SetupError
 from pytest_qnn.settings import DEVICE_TARGETS, Settings
+from pytest_qnn.targets.link import Link
 from pytest_qnn.toolchain.sdk import HOST_LIBRARIES, Sdk, build_id
-
-if TYPE_CHECKING:
-    from pytest_qnn.targets.adb import Link
 
 RUNNER = "qnn_executor_runner"
 _GUIDE = "https://docs.pytorch.org/executorch/stable/backends-qualcomm.html"
@@ -66,21 +62,15 @@ class Bundle:
         return [f"the runner was built against QNN {other}, and runs with the libraries of {self._sdk.version}."]
 
     def install(self, link: Link) -> None:
-        """Push what the device lacks. A file gets its final name only once it has arrived whole."""
+        """Push what the device lacks."""
         files = {self._remote(path): path for path in (*self._built, *self._libraries)}
         sizes = "; ".join(f"{{ wc -c < {quote(remote)}; }} 2>/dev/null || echo 0" for remote in files)
         folders = shlex.join(remote.rpartition("/")[0] for remote in files)
         sizes += f"; touch -c {folders} 2>/dev/null"  # folders that have long been unused are removed
         found = link.shell(sizes, "looking for the libraries")[1].split()
         for index, (remote, path) in enumerate(files.items()):
-            size = str(path.stat().st_size)
-            if found[index : index + 1] != [size]:
-                partial = f"{remote}.{os.urandom(4).hex()}.partial"
-                link.push(path, partial)
-                whole = f"[ $(wc -c < {quote(partial)}) -eq {size} ] && chmod 755 {quote(partial)}"
-                status, log = link.shell(f"{whole} && mv {quote(partial)} {quote(remote)}", "installing a library")
-                if status:
-                    raise DeviceError(f"{path.name} did not arrive whole on {link.serial}. Check its disk. {log}")
+            if found[index : index + 1] != [str(path.stat().st_size)]:
+                link.install(path, remote)
 
     @property
     def runner(self) -> str:
@@ -90,7 +80,9 @@ class Bundle:
     def environment(self) -> str:
         folders = [self._remote(path).rpartition("/")[0] for path in (*self._built, *self._libraries)]
         # The DSP's loader reads a path with ':' in it as one name, so it gets the skel's folder alone.
-        return f"LD_LIBRARY_PATH={quote(':'.join(folders))} ADSP_LIBRARY_PATH={quote(folders[-1])}"
+        # It prefers DSP_LIBRARY_PATH, which a board may have set already.
+        skel = quote(folders[-1])
+        return f"LD_LIBRARY_PATH={quote(':'.join(folders))} DSP_LIBRARY_PATH={skel} ADSP_LIBRARY_PATH={skel}"
 
     def _how_to_build(self) -> str:
         """Say what to build. No command is given, since none has been run."""
@@ -107,7 +99,7 @@ class Bundle:
         )
 
     def _remote(self, path: Path) -> str:
-        return f"{self._settings.device_dir}/qnn-lib/{_content_hash(path, path.stat().st_mtime_ns)}/{path.name}"
+        return f"{self._settings.adb_dir}/qnn-lib/{_content_hash(path, path.stat().st_mtime_ns)}/{path.name}"
 
     def _built_against(self) -> str | None:
         """Find the SDK that the runner was built against. The runner does not name it, but CMake remembers."""

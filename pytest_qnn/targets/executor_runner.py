@@ -32,6 +32,7 @@ class Invocation:
     def __init__(self, job: Job, calls: Sequence[int]) -> None:
         self._job = job
         self._calls = calls
+        self.program_path: str | None = None  # where the device keeps the program, if it need not be packed
         self._specs = [spec for spec in job.method.outputs if spec]
         ends = sorted({0, job.repetitions - 1})
         self._kept = [position * job.repetitions + end for position in range(len(calls)) for end in ends]
@@ -59,7 +60,7 @@ class Invocation:
         return invocations
 
     def write_archive(self, path: Path) -> None:
-        """Pack the program and its inputs into one file, since each adb transfer costs a tenth of a second."""
+        """Pack all that the runner reads into one file, since each adb transfer costs a tenth of a second."""
         with tarfile.open(path, mode="w", format=tarfile.USTAR_FORMAT) as tar:
             for name, data in self._files():
                 member = tarfile.TarInfo(name)
@@ -74,7 +75,8 @@ class Invocation:
                 tar.addfile(member)
 
     def _files(self) -> Iterator[tuple[str, bytes]]:
-        yield "model.pte", self._job.pte
+        if not self.program_path:
+            yield "model.pte", self._job.pte
         lines = []
         for line, call in enumerate(self._calls):
             named = {f"input_{line}_{i}.raw": RawTensor.of(x).data for i, x in enumerate(self._job.calls[call])}
@@ -88,7 +90,7 @@ class Invocation:
     def arguments(self, settings: Settings) -> list[str]:
         job = self._job
         flags: dict[str, object] = {
-            "model_path": "model.pte",
+            "model_path": self.program_path or "model.pte",
             "input_list_path": "input_list.txt",
             "output_folder_path": "out",
             "etdump_path": ETDUMP,

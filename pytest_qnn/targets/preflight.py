@@ -9,7 +9,7 @@ from pytest_qnn.errors import DeviceError, SetupError
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
 from pytest_qnn.socs import OTHER_NAMES, SOCS
-from pytest_qnn.targets.adb import Link, Server, adb_program
+from pytest_qnn.targets.adb import AdbLink, Server, adb_program
 from pytest_qnn.targets.bundle import Bundle
 from pytest_qnn.toolchain.sdk import find_sdk
 from pytest_qnn.util.names import plural
@@ -23,12 +23,15 @@ _SOC_IDS = {
     **dict.fromkeys(("557", "696"), "SM8650"),
     **dict.fromkeys(("618", "639", "705"), "SM8750"),
     **dict.fromkeys(("519", "603"), "SM8550"),
+    **dict.fromkeys(("667", "676"), "QCS9100"),
     "415": "SM8350",
     "614": "SM8635",
     "643": "SM7675",
     "685": "SM8845",
     "660": "SM8850",
-    "667": "QCS9100",
+    "555": "X1E80100",
+    "674": "QCS8300",
+    "675": "QCS8275",
 }
 _STATES = {
     "offline": "it is offline. Plug it in again, or run `{adb} reconnect offline`.",
@@ -58,7 +61,7 @@ def check_devices(settings: Settings) -> tuple[dict[str, str], list[str]]:
     for serial in dict.fromkeys([*named, *(states or () if "all" in asked else ())]):
         try:
             if states is not None:
-                found[serial] = _check_device(Link(server, serial), states, settings)
+                found[serial] = _check_device(AdbLink(server, serial), states, settings)
         except DeviceError as error:
             (problems if serial in named else passed_over).append(f"{printable(serial)}: {error}")
     unserved = [soc for soc in settings.soc if soc not in found.values()]
@@ -80,7 +83,7 @@ def identify(reported: str) -> Soc | None:
     return (SOCS | OTHER_NAMES).get(name) or SOCS.get(re.sub(r"^(SM[0-9]{4})P?(-[A-Z0-9-]+)?$", r"\1", name))
 
 
-def _check_device(link: Link, states: dict[str, str], settings: Settings) -> Soc:
+def _check_device(link: AdbLink, states: dict[str, str], settings: Settings) -> Soc:
     state = states.get(link.serial)
     if state is None:
         attached = ", ".join(map(printable, states)) or "none"
@@ -88,8 +91,8 @@ def _check_device(link: Link, states: dict[str, str], settings: Settings) -> Soc
         raise DeviceError(f"adb knows no such device (attached: {attached}). {hint}")
     if state != "device":
         raise DeviceError(_STATES.get(state.partition(" ")[0], _UNKNOWN_STATE).format(state=state, adb=adb_program()))
-    runs = quote(f"{settings.device_dir}/qnn-run")
-    libraries = quote(f"{settings.device_dir}/qnn-lib")
+    runs = quote(f"{settings.adb_dir}/qnn-run")
+    libraries = quote(f"{settings.adb_dir}/qnn-lib")
     script = [
         *(f'echo "soc=$(getprop {name} 2>/dev/null)"' for name in ("ro.soc.model", "ro.vendor.qti.soc_model")),
         *(f'echo "soc=$(cat /sys/devices/soc0/{name} 2>/dev/null)"' for name in ("soc_id", "machine")),
@@ -106,7 +109,7 @@ def _check_device(link: Link, states: dict[str, str], settings: Settings) -> Soc
     soc = settings.device_soc[0] if settings.device_soc else next(filter(None, map(identify, reported)), None)
     problems = [f"it has no `{tool}` command. Install busybox." for tool in re.findall(r"(?m)^lacks=(.+)$", answer)]
     if "unwritable=1" in answer:
-        problems.append(f"{settings.device_dir} is not writable on it. Set --qnn-device-dir.")
+        problems.append(f"{settings.adb_dir} is not writable on it. Set --qnn-device-dir.")
     if soc is None:
         said = f"reports {printable(reported[0])!r}, which the backend does not know" if reported else "names no SoC"
         problems.append(f"it {said}. If it is compatible with a known one, pass --qnn-device-soc.")

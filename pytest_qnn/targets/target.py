@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
+from pytest_qnn.socs import find_soc
 
 if TYPE_CHECKING:
     from pytest_qnn.graph.tensors import Tensors
@@ -130,9 +131,13 @@ class AdbTarget(Target):
 
     @functools.cached_property
     def pool(self) -> Pool:
+        from pytest_qnn.targets.adb import AdbLink, Server
         from pytest_qnn.targets.device import Pool
+        from pytest_qnn.targets.phone import Phone
 
-        return Pool(self._settings, self.devices)
+        server = Server(self._settings)
+        phones = [Phone(AdbLink(server, serial), find_soc(soc), self._settings) for serial, soc in self.devices.items()]
+        return Pool(phones, self._settings)
 
     def describe(self) -> str:
         return "on " + ", ".join(f"device {serial}" for serial in self.devices or self._settings.device)

@@ -53,6 +53,7 @@ class StandIn:
     def start(self):
         environment = {
             "PATH": f"{self.root}/bin" if ANDROIDS_TOOLS else f"{self.root}/bin:{os.defpath}",
+            "DSP_LIBRARY_PATH": "/usr/lib/dsp",  # as a board may have it
             "RIG_ROOT": str(self.root),
             "RIG_HTP": str(self.soc.htp),
             "RIG_EMULATOR": str(find_sdk().libraries.resolve()),

@@ -111,7 +111,8 @@ void load_libraries(const string& fault) {
   if (!missing.empty() && flags["log_level"] >= "2")
     say("[WARNING] [Qnn ExecuTorch]: Failed in loading stub: " + missing + ": cannot open shared object file");
   require(missing.empty(), "loadRemoteSymbols failed with err 4000");
-  require(found(arch + "Skel.so", {variable("ADSP_LIBRARY_PATH")}) && fault != "skel", "Failed to load skel, error: 4000");
+  string skels = variable(getenv("DSP_LIBRARY_PATH") ? "DSP_LIBRARY_PATH" : "ADSP_LIBRARY_PATH");
+  require(found(arch + "Skel.so", {skels}) && fault != "skel", "Failed to load skel, error: 4000");
   note("Successfully opened libcdsprpc.so");
   note("fastrpc memory map for fd: 12 with length: 4096 succeeded");
   for (const char* name : {"/libQnnHtp.so", "/libQnnSystem.so"})

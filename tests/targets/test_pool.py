@@ -62,8 +62,8 @@ def test_the_lock_holds_between_processes_and_dies_with_its_holder(rig):
     script = f"""
 import sys
 from pytest_qnn.settings import resolve_arguments
-from pytest_qnn.targets.device import Pool
-with Pool(resolve_arguments({{}}), {{{device.serial!r}: "SM8750"}}).hold("SM8750"):
+from pytest_qnn.targets.target import AdbTarget
+with AdbTarget(resolve_arguments({{}}), {{{device.serial!r}: "SM8750"}}).hold("SM8750"):
     print("held", flush=True)
     sys.stdin.read()
 """

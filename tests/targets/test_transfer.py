@@ -46,6 +46,26 @@ def test_libraries_are_pushed_once_and_again_only_when_they_change(rig):
     assert libraries_pushed() == ["libqnn_executorch_backend", "libQnnSystem"]
 
 
+def test_a_program_stays_on_the_device_until_others_need_its_room(rig):
+    device = rig.add()
+    inputs = (torch.ones(1, 512),)
+    folder = device.storage / "pytest-qnn/qnn-programs"
+    folder.mkdir(parents=True)
+    for days, name in enumerate(["a" * 20 + ".pte", "b" * 20 + ".pte", "mine.pte"], 1):
+        (folder / name).touch()
+        os.truncate(folder / name, 600 << 20)
+        os.utime(folder / name, (time.time() - 86400 * days,) * 2)
+    with contextlib.closing(Pipeline("SM8750", device=device.serial)) as pipeline:
+        program = pipeline.lower(nn.Linear(512, 512), inputs, precision="fp16")
+        first, second = (pipeline.run(program, inputs).outputs[0] for _ in range(2))
+        (kept,) = (path for path in folder.iterdir() if path.stat().st_size == len(program.pte))
+        assert sum(name.startswith(kept.name) for name in device.lines("pushed")) == 1
+        kept.write_text("cut short")
+        torch.testing.assert_close([second, pipeline.run(program, inputs).outputs[0]], [first, first], rtol=0, atol=0)
+    assert {path.name for path in folder.iterdir()} == {kept.name, "a" * 20 + ".pte", "mine.pte"}
+    assert all(f"--model_path={kept}" in line for line in device.lines("runner-commands"))
+
+
 def test_only_our_own_files_are_removed_whatever_the_folder_is_called(rig):
     device = rig.add()
     name = "a b'c\"$(touch $RIG_ROOT/injected)*"
