@@ -1,6 +1,7 @@
 """Test each architecture with `workarounds=True`, and write docs/zoo.md: `python -m benchmarks.zoo [NAME ...]`.
 
-Each result is kept in `qnn-artifacts/zoo`, so a run that was stopped goes on. Names are always run again.
+Each result is kept in `qnn-artifacts/zoo`, so a run that was stopped goes on. Names are always run again, and
+`--failed` runs again whatever did not pass as it came. A failure's `try:` line is pasted once.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import json
 import multiprocessing
 import re
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from typing import Any
 import torch
 
 from benchmarks import harness
-from benchmarks.architectures import CALIBRATION_CALLS, ZOO, make
+from benchmarks.architectures import CALIBRATION_CALLS, HELD_BACK, ZOO, make
 from benchmarks.small_segments import limit_segments
 from pytest_qnn import Pipeline, Program, QnnError
 from pytest_qnn.faults.catalogue import CATALOGUE
@@ -25,20 +27,22 @@ from tests.helpers import pasted
 
 SOC = "SM8750"
 PRECISIONS = ("16a8w", "fp16")
-ADVISED = "8a8w"  # at which each failure's `try:` line is pasted
+ADVISED = "8a8w"  # the page only counts how often the advice helps here
 _ALL = (*PRECISIONS, ADVISED)
 FOLDER = harness.ROOT / "qnn-artifacts" / "zoo"
 _INTRODUCTION = """# Architectures that pass
 
 Of {total} common architectures, {counts} pass on the emulator for {soc}, each as one partition.
-They come unchanged from transformers, timm and torchvision, shrunk to a block or two, with seeded weights. Trained
-weights have other ranges, so they can need other work-arounds or more bits.
+They are shrunk to a block or two, and come unchanged from transformers, timm and torchvision. The few that these
+libraries lack are written by hand. Their weights are seeded, with the large biases, outlier channels and uneven norms
+that were [measured in three trained models](../benchmarks/architectures/weights.py). A trained model can have worse
+outliers, so it can need other work-arounds or more bits.
 
 Each is tested with `workarounds=True`, the default checks and no `allow_*`. It is calibrated on {batches} other inputs.
 The figure is the SQNR of its worst output against float. The work-arounds are named by their
 [known faults](known-faults.md). `python -m benchmarks.zoo` writes this page. Work-arounds were written for the faults
-that these models met, so an architecture that is not listed is less likely to pass. Of ten that were held back from
-that work, marked †, 7 passed at 16a8w and 9 at fp16 without any further one.
+that these models met, so an architecture that is not listed is less likely to pass. Those marked † were held back from
+that work until the others had been through it.
 
 Each saved file is also verified on four new inputs, with other padding if it takes a mask. {new_inputs}
 
@@ -47,7 +51,6 @@ Each saved file is also verified on four new inputs, with other padding if it ta
 
 @functools.cache
 def _pipeline() -> Pipeline:
-    torch.set_num_threads(1)
     return Pipeline(SOC, save_programs=_saved_folder())
 
 
@@ -55,17 +58,18 @@ def _saved_folder() -> Path:
     return FOLDER / "programs"
 
 
-def _tested(name: str, **options: Any) -> dict[str, Any]:
+def _tested(name: str, options: dict[str, Any]) -> dict[str, Any]:
     module, inputs, calibration = make(name)
+    arguments = {"calibration": calibration, "workarounds": True} | options
     try:
-        result = _pipeline().export_and_verify(module, inputs, calibration=calibration, workarounds=True, **options)
+        result = _pipeline().export_and_verify(module, inputs, **arguments)
     except QnnError as error:
         culprit = error.culprit and f"{error.culprit.op} in {error.culprit.module or 'the model'}"
         faults = [fault.id for fault in error.faults]
         found = {"error": type(error).__name__, "culprit": culprit, "faults": faults, "message": error.message}
-        if list(options) == ["precision"] and "\ntry: " in error.message:
-            found["try"] = re.search(r"^try: (.*)", error.message, re.MULTILINE)[1]
-            found["pasted"] = _tested(name, **options | pasted(error), no_diagnosis=True)
+        line = re.search(r"^try: (.*)", error.message, re.MULTILINE)
+        if line and not options.get("no_diagnosis"):
+            found |= {"try": line[1], "pasted": _tested(name, options | pasted(error) | {"no_diagnosis": True})}
         return found
     found = {"workarounds": sorted({fault.id for fault in result.workarounds}), "db": result.accuracy.sqnr_db}
     if list(options) == ["precision"] and options["precision"] in PRECISIONS:
@@ -89,16 +93,38 @@ def _on_new_inputs(name: str, module: torch.nn.Module, program: Program) -> str:
 
 
 def try_one(name: str, precision: str, segment_ops: int | None) -> None:
+    torch.set_num_threads(1)
     if segment_ops:
         limit_segments(segment_ops)
     started = time.monotonic()
-    found = _tested(name, precision=precision)
+    try:
+        found = _tested(name, {"precision": precision})
+    except Exception as error:  # a bug that one model meets must not stop the others
+        found = {"error": type(error).__name__, "message": traceback.format_exc()}
     if not segment_ops:
-        write_atomically(FOLDER / f"{name}-{precision}.json", json.dumps(found).encode())
-    print(f"{name} at {precision}, {time.monotonic() - started:.0f} s: {found.get('message') or found}", flush=True)
+        write_atomically(_path(name, precision), json.dumps(found).encode())
+    details = found.get("message") or found
+    print(f"{name} at {precision} {outcome(found)}, {time.monotonic() - started:.0f} s: {details}", flush=True)
+
+
+def _path(name: str, precision: str) -> Path:
+    return FOLDER / f"{name}-{precision}.json"
+
+
+def _kept() -> dict[tuple[str, str], dict[str, Any]]:
+    paths = {(name, precision): _path(name, precision) for name in ZOO for precision in _ALL}
+    return {case: json.loads(path.read_text()) for case, path in paths.items() if path.exists()}
+
+
+def outcome(result: dict[str, Any]) -> str:
+    if "error" not in result:
+        return "passes"
+    return "passes with one paste" if "pasted" in result and "error" not in result["pasted"] else "fails"
 
 
 def table(found: dict[tuple[str, str], dict[str, Any]]) -> str:
+    """The page, with a column for each precision at which all were tested."""
+
     def cell(result: dict[str, Any]) -> str:
         if "error" not in result:
             new = "" if result["new_inputs"] == "passes" else "; **fails on the new inputs**"
@@ -106,18 +132,21 @@ def table(found: dict[tuple[str, str], dict[str, Any]]) -> str:
         blame = re.search(r"blame: \w+", result.get("message", ""))
         parts = [blame[0] if blame else result["error"], result.get("culprit"), *result.get("faults", ())]
         cause = ", ".join(filter(None, parts))
-        is_cured = "pasted" in result and "error" not in result["pasted"]
+        is_cured = outcome(result) != "fails"
         return f"**fails:** {cause}" + (f"; passes with `{result['try']}`" if is_cured else "")
 
-    rows = [["Architecture", "Kind", *PRECISIONS, "Work-arounds"], ["---"] * (len(PRECISIONS) + 3)]
+    precisions = [each for each in PRECISIONS if all((name, each) in found for name in ZOO)]
+    rows = [["Architecture", "Kind", *precisions, "Work-arounds"], ["---"] * (len(precisions) + 3)]
     for name, architecture in ZOO.items():
-        results = [found[name, precision] for precision in PRECISIONS]
-        used = {fault: [p for p in PRECISIONS if fault in found[name, p].get("workarounds", ())] for fault in CATALOGUE}
-        listed = [fault + ("" if at[1:] else f" ({at[0]})") for fault, at in used.items() if at]
-        rows.append([name + " †" * architecture.held_back, architecture.kind, *map(cell, results), ", ".join(listed)])
-    counts = [f"{sum('error' not in found[name, each] for name in ZOO)} at {each}" for each in PRECISIONS]
+        results = {each: found[name, each] for each in precisions}
+        applied = {each: result.get("workarounds", ()) for each, result in results.items()}
+        used = {fault: [each for each in precisions if fault in applied[each]] for fault in CATALOGUE}
+        listed = [fault + ("" if at == precisions else f" ({at[0]})") for fault, at in used.items() if at]
+        title = name + " †" * (name in HELD_BACK)
+        rows.append([title, architecture.kind, *map(cell, results.values()), ", ".join(listed)])
+    counts = [f"{sum('error' not in found[name, each] for name in ZOO)} at {each}" for each in precisions]
     lines = ("| " + " | ".join(row) + " |\n" for row in rows)
-    verified = [each["new_inputs"] for each in found.values() if "new_inputs" in each]
+    verified = [each["new_inputs"] for (_, at), each in found.items() if at in precisions and "new_inputs" in each]
     new_inputs = f"{verified.count('passes')} of the {len(verified)} files pass."
     figures = {"total": len(ZOO), "counts": " and ".join(counts), "batches": CALIBRATION_CALLS}
     return _INTRODUCTION.format(soc=SOC, new_inputs=new_inputs, at_8_bits=_at_8_bits(found), **figures) + "".join(lines)
@@ -138,18 +167,34 @@ def _at_8_bits(found: dict[tuple[str, str], dict[str, Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--only", choices=("held-back", "others"), help="only those held back, or only the others")
+    parser.add_argument("--failed", action="store_true", help="also run again those whose kept result is a failure")
     parser.add_argument("--precision", action="append", choices=_ALL)
-    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--workers", type=int, default=2, help="each imports once, and tests many architectures")
     parser.add_argument("--segment-ops", type=int, help="read the ops in segments of this many, and write no page")
     options = parser.parse_args()
-    cases = [(name, each) for name in options.names or ZOO for each in options.precision or _ALL]
-    cases = [case for case in cases if options.names or not (FOLDER / f"{'-'.join(case)}.json").exists()]
-    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
-        for future in [pool.submit(try_one, *case, options.segment_ops) for case in cases]:
-            future.result()
-    paths = {(name, each): FOLDER / f"{name}-{each}.json" for name in ZOO for each in _ALL}
-    if not options.segment_ops and all(path.exists() for case, path in paths.items() if case[1] in PRECISIONS):
-        found = {case: json.loads(path.read_text()) for case, path in paths.items() if path.exists()}
+    allowed = [name for name in ZOO if not options.only or (name in HELD_BACK) == (options.only == "held-back")]
+    unknown = [name for name in options.names if name not in allowed]
+    if unknown:
+        parser.error(f"{', '.join(unknown)}: choose from {', '.join(allowed)}")
+    names, precisions = options.names or allowed, options.precision or _ALL
+    done = {case for case, result in _kept().items() if not (options.failed and "error" in result)}
+    cases = [(name, each) for each in precisions for name in names if options.names or (name, each) not in done]
+    if options.workers == 1:
+        for case in cases:
+            try_one(*case, options.segment_ops)
+    else:
+        with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+            for future in [pool.submit(try_one, *case, options.segment_ops) for case in cases]:
+                future.result()
+    if options.segment_ops:
+        return
+    found = _kept()
+    for precision in precisions:
+        for each in ("passes", "passes with one paste", "fails"):
+            alike = [name for name in names if outcome(found[name, precision]) == each]
+            print(f"{precision}, {each}: {len(alike)} of {len(names)}", *(() if each == "passes" else alike))
+    if all((name, PRECISIONS[0]) in found for name in ZOO):
         write_atomically(harness.ROOT / "docs" / "zoo.md", table(found))
 
 
