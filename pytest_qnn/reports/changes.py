@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,10 +14,11 @@ from pytest_qnn.records import plain
 from pytest_qnn.reports.results import ResultRow, Results, worst
 from pytest_qnn.settings import COUNTS, DEFAULT_THRESHOLD, parse_threshold
 
+NEW_AND_FAILING = "new and failing"
 LESS_CHECKED = "less checked"
 NOT_COMPARED = "not compared"
 UNTIMED = "not compared in latency"  # which no threshold has asked for
-FAILING = ("broke", "less accurate", "slower", "costlier", LESS_CHECKED, NOT_COMPARED)
+FAILING = ("broke", NEW_AND_FAILING, "less accurate", "slower", "costlier", LESS_CHECKED, NOT_COMPARED)
 KINDS = (*FAILING, "fixed", "new", "no longer run", UNTIMED)
 ALWAYS_COUNTED = ("broke", "less accurate", "slower", "fixed", "no longer run")
 DEFAULT_SQNR_DROP_DB = 3.0
@@ -36,6 +37,7 @@ class Change(NamedTuple):
     soc: str
     target: str
     detail: str
+    result: ResultRow | None = None  # the new run's worst, if it has the test
 
 
 class _Pair(NamedTuple):
@@ -53,6 +55,10 @@ class _Pair(NamedTuple):
     def now(self) -> str:
         return _state(self.new)
 
+    @property
+    def result(self) -> ResultRow | None:
+        return worst(self.new) if self.new else None
+
 
 def find_changes(old: Results, new: Results, max_sqnr_drop: float | None, max_slowdown: str | None) -> list[Change]:
     """Compare two runs.
@@ -68,10 +74,18 @@ def find_changes(old: Results, new: Results, max_sqnr_drop: float | None, max_sl
             f"the threshold {max_slowdown} has nothing to compare, since neither run was profiled. "
             "Run the tests with --profile, or gate on a count, such as traffic:5%."
         )
-    changes = [Change(kind, *pair.key, detail) for pair in pairs for kind, detail in _differences(pair, figures)]
+    changes = [
+        Change(kind, *pair.key, detail, pair.result) for pair in pairs for kind, detail in _differences(pair, figures)
+    ]
     gaps = [*_cut_short(old, new), *_places_lost(pairs)] or figures.unused_thresholds()
     changes[:0] = [Change(NOT_COMPARED, "", "", "", gap) for gap in gaps]
     return sorted(changes, key=lambda change: KINDS.index(change.kind))
+
+
+def other_failures(rows: Iterable[ResultRow], changes: Iterable[Change]) -> list[ResultRow]:
+    """The failures that no change is about, so that a report lists each failure once."""
+    listed = {id(change.result) for change in changes}
+    return [row for row in rows if row.outcome == "failed" and id(row) not in listed]
 
 
 def _comparable(one: str, other: str) -> bool:
@@ -139,9 +153,8 @@ def _places_lost(pairs: list[_Pair]) -> Iterator[str]:
 def _differences(pair: _Pair, figures: _Figures) -> _Found:
     was = pair.was
     now = pair.now
-    why = f"{was} -> {now}"
-    if pair.new and (message := worst(pair.new).message):
-        why += f": {message.splitlines()[0]}"
+    reason = pair.result.summary if pair.result else ""
+    why = f"{was} -> {now}: {reason}".removesuffix(": ")
     if pair.old and pair.new:
         old = worst(pair.old)
         new = worst(pair.new)
@@ -156,10 +169,10 @@ def _differences(pair: _Pair, figures: _Figures) -> _Found:
             yield LESS_CHECKED, f"fewer calls ran on the target: {new.simulated_calls} of {new.calls} are simulated now"
         elif now == "passed" and was == "passed" and old.accuracy and not new.accuracy:
             yield LESS_CHECKED, "its outputs were judged, and now they are not"
-    if (now == "failed" and was != "failed") or (was in _WORKS and now not in (*_WORKS, "absent", "skipped")):
+    if was == "absent" or (was in _IDLE and now not in _IDLE):
+        yield (NEW_AND_FAILING, reason) if now == "failed" else ("new", why.removeprefix("absent -> "))
+    elif (now == "failed" and was != "failed") or (was in _WORKS and now not in (*_WORKS, "absent", "skipped")):
         yield "broke", why
-    elif was == "absent" or (was in _IDLE and now not in _IDLE):
-        yield "new", why
     elif now in ("absent", "skipped"):
         if was not in _IDLE:
             yield "no longer run", why

@@ -15,16 +15,18 @@ from importlib import resources
 from typing import Any
 
 from pytest_qnn.precision import PRECISION_IN_AN_ID, PRECISIONS
-from pytest_qnn.reports.changes import Change
+from pytest_qnn.reports.changes import Change, other_failures
 from pytest_qnn.reports.results import OUTCOMES, ResultRow, Results
 from pytest_qnn.socs import SOCS
 
 _DETAILS = (
     *("message", "rerun", "ops", "stage", "accuracy", "profile", "partitions", "check", "notes", "workarounds"),
     *("emulator_differences", "culprit", "faults", "next_steps", "layers", "slowest_ops", "baseline", "cost"),
+    *("scores", "saved", "calls", "simulated_calls"),
 )
 _CHUNK = 2000  # results. A report of several chunks has them compressed
-_FILES = ("page.html", "page.css", "data.js", "view.js", "details.js", "grid.js", "tables.js", "main.js")
+_SCRIPTS = ("data", "view", "details", "search", "grid", "tables", "attention", "main")
+_FILES = ("page.html", "page.css", *(f"{name}.js" for name in _SCRIPTS))
 
 
 def render(results: Results, changes: list[Change] | None = None, earlier: Sequence[ResultRow] = ()) -> str:
@@ -34,26 +36,30 @@ def render(results: Results, changes: list[Change] | None = None, earlier: Seque
     columns: dict[str, Iterable[Any]] = {
         **{name: [getattr(row, name) for row in rows] for name in ("name", "soc", "precision", "target", "outcome")},
         "heading": _headings(rows),
+        "model": (_without_precision(row.test) for row in rows),
         "method": (None if row.method == "forward" else row.method for row in rows),
-        "toolchain": (row.toolchain for row in rows),
-        "device": (row.device for row in rows),
+        **{name: [getattr(row, name) for row in rows] for name in ("toolchain", "device", "runtime")},
         "outputs_only": (row.ops_checked is False for row in rows),
-        "fault_ids": (list(dict.fromkeys([*(each.id for each in row.faults), *row.workaround_ids])) for row in rows),
-        "why": (_why(row) for row in rows),
+        "fault_ids": (list(dict.fromkeys(fault.id for fault in row.faults)) for row in rows),
+        "avoided_ids": (list(dict.fromkeys(row.workaround_ids)) for row in rows),
+        "summary": (row.summary if row.outcome == "failed" else None for row in rows),
         "difference": (next(iter(row.emulator_differences or ()), None) for row in rows),
-        "p50_ms": (row.profile and round(row.profile.p50_ms, 4) for row in rows),
-        "p90_ms": (row.profile and round(row.profile.p90_ms, 4) for row in rows),
+        "p50_ms": (row.profile and row.profile.p50_ms for row in rows),
+        "p90_ms": (row.profile and row.profile.p90_ms for row in rows),
         "thermal": (row.profile and row.profile.thermal for row in rows),
         "baseline_p50_ms": (row.baseline_p50_ms or before.get(_timed_as(row)) for row in rows),
         "too_slow": (row.stage == "profile" for row in rows),
-        "bytes": (row.cost and [row.cost.size_bytes, row.cost.traffic_bytes, row.cost.spill_bytes] for row in rows),
     }
+    numbers = {id(row): number for number, row in enumerate(rows)}
+    symptoms = {fault_id: symptom for row in rows for fault_id, symptom in row.workaround_symptoms.items()}
     data = {
         "columns": {name: _pooled(values) for name, values in columns.items()},
         "chunk": _CHUNK,
-        "symptoms": {fault.id: fault.symptom for row in rows for fault in row.faults},
+        "symptoms": symptoms | {fault.id: fault.symptom for row in rows for fault in row.faults},
         "incomplete": results.incomplete,
-        "changes": None if changes is None else [change._asdict() for change in changes],
+        "compared": changes is not None,
+        "changes": [change._asdict() | {"result": numbers.get(id(change.result))} for change in changes or ()],
+        "other_failures": [numbers[id(row)] for row in other_failures(rows, changes or ())],
         "outcomes": OUTCOMES,
         "precisions": list(PRECISIONS),
         "socs": [[name, soc.htp, soc.vtcm_mb] for name, soc in SOCS.items()],
@@ -82,19 +88,13 @@ def _chunk(rows: Sequence[ResultRow], *, packed: bool) -> str:
     return f'<script class="details" type="application/{"gzip" if packed else "json"}">{text}</script>'
 
 
-def _why(row: ResultRow) -> str | None:
-    """A failure in one line."""
-    if row.outcome != "failed":
-        return None
-    if not row.culprit:
-        return row.message.partition("\n")[0]
-    if row.stage == "partition":
-        return f"{row.culprit.place} did not reach HTP: {row.culprit.reason}"
-    return f"culprit: {row.culprit.place}" + (f"; known fault {row.faults[0].id}" if row.faults else "")
+def _without_precision(test: str) -> str:
+    """The name that a test has at all of its precisions: `test_it[fp16-big]` becomes `test_it[big]`."""
+    return re.sub(rf"-{PRECISION_IN_AN_ID.pattern}|{PRECISION_IN_AN_ID.pattern}-?", "", test).removesuffix("[]")
 
 
 def _timed_as(row: ResultRow) -> tuple[object, ...]:
-    return row.name, row.soc, row.target, row.profile and row.profile.level
+    return row.name, row.soc, row.target, row.runtime, row.profile and row.profile.level
 
 
 def _headings(rows: Sequence[ResultRow]) -> list[str]:

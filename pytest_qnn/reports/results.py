@@ -25,6 +25,7 @@ FILE = "results.json"
 PREVIOUS = "results.previous.json"
 _VERSION = 1
 _READ_BY_PEOPLE = 1000
+_SUMMARY_LENGTH = 280
 _WITHOUT_RESULTS = 4096  # bytes, at most
 # Where several results share a cell, the first one present decides its look.
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
@@ -44,6 +45,23 @@ class ResultRow(Record):
 
     def __post_init__(self) -> None:
         self.name = self.name or self.test
+
+    @property
+    def summary(self) -> str:
+        """The reason for the outcome, in one line. Every report words a failure with it."""
+        if self.outcome != "failed" or not self.culprit:
+            first, _, rest = self.message.strip().partition("\n")
+            line = f"{first} {rest}" if first.endswith(":") else first
+        elif self.stage == "partition":
+            line = f"{self.culprit.place} did not reach HTP: {self.culprit.reason}"
+        else:
+            line = f"culprit: {self.culprit.place}"
+        line = " ".join(line.split())
+        if len(line) > _SUMMARY_LENGTH:
+            line = line[:_SUMMARY_LENGTH] + "\N{HORIZONTAL ELLIPSIS}"
+        if self.outcome == "failed" and self.faults:
+            line = f"{line.removesuffix('.')}; {self.faults[0].standing} {self.faults[0].id}"
+        return line
 
 
 @dataclass

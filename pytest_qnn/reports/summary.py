@@ -6,13 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pytest_qnn.reports.changes import KINDS, Change
+from pytest_qnn.reports.changes import KINDS, Change, other_failures
 from pytest_qnn.reports.results import OUTCOMES, ResultRow, Results
 from pytest_qnn.toolchain.sdk import describe_versions
 from pytest_qnn.util.tables import csv_text, printable
 
 # A job page takes at most 1 MiB.
 _LISTED = 50
+_CELL_LENGTH = 400
 
 
 def markdown(results: Results, changes: list[Change] | None) -> str:
@@ -25,16 +26,16 @@ def markdown(results: Results, changes: list[Change] | None) -> str:
     parts += [f"**Incomplete run:** {as_text(source)}" for source in results.incomplete]
     parts += [f"**Not compared:** {as_text(change.detail)}" for change in changes or () if not change.name]
     parts.append(_table(["target", "SoC", *present], ([*at, *(counts[*at, o] for o in present)] for at in places)))
-    if failed := [[r.name, r.soc, r.target, r.message] for r in rows if r.outcome == "failed"]:
-        parts += _listing("Failed", failed)
-    passed = [row for row in rows if row.outcome == "passed"]
-    if noted := [[r.name, r.soc, r.target, note] for r in passed for note in r.notes]:
-        parts += _listing("Passed, with a note", noted)
     for kind in KINDS:
-        if some := [change[1:] for change in changes or () if change.kind == kind and change.name]:
+        if some := [[c.name, c.soc, c.target, c.detail] for c in changes or () if c.kind == kind and c.name]:
             parts += _listing(f"Since the earlier run: {kind}", some)
     if changes == []:
         parts.append("Nothing changed since the earlier run.")
+    if failed := [[r.name, r.soc, r.target, r.summary] for r in other_failures(rows, changes or ())]:
+        parts += _listing("Failed" if changes is None else "Failed in both runs", failed)
+    passed = [row for row in rows if row.outcome == "passed"]
+    if noted := [[r.name, r.soc, r.target, note] for r in passed for note in r.notes]:
+        parts += _listing("Passed, with a note", noted)
     return "\n\n".join(parts) + "\n"
 
 
@@ -42,7 +43,7 @@ def csv(rows: Iterable[ResultRow]) -> str:
     plain = ("name", "op", "soc", "precision", "target", "device", "outcome", "stage", "partitions")
     others = ("ops", "sqnr_db", "latency_p50_ms", "toolchain", "message", "notes", "size_bytes", "traffic_bytes")
     return csv_text(
-        [*plain, *others, "method"],
+        [*plain, *others, "method", "scores", "runtime"],
         (
             [
                 *(getattr(row, name) for name in plain),
@@ -55,6 +56,8 @@ def csv(rows: Iterable[ResultRow]) -> str:
                 row.cost and row.cost.size_bytes,
                 row.cost and row.cost.traffic_bytes,
                 row.method,
+                "\n".join(f"{check}: {score}" for check, score in row.scores.items()),
+                row.runtime,
             ]
             for row in rows
         ),
@@ -63,7 +66,7 @@ def csv(rows: Iterable[ResultRow]) -> str:
 
 def as_text(value: object) -> str:
     """One line that Markdown shows as it is: no markup, links or mentions."""
-    line = printable(str(value).strip().partition("\n")[0].replace("\r", " ")[:200])
+    line = printable(str(value).strip().partition("\n")[0].replace("\r", " ")[:_CELL_LENGTH])
     return re.sub(r"[!#$&*:<>@\[\\\]_`|~]|(?<=www)\.", lambda match: f"&#{ord(match[0])};", line)
 
 

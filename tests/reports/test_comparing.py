@@ -83,6 +83,14 @@ def test_single_tests_may_come_and_go(report):
     assert "Since the earlier run: new (1)" in Path("out/summary.md").read_text()
 
 
+@pytest.mark.parametrize("earlier", [[], [row("b", **SKIPPED)]], ids=["absent", "skipped"])
+def test_a_new_test_that_fails_is_red_but_did_not_break(report, earlier):
+    new = run("new", row(), row("b", outcome="failed", message="OSError: cannot read:\n  weights.pt"))
+    status, printed = report(new, "--compare", run("old", row(), *earlier))
+    assert (status, "0 broke" in printed) == (1, True)
+    assert printed.startswith("new and failing: b (SM8750, emulator): OSError: cannot read: weights.pt\n")
+
+
 def test_tests_that_all_broke_are_not_taken_for_a_missing_job(report):
     status, printed = report(run("new", row(outcome="failed")), "--compare", run("old", row()))
     assert (status, printed.startswith("broke: a"), "error:" in printed) == (1, True, False)

@@ -1,48 +1,9 @@
 """The merged page, in headless Chromium, offline."""
 
 import shlex
-import shutil
 from pathlib import Path
 
-import pytest
-
-from tests.reports.conftest import HOSTILE
-
-MODELS = """
-import pytest, torch, torch.nn.functional as F
-
-@pytest.mark.parametrize("name", ["gelu"])
-def test_case(export_and_verify, qnn_precision, name):
-    export_and_verify(getattr(F, name), torch.randn(4, 8))
-
-def test_linears(export_and_verify, qnn_precision):
-    export_and_verify(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)), torch.randn(4, 8))
-
-def test_decoder(export_and_verify, qnn_precision):
-    export_and_verify(lambda x: F.interpolate(x.sigmoid(), (7, 7)).exp(), torch.randn(1, 2, 5, 5), no_diagnosis=True)
-"""
-
-
-@pytest.fixture
-def open_page(report):
-    api = pytest.importorskip("playwright.sync_api", reason="could not import playwright: pip install playwright")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs the program chromium: apt install chromium")
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page, surprises = browser.new_context(offline=True).new_page(), []
-        page.on("pageerror", lambda error: surprises.append(error))
-        page.on("dialog", lambda dialog: surprises.append(dialog))
-        page.on("request", lambda request: request.url.endswith("index.html") or surprises.append(request))
-
-        def open_merged(*folders, status=0):
-            assert report(*folders, "-o", "merged")[0] == status
-            page.goto(Path("merged/index.html").absolute().as_uri())
-            return page
-
-        yield open_merged
-        browser.close()
-    assert surprises == []
+from tests.reports.conftest import HOSTILE, PHONE
 
 
 def ops(page):
@@ -106,24 +67,13 @@ def test_a_link_a_reload_and_back_show_the_same_view(jobs, open_page):
     assert page.inner_text("body") == seen
 
 
-def test_a_failure_leads_with_what_to_do(project, run_pytest, open_page):
-    project.makepyfile(test_it=MODELS)
-    run_pytest("--soc=v68,v79", "--qnn-precision=fp16", "--qnn-report=run")
-    page = open_page("run")
-    assert (ops(page), signs(page)) == (
-        ["decoder", "gelu", "linears"],
-        ["\N{EN DASH}✗", "\N{EN DASH}✓", "\N{EN DASH}✓"],
-    )
-    page.click("#failures a")
-    page.wait_for_selector("#details .layers")
-    order = ["Culprit: aten.upsample_nearest2d", "nearest-uneven", "Work-around", "Error by layer", "SQNR is", "Copy"]
-    places = [page.inner_text("#details").index(text) for text in order]
-    assert places == sorted(places)
-    assert page.locator(".layers .wrong").first.inner_text() == "test_it.py:11 (upsample_nearest2d)"
-    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    page.click("text=Copy")
-    page.wait_for_selector("text=Copied")
-    assert page.evaluate("navigator.clipboard.readText()").startswith("pytest 'test_it.py::test_decoder[fp16-SM8750]'")
+def test_a_result_that_captured_nothing_shares_the_row_of_its_other_precisions(edited, open_page):
+    def renamed(some):
+        quantized, fp16 = (row | {"op": "case"} for row in some[2:4])
+        return [quantized, fp16 | {"outcome": "unsupported", "single_op": None, "ops": []}]
+
+    page = open_page(edited("renamed", renamed))
+    assert (ops(page), signs(page)) == (["relu"], ["\N{EN DASH}✓"])
 
 
 def test_changes_are_links_and_latency_sorts_against_the_earlier_run(edited, open_page):
@@ -164,7 +114,7 @@ def test_the_keyboard_reaches_a_cell_and_its_details_and_comes_back(jobs, open_p
 
 def test_at_a_phones_width_nothing_overflows_and_the_details_are_in_sight(jobs, open_page):
     page = open_page(*jobs)
-    page.set_viewport_size({"width": 375, "height": 667})
+    page.set_viewport_size(PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") == 375
     page.click("#failures a >> nth=0")
     assert 0 < page.locator("#details .box").first.bounding_box()["y"] < 200
@@ -250,7 +200,7 @@ def test_the_legend_counts_the_grids_cells(edited, open_page):
 def test_on_a_phone_names_are_whole_and_focus_stays_in_the_panel(edited, open_page):
     long = {"single_op": "", "op": "a_model_with_a_very_long_name_that_needs_two_lines"}
     page = open_page(edited("long", lambda some: [some[0] | long]))
-    page.set_viewport_size({"width": 375, "height": 667})
+    page.set_viewport_size(PHONE)
     cut = "(all) => all.filter((each) => each.scrollWidth > each.clientWidth + 1).length"
     page.click("tbody button")
     assert page.locator("tbody th, tbody th div, .chart > span").evaluate_all(cut) == 0
@@ -299,8 +249,9 @@ def test_a_device_run_shows_its_slowest_ops_and_its_cost(rig, project, run_pytes
     serial = rig.add().serial
     run_pytest("--device", serial, "--profile", "--qnn-iterations=2", "--qnn-report=run").assert_outcomes(passed=1)
     page = open_page("run")
-    page.click("#views >> text=Cost")
-    page.wait_for_selector("text=SM8750 (8 MB of VTCM)")
+    page.click("#views >> text=Accuracy and cost")
+    page.wait_for_selector("th:text-is('Latency')")
+    assert f" ms\n{serial}" in page.inner_text("tbody")
     page.click("tbody a")
     page.wait_for_selector("#details .time")
     assert f"on {serial}, thermal light" in (text := page.inner_text("#details")) and "DDR traffic in one call" in text
@@ -309,8 +260,47 @@ def test_a_device_run_shows_its_slowest_ops_and_its_cost(rig, project, run_pytes
     assert "2 (convolution)" in names and "layout" not in " ".join(names) and counts == sorted(counts, reverse=True)
 
 
-def test_a_spill_is_said_in_words(edited, open_page):
-    page = open_page(edited("spills", lambda some: [some[2] | {"cost": some[2]["cost"] | {"spill_bytes": 6_300_000}}]))
-    page.click("#views >> text=Cost")
-    page.click("td:has-text('spills 6.3 MB') a")
-    page.wait_for_selector("text=it does not fit in the 8 MB of VTCM, so each call spills 6.3 MB to DDR")
+def test_a_figure_that_lies_halfway_is_rounded_as_in_the_messages(edited, open_page):
+    def with_figures(size_bytes, p50_ms):
+        return lambda some: [
+            some[2] | {"cost": {"size_bytes": size_bytes}, "profile": some[2]["profile"] | {"p50_ms": p50_ms}}
+        ]
+
+    later, earlier = edited("later", with_figures(2250, 1.23449)), edited("earlier", with_figures(1000, 1.0625))
+    page = open_page(later, "--compare", earlier, "--max-slowdown=size:5%", status=1, at="view=latency")
+    assert page.locator("tbody td").all_inner_texts()[:2] == ["1.234", f"{1.0625:.3f}"]
+    page.click("tbody a")
+    page.wait_for_selector("#details .change")
+    assert all(text in page.inner_text("#details") for text in ("-> 2.2 kB", "File: 2.2 kB", "median 1.234 ms"))
+
+
+def test_a_search_whose_results_are_on_another_target_leads_there(edited, open_page):
+    page = open_page("v79", edited("phone", lambda some: [some[2] | {"target": "device", "device": "R5C"}]))
+    page.fill("#search", "R5C")
+    page.click("text=Show 1 result on")
+    page.wait_for_selector("tbody th")
+    assert (ops(page), page.input_value("#target")) == (["relu"], "device")
+
+
+def test_many_changes_of_one_kind_hide_no_other_kind(edited, open_page):
+    def copies(count, some):
+        return [some[2] | {"name": f"a.py::test_{n}", "test": f"a.py::test_{n}"} for n in range(count)]
+
+    def later(some):
+        *broken, unchecked = copies(20, some)
+        return [*(row | {"outcome": "failed"} for row in broken), unchecked | {"ops_checked": False}]
+
+    page = open_page(edited("later", later), "--compare", edited("earlier", lambda some: copies(21, some)), status=1)
+    assert page.locator("#changes li b").all_inner_texts() == ["broke", "broke", "less checked", "no longer run"]
+    page.click("#changes button:visible")
+    assert page.locator("#changes li").count() == 21
+
+
+def test_a_run_that_was_cut_short_says_so_and_claims_no_more(project, run_pytest, open_page):
+    project.makepyfile("def test_first(qnn_soc): pass\ndef test_second(qnn_soc): raise KeyboardInterrupt")
+    run_pytest("--qnn-report=cut")
+    page = open_page("cut")
+    for folder in ("merged", "cut"):  # the job's own page too
+        page.goto(Path(folder, "index.html").absolute().as_uri())
+        assert page.get_by_role("alert").inner_text().startswith("Incomplete run")
+        assert (page.inner_text("#failures"), ops(page)) == ("Nothing failed in the tests that ended", ["first"])

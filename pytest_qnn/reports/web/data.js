@@ -4,6 +4,10 @@ data.results = data.columns.name[1].map((_, number) => ({ number }));
 for (const [field, [values, numbers]] of Object.entries(data.columns)) {
   numbers.forEach((at, number) => (data.results[number][field] = values[at]));
 }
+for (const change of data.changes) {
+  change.result = data.results[change.result];
+  if (change.result) (change.result.changes ??= []).push(change);
+}
 data.toolchains = data.columns.toolchain[0];
 const chunks = new Map(); // by number: whether it has been read
 
@@ -11,7 +15,7 @@ const chunks = new Map(); // by number: whether it has been read
 function withDetails(results, then) {
   const wanted = [...new Set(results.map(({ number }) => Math.floor(number / data.chunk)))];
   const keep = (chunk, details) => {
-    details.forEach((each, at) => Object.assign(data.results[chunk * data.chunk + at], each, { text: null }));
+    details.forEach((each, at) => Object.assign(data.results[chunk * data.chunk + at], each));
     chunks.set(chunk, true);
   };
   const unpacking = [];

@@ -2,8 +2,9 @@
 function drawGrid(view, results, limit) {
   const ofTarget = data.results.filter((result) => result.target === view.target);
   const headings = [...new Set(results.map((result) => result.heading))].sort();
-  const columns = wishesOf(view).allowed.filter(([field]) => ["soc", "precision"].includes(field)), wanted = new Set(headings);
-  const near = ofTarget.filter((result) => wanted.has(result.heading) && columns.every((wish) => fits(result, wish)));
+  const { selected, named } = wishesOf(view);
+  const columns = [...selected, ...named].filter(([field]) => ["soc", "precision"].includes(field)), wanted = new Set(headings), left = new Set(results);
+  const near = ofTarget.filter((result) => left.has(result) || (wanted.has(result.heading) && columns.every((wish) => fits(result, wish))));
   const socs = socsOf(near), precisions = precisionsOf(near);
   const shown = group(results, cellOf), present = new Set(near.map(cellOf));
   drawLegend(shown, present, headings.length * socs.length * precisions.length);
@@ -12,7 +13,7 @@ function drawGrid(view, results, limit) {
   const head = element("thead", { className: precisions.length > 3 ? "crowded" : "" },
     element("tr", {}, element("td"), ...socs.map((soc) =>
       element("th", { colSpan: precisions.length, className: "first", scope: "colgroup" }, htpOf.has(soc) ? `${soc} (v${htpOf.get(soc)})` : soc))),
-    element("tr", {}, element("th", {}, headings.length ? "op or model" : "No result matches."), ...socs.flatMap(() =>
+    element("tr", {}, element("th", {}, "op or model"), ...socs.flatMap(() =>
       precisions.map((precision, index) => element("th", { className: first(index), scope: "col" }, precision || "other")))),
   );
   const rows = headings.slice(0, count).map((heading) =>
@@ -30,11 +31,12 @@ function drawLegend(shown, present, all) {
   const worst = [...shown.values()].map((results) => results.sort(worstFirst)[0].outcome);
   const counts = { skipped: all - present.size, filtered: present.size - shown.size };
   for (const outcome of worst) counts[outcome] = (counts[outcome] ?? 0) + 1;
-  const partial = [...shown.values()].filter(isPartial).length, always = ["passed", "xfailed", "failed", "unsupported", "skipped"];
+  const partial = [...shown.values()].filter(isPartial).length, known = [...shown.values()].filter((results) => results.some(hasKnownFault)).length;
   byId("legend").replaceChildren(
     element("span", {}, "Cells, each by its worst result:"),
-    ...Object.keys(LOOKS).filter((outcome) => always.includes(outcome) || counts[outcome]).map((outcome) =>
+    ...Object.keys(LOOKS).filter((outcome) => ["passed", "failed"].includes(outcome) || counts[outcome]).map((outcome) =>
       element("span", {}, mark(outcome), ` ${LOOKS[outcome][1]}: ${counts[outcome] ?? 0}`)),
+    known ? element("span", {}, `with a known fault: ${known}`) : "",
     partial ? element("span", {}, `* only the outputs were checked: ${partial}`) : "",
   );
 }
@@ -49,7 +51,7 @@ function cell(results) {
   const share = alike < results.length && element("small", {}, `${alike}/${results.length}`);
   const button = element("button", { className: `mark ${outcome}`, title, ariaLabel: title, tabIndex: -1 }, LOOKS[outcome][0], partial && "*", share);
   button.dataset.cell = cellOf(results[0]);
-  button.onclick = () => go({ cell: button.dataset.cell, test: "" });
+  button.onclick = () => go({ cell: button.dataset.cell, test: results[0].name });
   return button;
 }
 
@@ -60,7 +62,6 @@ function markCell(view) {
   byId("grid").querySelector("[aria-pressed]")?.removeAttribute("aria-pressed");
   if (open) open.ariaPressed = "true";
   makeTabStop(open ?? byId("grid").querySelector("button.mark[tabindex='0']") ?? buttons[0]);
-  return open;
 }
 
 function makeTabStop(button) {

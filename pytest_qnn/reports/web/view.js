@@ -1,7 +1,7 @@
-// The view that the address describes, and the results that it leaves.
+// What all parts of the page share: elements, the wording of figures, and the view that the address describes.
 const LOOKS = {
   passed: ["✓", "pass"],
-  xfailed: ["▲", "known fault"],
+  xfailed: ["▲", "expected failure"],
   failed: ["✗", "fail"],
   unsupported: ["–", "unsupported"],
   refused: ["⊘", "refused by design"],
@@ -15,9 +15,22 @@ const byId = (id) => document.getElementById(id);
 
 // Strings become text nodes, so nothing from a test is ever parsed as HTML.
 function element(tag, properties, ...children) {
+  const present = children.filter((child) => child || child === 0);
+  if (wordsOnly) return properties.className === "term" ? "" : present.join(" ");
   const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children.filter((child) => child || child === 0));
+  node.append(...present);
   return node;
+}
+
+// The words that `build` would draw, apart from the explanations of terms. No node is made, which would take long.
+let wordsOnly = false;
+function wordsOf(build) {
+  wordsOnly = true;
+  try {
+    return build();
+  } finally {
+    wordsOnly = false;
+  }
 }
 
 function group(items, keyOf) {
@@ -42,68 +55,72 @@ const rowName = (title, content) => element("th", { scope: "row", title }, eleme
 const shortName = (name) => name.slice(name.indexOf("::") + 2 * name.includes("::"));
 const cellOf = (result) => [result.soc, result.precision, result.heading].join(" ");
 const worstFirst = (a, b) => data.outcomes.indexOf(a.outcome) - data.outcomes.indexOf(b.outcome);
-const byteSize = (count) => (count >= 1e9 ? `${(count / 1e9).toFixed(1)} GB` : count >= 1e6 ? `${(count / 1e6).toFixed(1)} MB` : `${(count / 1e3).toFixed(1)} kB`);
+const knownFaultsOf = (result) => [...new Set([...result.fault_ids, ...result.avoided_ids])];
+const hasKnownFault = (result) => result.outcome === "xfailed" || result.fault_ids.length + result.avoided_ids.length > 0;
+const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const toolchainText = (tools) => Object.entries(tools).map(([name, version]) => `${name === "qnn" ? "QNN" : name} ${version}`).join(", ");
+
+// A tie goes to the even digit, as in the messages that Python has worded.
+function rounded(value, digits) {
+  const isTie = Math.abs(value * 2 ** (digits + 1)) % 2 === 1;
+  return (isTie ? (2 * Math.round((value * 10 ** digits) / 2)) / 10 ** digits : value).toFixed(digits);
+}
+
+const milliseconds = (value) => rounded(value, 3);
+const percent = (share) => `${rounded(100 * share, 1)}%`;
+const decibels = (db) => (typeof db !== "number" ? "–" : db >= 200 ? "exact" : `${rounded(db, 1)} dB`);
+const trafficOf = (cost) => (typeof cost?.read_bytes === "number" && typeof cost.write_bytes === "number" ? cost.read_bytes + cost.write_bytes : undefined);
+
+function byteSize(count) {
+  const [size, unit] = count >= 1e9 ? [1e9, "GB"] : count >= 1e6 ? [1e6, "MB"] : [1e3, "kB"];
+  return `${rounded(count / size, 1)} ${unit}`;
+}
+
+// Where a time was measured. The target decides, since an emulator on another machine has a name too.
+function measuredOn({ target, device, thermal, runtime }) {
+  const where = target === "device" ? `on ${device}${thermal ? `, thermal ${thermal}` : ""}` : `on the emulator${device ? ` of ${device}` : ""}, not device latency`;
+  return runtime ? `${where}; from QNN's own profile` : where;
+}
 
 // A device's results and the emulator's never share a grid. It starts on a target with failures, if there is one.
 const targets = valuesOf(data.results, "target", ["device", "emulator"]);
 const failures = data.results.filter((result) => result.outcome === "failed");
 const firstTarget = targets.find((target) => failures.some((result) => result.target === target)) ?? targets[0];
 
+const targetIn = (search = "") => search.toLowerCase().split(/[\s,()]+/).find((word) => targets.includes(word));
+
 function readView() {
   const view = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-  const searched = (view.search ?? "").toLowerCase().split(/[\s,]+/).find((word) => targets.includes(word));
-  return { ...view, target: searched ?? (targets.includes(view.target) ? view.target : firstTarget) };
+  return { ...view, target: targetIn(view.search) ?? (targets.includes(view.target) ? view.target : firstTarget) };
 }
 
 const addressOf = (view) => `#${new URLSearchParams(Object.entries(view).filter(([, value]) => value))}`;
-const addressOfResult = (result, view = {}) => addressOf({ ...view, target: result.target, cell: cellOf(result), test: result.name });
 
-// A word that names a SoC, a precision or an outcome means just that: "fp16" does not find fp16a8w.
-const FACETS = new Map([
-  ...data.socs.map(([soc]) => [soc.toLowerCase(), ["soc", soc]]),
-  ...data.socs.map(([, htp]) => [`v${htp}`, ["soc", ...data.socs.filter((each) => each[1] === htp).map(([soc]) => soc)]]),
-  ...data.precisions.map((precision) => [precision, ["precision", precision]]),
-  ...data.outcomes.map((outcome) => [outcome, ["outcome", outcome]]),
-  ...targets.map((target) => [target, ["target", target]]),
-  ...Object.entries({
-    failed: "fail fails failing failure failures", passed: "pass passes passing", skipped: "skip skips not-run",
-    xfailed: "xfail known-fault known-faults",
-  }).flatMap(([outcome, words]) => words.split(" ").map((word) => [word, ["outcome", outcome]])),
-]);
-
-// For each field, the values that the filters leave; and the other words of the search.
-function wishesOf(view) {
-  const searched = {}, words = [];
-  for (const word of (view.search ?? "").toLowerCase().replace(/\b(known|not) +(faults?|run)\b/g, "$1-$2").split(/[\s,]+/).filter(Boolean)) {
-    const [field, ...values] = FACETS.get(word) ?? [];
-    if (field) searched[field] = [...(searched[field] ?? []), ...values];
-    else words.push(word);
-  }
-  const selected = ["target", "soc", "precision", "outcome", "fault"].filter((field) => view[field]).map((field) => [field, [view[field]]]);
-  return { allowed: [...Object.entries(searched), ...selected], words };
+// The same view with a result open. The filters stay, apart from a search for another target.
+function addressOfResult(result, view) {
+  const search = (targetIn(view.search) ?? result.target) === result.target ? view.search : "";
+  return addressOf({ ...view, search, target: result.target, cell: cellOf(result), test: result.name });
 }
 
-// A test that failed with a catalogued fault is a known fault too.
-function fits(result, [field, values]) {
-  if (field === "fault") return result.fault_ids.includes(values[0]);
-  const known = field === "outcome" && values.includes("xfailed") && result.outcome === "failed" && result.fault_ids.length > 0;
-  return known || values.includes(result[field]);
+function linkTo(result, ...content) {
+  const link = element("a", { className: "result", title: result.name, href: addressOfResult(result, readView()) }, ...content);
+  link.dataset.number = result.number;
+  return link;
 }
 
-function textOf(result) {
-  const { heading, name, soc, precision, device, outcome, fault_ids, why, message, ops, notes, workarounds, check, stage, culprit } = result;
-  const symptoms = fault_ids.map((id) => data.symptoms[id]);
-  const parts = [heading, name, soc, precision, device, LOOKS[outcome][1], fault_ids, symptoms, why, message, ops, notes, workarounds, check, stage, culprit?.reason];
-  return (result.text ??= parts.flat().join(" ").toLowerCase());
+const resultOf = (link) => data.results[link.dataset.number];
+const isOpen = (result, view) => result.target === view.target && result.name === view.test && cellOf(result) === view.cell;
+
+// One link with the test's name, and a short one for each other SoC or precision on which the same holds.
+function linksTo([first, ...others]) {
+  const where = (result, fields) => fields.map((field) => result[field]).filter(Boolean).join(", ");
+  const fields = ["soc", "precision", "target"], varying = fields.filter((field) => others.some((other) => other[field] !== first[field]));
+  const further = others.flatMap((other, at) => [at ? "; " : ", also on ", linkTo(other, where(other, varying) || where(other, fields))]);
+  return [linkTo(first, `${shortName(first.name)} (${where(first, fields)})`), ...further];
 }
 
-function chosen(view) {
-  const { allowed, words } = wishesOf(view), fitting = data.results.filter((result) => allowed.every((wish) => fits(result, wish)));
-  const whole = !words.length || withDetails(fitting, redraw);
-  byId("searching").hidden = whole;
-  return fitting.filter((result) => words.every((word) => textOf(result).includes(word)));
-}
+// The same for results that differ only in their SoC, precision or target.
+const moduleOf = (result) => result.model + (result.name.match(/ #\d+$/)?.[0] ?? "");
 
 // Whole pages of rows, as far as the one that is open.
 const rowsShown = (limit, open) => Math.max(limit, Math.ceil((open + 1) / PAGE) * PAGE);
