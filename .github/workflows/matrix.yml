@@ -26,11 +26,8 @@ jobs:
       HTP: ${{ matrix.htp }}
     steps:
       - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.11"
+      - uses: ./.github/actions/install
       - run: sudo apt-get update && sudo apt-get install -y graphviz
-      - run: make .venv/installed
       # Entries are keyed by content, so any earlier cache is safe to start from.
       - uses: actions/cache@v5
         with:

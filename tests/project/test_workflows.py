@@ -14,6 +14,40 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parents[2]
 TEXTS = [path.read_text() for path in (*ROOT.glob(".github/workflows/*.yml"), *ROOT.glob("docs/*.md"))]
 STEPS = sorted(step for text in TEXTS for step in re.findall(r"(?m)^ +- run: (.*\bpytest .*)", text))
+SCRIPT = (ROOT / ".ci/run").read_text()
+
+
+def parts(kind):
+    return re.search(rf"(?m)^{kind}=\((.*?)\)", SCRIPT)[1].split()
+
+
+@pytest.mark.parametrize("kind", ["checks", "scheduled"])
+def test_a_workflow_has_a_job_for_each_of_its_parts_of_the_script(kind):
+    workflow = (ROOT / f".github/workflows/{kind}.yml").read_text()
+    assert re.search(r"part: \[(.*)\]", workflow)[1].split(", ") == parts(kind)
+    assert "- run: .ci/run ${{ matrix.part }}\n" in workflow
+
+
+def test_no_part_of_the_script_is_left_out():
+    assert re.findall(r"(?m)^part_(\w+)\(\)", SCRIPT) == [*parts("checks"), *parts("scheduled")]
+
+
+def test_a_part_that_does_not_exist_is_refused_before_any_other_runs():
+    ended = subprocess.run([ROOT / ".ci/run", "lint", "tset"], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (2, "")
+    assert "no part 'tset'. The parts are: lint suite" in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("row", "status"),
+    [("passes, 41 dB | **fails:** why", 0), ("passes | passes", 0), ("**fails:** why | passes", 1)],
+    ids=["as-listed", "better", "worse"],
+)
+def test_a_benchmark_is_red_for_a_failure_that_the_manual_does_not_list(tmp_path, row, status):
+    (tmp_path / "listed").write_text("| BERT | passes, 40 dB | **fails:** why |\n")
+    (tmp_path / "found").write_text(f"| BERT | {row} |\n")
+    function = re.search(r"(?ms)^fails_no_more\(\).*?^}", SCRIPT)[0]
+    assert subprocess.run(["bash", "-c", f"{function}; fails_no_more listed found"], cwd=tmp_path).returncode == status
 
 
 def test_every_step_that_runs_pytest_replaces_its_shell():
