@@ -14,10 +14,12 @@ import inspect
 import json
 import os
 import re
+import sys
 import time
+import types
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from pytest_qnn import compat
 from pytest_qnn.compat.internals import op_builders
@@ -37,6 +39,8 @@ _MAGIC = f"{MARK}1".encode()
 _SUFFIX = ".qnn-program"
 _PARTIAL = re.compile(rf"\.\w+\{_SUFFIX}\.[0-9a-f]{{8}}\.partial")
 _ABANDONED_AFTER_SECONDS = 3600
+_BACKEND = "executorch.backends.qualcomm"
+_KNOWN_PACKAGES = {"executorch", "torch", "torchao", "pytest_qnn", *sys.stdlib_module_names}
 
 
 class ProgramCache:
@@ -143,7 +147,7 @@ def toolchain_fingerprint() -> str:
 
 
 def builders_are_stock() -> bool:
-    """False once an op builder is registered or patched from outside the backend, where no hash would see it.
+    """False once an op builder is registered, or the backend is patched, from outside, where no hash would see it.
 
     Also false on a release whose builders cannot be listed, which then compiles every program anew.
     """
@@ -154,7 +158,29 @@ def builders_are_stock() -> bool:
     except SetupError:
         return False
     files = [getattr(getattr(kind.define_node, "__code__", None), "co_filename", "") for kind in kinds]
-    return bool(files) and all(file.startswith(tuple(builders.__path__)) for file in files)
+    return bool(files) and all(file.startswith(tuple(builders.__path__)) for file in files) and not _patched()
+
+
+def _patched() -> bool:
+    """Whether a mock or the user's own code has replaced a function or a method of the backend."""
+    modules = [module for name, module in sys.modules.copy().items() if module and name.startswith(_BACKEND)]
+    members = {id(value): value for module in modules for value in vars(module).values()}.values()
+    classes = [value for value in members if issubclass(type(value), type) and not value.__module__.startswith("torch")]
+    return any(map(_is_the_users, [*members, *(method for each in classes for method in vars(each).values())]))
+
+
+def _is_the_users(value: Any) -> bool:
+    kind = type(value)  # `isinstance` would wake lazy objects
+    if kind in (staticmethod, classmethod, types.MethodType):
+        return _is_the_users(value.__func__)
+    if kind is functools.partial:
+        return _is_the_users(value.func)
+    if kind is not types.FunctionType:
+        return kind.__module__ == "unittest.mock"
+    file = value.__code__.co_filename
+    if "site-packages" in file or file.startswith("<"):  # installed, or generated, as a dataclass's methods are
+        return False
+    return value.__globals__.get("__name__", "").partition(".")[0] not in _KNOWN_PACKAGES
 
 
 def hash_tree(folder: Path) -> str:

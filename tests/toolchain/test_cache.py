@@ -3,6 +3,7 @@
 import dataclasses
 import multiprocessing
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Program
 from pytest_qnn.socs import SOCS
-from pytest_qnn.toolchain.cache import ProgramCache, hash_tree, program_key, source_key
+from pytest_qnn.toolchain.cache import ProgramCache, builders_are_stock, hash_tree, program_key, source_key
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 
 aten = torch.ops.aten
@@ -113,3 +114,21 @@ def test_parallel_writers_and_kills_never_show_half_an_entry(tmp_path):
 def test_a_program_that_was_sped_up_has_a_key_of_its_own():
     compiler = CompilerConfig.of(SOCS["SM8750"], PRECISIONS["fp16"], None, shared_buffer=False)
     assert program_key("graph", compiler, "") != program_key("graph", compiler, "", speed_up=False)
+
+
+def test_a_patched_lowering_is_not_served_from_the_cache(toolchain, qnn_pipeline, monkeypatch):
+    from executorch.backends.qualcomm._passes import FoldQDQ
+    from executorch.backends.qualcomm.utils import utils
+
+    def is_cached():
+        return qnn_pipeline.export_and_verify(torch.relu, torch.linspace(-1, 1, 8)).program.cached
+
+    stock = FoldQDQ.call
+    is_cached()
+    assert is_cached()
+    with monkeypatch.context() as patch:
+        patch.setattr(FoldQDQ, "call", lambda self, graph: stock(self, graph))
+        assert not is_cached()
+    with mock.patch.object(utils, "get_soc_to_chipset_map"):
+        assert not builders_are_stock()
+    assert builders_are_stock()
