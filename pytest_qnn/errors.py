@@ -64,6 +64,17 @@ class NothingRuns(InputError):
     """A run was asked for in compile-only mode. Under pytest this is a skip."""
 
 
+class NeedsExecuTorch(NothingRuns):
+    """The program is more than a context binary, so ONNX Runtime cannot run it. It says nothing about the module."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(
+            f"the program was not run, since {reason}{f' ({detail})' if detail else ''}. That needs ExecuTorch's "
+            "runtime, and over ssh there is only ONNX Runtime. Run it on the local emulator, or over adb."
+        )
+        self.reason = reason
+
+
 class ExportError(QnnError):
     """`torch.export` could not capture the module."""
 

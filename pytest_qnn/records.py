@@ -15,6 +15,9 @@ Stage = Literal[
 ]
 # From the worst to the best.
 Outcome = Literal["failed", "xfailed", "passed", "compiled", "refused", "unsupported", "skipped"]
+# What gave a profile's times. QNN's leave out the runtime around the graph.
+BY_ETDUMP = "the ETDump"
+BY_QNN = "QNN's own profile"
 
 
 class Soc(str):
@@ -81,7 +84,7 @@ class HtpNode(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """The file's size, and the compiler's count of DDR traffic in one call. A count that it did not give is None."""
+    """The file's size, and the compiler's estimate of DDR traffic in one call. A count that it did not give is None."""
 
     size_bytes: int
     read_bytes: int | None = None
@@ -171,14 +174,16 @@ class Profile:
     iqr_ms: float
     load_ms: float | None
     accelerator_ms: float | None
-    framework_ms: float
+    framework_ms: float | None
     accelerator_cycles: float | None
     op_cycles: dict[str, float]
     layer_cycles: dict[str, float] = field(default_factory=dict)
+    timed_by: str = BY_ETDUMP
 
     @property
     def measured_on(self) -> str:
-        return f"device {self.device}, thermal {self.thermal}" if self.device else "emulator, not device latency"
+        where = f"device {self.device}, thermal {self.thermal}" if self.device else "emulator, not device latency"
+        return where if self.timed_by == BY_ETDUMP else f"{where}; timed by {self.timed_by}"
 
 
 @dataclass(frozen=True)

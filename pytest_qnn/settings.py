@@ -49,7 +49,21 @@ def _words(value: Any, separators: str = r"[,\s]+") -> tuple[str, ...]:
 
 def _serials(value: Any) -> tuple[str, ...]:
     """A serial may hold a space, so only adb's list tells whether a space separates two."""
-    return _words(value, r"\s*[,\n]\s*")
+    words = _words(value, r"\s*[,\n]\s*")
+    if not any(word.startswith("ssh:") for word in _words(value)):
+        return words
+    for word in _words(value):
+        if not word.startswith("ssh:"):
+            raise InputError(f"{word!r} does not start with ssh:, as the others do. Give adb's devices their own run.")
+        if not re.fullmatch(r"ssh:(//)?(\w[\w.+-]*@)*[\w\[:][\w.%:\[\]-]*", word):
+            raise InputError(f"{word!r} is not ssh:HOST or ssh:USER@HOST. Put ssh's options in ~/.ssh/config.")
+    return _words(value)
+
+
+def _remote_python(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not re.fullmatch(r"[^\s\0-][^\n\0]*", str(value)):
+        raise InputError(f"{value!r} is not the name or the path of a program, such as venv/bin/python.")
+    return str(value)
 
 
 def _socs(value: Any) -> tuple[Soc, ...]:
@@ -151,13 +165,20 @@ class Settings:
     )
     no_diagnosis: bool = _flag("do not search for the op behind a mismatch")
 
-    device: tuple[str, ...] = _setting((), _serials, "SERIAL", "adb serial to run on, or all (default: the emulator)")
+    device: tuple[str, ...] = _setting(
+        (), _serials, "SERIAL", "adb serial to run on, all, or ssh:HOST for a Linux board (default: the emulator)"
+    )
+    remote_python: str = _setting(
+        "python3", _remote_python, "PATH", "the Python on a board that has onnxruntime-qnn (default: python3)"
+    )
     build_dir: Path | None = _setting(None, _path, "DIR", "ExecuTorch build that holds qnn_executor_runner")
     device_soc: tuple[Soc, ...] = _setting((), _socs, "SOC", "take the devices to be this SoC, whatever they report")
     device_target: str = _setting(
         "aarch64-android", _one_of("target", DEVICE_TARGETS), "NAME", "the devices' platform, as the SDK names it"
     )
-    device_dir: str | None = _setting(None, _device_dir, "DIR", f"working folder on the devices (default: {_ADB_DIR})")
+    device_dir: str | None = _setting(
+        None, _device_dir, "DIR", f"working folder on the devices (default: {_ADB_DIR}; over ssh, ~/.cache/pytest-qnn)"
+    )
     adb_server: str | None = _setting(None, _address, "HOST:PORT", "adb server to use (default: adb's own)")
     adb_timeout: float = _setting(20.0, _number(float, 0.001, 1e6), "SECONDS", "how long a device may stay silent")
     against_emulator: bool = _flag("also run each test on the emulator, and report where the device differs from it")
@@ -166,7 +187,7 @@ class Settings:
         None, _one_of("performance mode", PERFORMANCE_MODES), "MODE", "HTP power mode (default: the program's, burst)"
     )
 
-    profile: bool = _flag("measure latency from the ETDump")
+    profile: bool = _flag("measure latency")
     iterations: int | None = _setting(
         None, _number(int, 1, 10_000), "N", "timed runs (default: 100 on a device, 10 on the emulator)"
     )
@@ -202,9 +223,18 @@ class Settings:
     golden_dir: Path = _setting(Path("golden"), _path, "DIR", "where goldens are kept")
     report: Path | None = _setting(None, _path, "DIR", "write results.json and index.html here")
 
+    # No setting, but a finding of the preflight: the machines that ssh reaches are x86-64, and so emulators.
+    remote_emulator: bool = False
+
     @property
     def target(self) -> TargetName:
-        return "compile-only" if self.compile_only else "device" if self.device else "emulator"
+        if self.compile_only:
+            return "compile-only"
+        return "device" if self.device and not self.remote_emulator else "emulator"
+
+    @property
+    def over_ssh(self) -> bool:
+        return any(serial.startswith("ssh:") for serial in self.device)
 
     @property
     def adb_dir(self) -> str:
@@ -232,7 +262,7 @@ class Settings:
 
     @property
     def warnings(self) -> list[str]:
-        android = self.device and self.device_target == "aarch64-android"
+        android = self.device and not self.over_ssh and self.device_target == "aarch64-android"
         if not android or f"{self.adb_dir}/".startswith("/data/local/tmp/"):
             return []
         return [
@@ -251,7 +281,7 @@ class Settings:
         return {name: plain(getattr(self, name)) for name in FIELDS}
 
 
-FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
 REPEATABLE = ("soc", "precision", "device")
 # A marker or a call may set these for one test.
 PER_TEST = (
@@ -368,5 +398,7 @@ def _check_conflicts(settings: Settings) -> None:
         raise InputError("--qnn-against-emulator compares a device with the emulator. Add --qnn-device.")
     if settings.shared_buffer and not (settings.device or settings.compile_only):
         raise InputError("--qnn-shared-buffer needs --qnn-device: the emulator has no shared buffers.")
+    if settings.shared_buffer and settings.over_ssh:
+        raise InputError("--qnn-shared-buffer needs ExecuTorch's runner, so it cannot go with a board over ssh.")
     if len(settings.device_soc) > 1:
         raise InputError("--qnn-device-soc takes one SoC.")

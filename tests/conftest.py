@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from pytest_qnn.toolchain.loading import load_toolchain
 from pytest_qnn.toolchain.sdk import unsupported_host
-from tests.rig import Rig
+from tests.rig import Rig, sshd
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -119,3 +119,13 @@ def rig(clean_environment, tmp_path_factory, monkeypatch):
         for name, value in rig.environment.items():
             monkeypatch.setenv(name, value)
         yield rig
+
+
+@pytest.fixture
+def boards(clean_environment, tmp_path_factory, monkeypatch):
+    """An `ssh` that reaches the stand-in boards which a test adds, and nothing else."""
+    if sshd.MISSING:
+        pytest.skip(f"needs the program {sshd.MISSING[0]}: apt install openssh-server openssh-client")
+    with contextlib.closing(sshd.Boards(tmp_path_factory.mktemp("boards"))) as boards:
+        monkeypatch.setenv("PATH", boards.environment["PATH"])
+        yield boards

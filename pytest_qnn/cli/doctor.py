@@ -28,17 +28,20 @@ def main(options: argparse.Namespace) -> int:
     if not (_step("host", _host) and _step("toolchain", _toolchain, not settings.no_speedups)):
         return 1
     on_emulator = given | {"device": (), "shared_buffer": False}
-    passed = [_step(f"emulator, {soc}", _one_op, soc, on_emulator) for soc in settings.soc or (DEFAULT_SOC,)]
+    socs = settings.soc or (DEFAULT_SOC,)
+    passed = [_step(f"emulator, {soc}", _one_op, soc, on_emulator) for soc in socs]
     target = choose_target(settings)
     if not target.is_device:
-        print("skip  devices: none was asked for; pass --device all, or a serial")
+        print("skip  devices: none was asked for; pass --device all, a serial, or ssh:HOST")
         return 0 if all(passed) else 1
 
+    passed.append(_step("ssh" if settings.over_ssh else "devices", _preflight, target))
     for warning in target.warnings():
         print(f"warn  {warning}")
-    passed.append(_step("devices", _preflight, target))
-    for serial, soc in target.devices.items():
-        passed.append(_step(f"device {serial}, {soc}", _one_op, soc, given | {"device": serial}))
+    for serial, own_soc in target.devices.items():
+        name = f"device {serial}" if own_soc else f"emulator of {serial}"
+        for soc in [own_soc] if own_soc else socs:
+            passed.append(_step(f"{name}, {soc}", _one_op, soc, given | {"device": serial}))
     return 0 if all(passed) else 1
 
 
@@ -87,5 +90,7 @@ def _one_op(soc: str, settings: dict[str, Any]) -> str:
     from pytest_qnn.api import Pipeline
 
     with contextlib.closing(Pipeline(soc, **settings)) as pipeline:
-        accuracy = pipeline.export_and_verify(torch.sigmoid, (torch.linspace(-4, 4, 64),), no_cache=True).accuracy
-    return f"sigmoid at 8a8w is right ({accuracy.sqnr_db:.0f} dB)" if accuracy else "compiled only"
+        result = pipeline.export_and_verify(torch.sigmoid, (torch.linspace(-4, 4, 64),), no_cache=True)
+    if not result.accuracy:
+        return "compiled only"
+    return "; ".join([f"sigmoid at 8a8w is right ({result.accuracy.sqnr_db:.0f} dB)", *result.notes])

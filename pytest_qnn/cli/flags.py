@@ -10,6 +10,7 @@ from pytest_qnn.settings import FIELDS, argparse_keywords, flag_of
 TARGET_SETTINGS = (
     "soc",
     "device",
+    "remote_python",
     "build_dir",
     "device_soc",
     "device_target",

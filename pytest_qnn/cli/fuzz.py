@@ -13,6 +13,7 @@ from pytest_qnn.errors import InputError
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.settings import resolve_arguments
 from pytest_qnn.socs import DEFAULT_SOC
+from pytest_qnn.targets.target import open_target
 from pytest_qnn.util.locks import sole_writer
 
 _SOURCES = ("graphs", "opinfo")
@@ -41,6 +42,8 @@ def main(options: argparse.Namespace) -> int:
     from pytest_qnn.toolchain.loading import load_toolchain
     from pytest_qnn.toolchain.sdk import versions
 
+    if settings.over_ssh:  # only the preflight tells a board from an emulator
+        settings = open_target(settings).settings
     with sole_writer(options.output):
         search_of = {"seed": settings.seed, "soc": soc.name, "target": settings.target, "toolchain": versions()}
         journal = Journal(options.output, search_of)

@@ -106,11 +106,13 @@ def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> Sequ
         print(f"warning: {warning}")
 
     with contextlib.closing(open_target(settings)) as target:
-        with progress(f"running {plural(len(calls), 'input')} on the {settings.target}"):
+        with progress(f"running {plural(len(calls), 'input')} on the {target.settings.target}"):
             execution = target.run(job, settings)
         folder.write(execution.outputs)
         where = f"device {execution.device}" if execution.device else "the emulator"
         print(f"ran {plural(len(calls), 'input')} for {soc} on {where}")
+        if execution.runtime:
+            print(printable(execution.runtime))
         print(f"outputs: {', '.join(map(describe, execution.outputs[0]))} in {options.output / 'Result_*'}")
         if settings.profile:
             _profile(target, job, settings, execution.outputs[0], saved.htp_nodes if saved else (), options.output)
@@ -145,13 +147,16 @@ def _profile(
         except Uncounted as error:
             counted = None
             print(f"warning: {error}")
-    dumps = {"etdump.etdp": dump}
-    tables = export.to_plain(ETDump(dump), profile.warmup)
+    dumps = {"etdump.etdp": dump} if dump else {}
+    tables = export.to_plain(ETDump(dump), profile.warmup) if dump else {}
     if counted:
-        profile, dumps["cycles.etdp"] = counted
+        profile = counted.profile
+    if counted and counted.etdump:
+        dumps["cycles.etdp"] = counted.etdump
         tables["ops"] = export.to_plain(ETDump(counted.etdump), min(profile.warmup, COUNTING_WARMUP))["ops"]
     for name, data in dumps.items():
         write_atomically(folder / name, data)
     content = {"soc": job.soc.name, "toolchain": versions(), **plain(profile)}
     write_document(folder / "performance.json", "performance", 1, content | tables)
-    print(latency.describe(profile), f"profile: {folder / 'performance.json'}, with {' and '.join(dumps)}", sep="\n")
+    beside = f", with {' and '.join(dumps)}" if dumps else ""
+    print(latency.describe(profile), f"profile: {folder / 'performance.json'}{beside}", sep="\n")

@@ -33,7 +33,7 @@ class Session:
         self.emulator = self.target if isinstance(self.target, EmulatorTarget) else EmulatorTarget(settings)
         if not settings.no_cache:
             toolchain_fingerprint()
-        socs = (devices or {}).values()
+        socs = filter(None, (devices or {}).values())
         self.pool = CompilePool(
             speed_up=not settings.no_speedups, several_socs=len({*settings.soc, *socs}) > 1, untimed=untimed
         )

@@ -24,44 +24,48 @@ def compare(
     task: Task, reader: IntermediatesReader, job: Job, expectation: Expectation, device: Verdict | None
 ) -> list[str]:
     """A line for each difference. `device` is None if the program failed to run there."""
+    names = ("remote emulator", "local emulator") if reader.runner.settings.remote_emulator else ("device", "emulator")
+    remote, local = names
     reader = reader.on_the_emulator()
     try:
         outputs = reader.runner.run_job(job)
     except ExecutionError as error:
-        return [f"the program runs on the device, but {error.statement.splitlines()[0]}"] if device else []
+        return [f"the program runs on the {remote}, but {error.statement.splitlines()[0]}"] if device else []
     if device is None:
-        return ["the program runs only on the emulator"]
+        return [f"the program runs only on the {local}"]
     on_target = device.run.on_target
     outputs = outputs if on_target is None else with_stand_ins(expectation, on_target, outputs)
     emulator = collect_and_judge(reader, job, expectation, outputs, task.skip_ops, on_target)
     trace = expectation.trace
     first = None
     if trace and device.report and emulator.report:
-        if by_op := list(_wrong_on_one_side(task, trace, device.report, emulator.report)):
+        if by_op := list(_wrong_on_one_side(task, trace, device.report, emulator.report, *names)):
             return by_op
         first = _first_to_differ(trace, device.report, emulator.report)
     if device.passed != emulator.passed:
-        wrong, right = ("emulator", "device") if device.passed else ("device", "emulator")
+        wrong, right = (local, remote) if device.passed else (remote, local)
         subject = place(trace.ops[-1], trace.captured.model) if trace and trace.is_one_op and trace.ops else "an output"
         return [f"{subject} is wrong on the {wrong} and right on the {right}"]
     if (db := _likeness(device.run.outputs, outputs)) < SQNR_LIMIT_DB:
         start = f"; the first op to differ is {first}" if first else ""
-        return [f"the verdict is the same, but the device's outputs are {db:.1f} dB from the emulator's{start}"]
+        return [f"the verdict is the same, but the {remote}'s outputs are {db:.1f} dB from the {local}'s{start}"]
     return []
 
 
-def _wrong_on_one_side(task: Task, trace: Trace, device: OpReport, emulator: OpReport) -> Iterator[str]:
+def _wrong_on_one_side(
+    task: Task, trace: Trace, device: OpReport, emulator: OpReport, remote: str, local: str
+) -> Iterator[str]:
     here, there = ({each.group.op: each.error for each in report.wrong} for report in (device, emulator))
     for op in sorted(here.keys() ^ there.keys()):
         name = place(op, trace.captured.model)
         if op in here:
-            yield f"{name} is wrong on the device and right on the emulator: {here[op]}"
+            yield f"{name} is wrong on the {remote} and right on the {local}: {here[op]}"
         else:
             known = ", ".join(
                 match.entry.id for match in find_matches(task.context(trace.captured)) if match.op.node is op
             )
-            fault = f"the device does not have the known fault {known}" if known else there[op]
-            yield f"{name} is right on the device and wrong on the emulator: {fault}"
+            fault = f"the {remote} does not have the known fault {known}" if known else there[op]
+            yield f"{name} is right on the {remote} and wrong on the {local}: {fault}"
 
 
 def _first_to_differ(trace: Trace, device: OpReport, emulator: OpReport) -> str | None:

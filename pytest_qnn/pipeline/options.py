@@ -81,6 +81,7 @@ class PipelineSettings(CallSettings, total=False):
     compile_only: bool
     artifacts_dir: FilePath
     device: str | Sequence[str]
+    remote_python: str
     build_dir: FilePath
     device_soc: str
     device_target: str

@@ -137,7 +137,7 @@ class Attempt:
             self._record.accuracy = Accuracy(quantization_sqnr_db=verdict.accuracy.quantization_sqnr_db)
 
     def concluded(self, result: Result) -> Result:
-        self._record.notes = result.notes
+        self._record.notes = tuple(note for note in result.notes if note != self._record.runtime)
         self._worked_around(result.workarounds)
         return result
 

@@ -70,10 +70,11 @@ class Stages:
             )
         recorder = Recorder(folder=settings.artifacts_dir / settings.soc[0] if "artifacts_dir" in given else None)
         verified_programs = VerifiedPrograms(settings.save_programs)
+        session = Session(settings)
         return cls(
             soc=settings.soc[0],
-            settings=settings,
-            session=Session(settings),
+            settings=session.target.settings,
+            session=session,
             recorder=recorder,
             verified_programs=verified_programs,
         )

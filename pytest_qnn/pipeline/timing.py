@@ -12,7 +12,7 @@ from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.errors import DeviceError, ExecutionError, LatencyError
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.recorder import Attempt
-from pytest_qnn.profiling import baseline, latency
+from pytest_qnn.profiling import baseline, latency, qnn_profile
 from pytest_qnn.profiling.dump import ETDump, ETDumpError
 from pytest_qnn.profiling.latency import Names, by_layer
 from pytest_qnn.records import Cost, Profile, Record, plain
@@ -34,7 +34,7 @@ _SAME_OUTPUT_DB = 50
 
 class Measurement(NamedTuple):
     profile: Profile
-    etdump: bytes
+    etdump: bytes  # empty if the runtime writes none
 
 
 class Uncounted(Exception):
@@ -76,12 +76,18 @@ class Timer:
         counts = {"warmup": warmup, "iterations": iterations, "profile_level": level, "debug_buffer_size": 0}
         run = self.target.run(dataclasses.replace(self.job, calls=self.job.calls[:1], **counts), self.settings)  # type: ignore[arg-type]
         at_fault = DeviceError if self.target.is_device else ExecutionError
+        about = warmup, level, run.target, run.device, run.thermal
         try:
-            profile = latency.profile_of(ETDump(run.etdump or b""), warmup, level, run.target, run.device, run.thermal)
+            if run.qnn_profile is None:
+                profile: Profile | None = latency.profile_of(ETDump(run.etdump or b""), *about)
+            else:
+                profile = qnn_profile.profile_of(run.qnn_profile, *about)
         except ETDumpError as error:
             raise at_fault(f"the run left no usable ETDump: {error.message}", log=run.log) from None
+        if profile is None:
+            raise at_fault("QNN's profile holds no timed run.", log=run.log)
         if profile.iterations != iterations:
-            raise at_fault(f"the ETDump holds {profile.iterations} timed runs, not {iterations}.", log=run.log)
+            raise at_fault(f"{profile.timed_by} holds {profile.iterations} timed runs, not {iterations}.", log=run.log)
         self._check_outputs(run)
         profile = dataclasses.replace(profile, layer_cycles=by_layer(profile.op_cycles, self.names))
         return Measurement(profile, run.etdump or b"")

@@ -17,7 +17,7 @@ from pytest_qnn.accuracy.verdict import Verdict
 from pytest_qnn.compat import conversions
 from pytest_qnn.diagnosis.findings import Failure
 from pytest_qnn.diagnosis.render import CONVERSIONS, describe_patch, describe_path, notes_of
-from pytest_qnn.errors import ExecutionError, OutputMismatch, QnnError
+from pytest_qnn.errors import ExecutionError, NeedsExecuTorch, OutputMismatch, QnnError
 from pytest_qnn.execution.collect import collect_and_judge
 from pytest_qnn.execution.estimate import Workload
 from pytest_qnn.execution.intermediates import IntermediatesReader
@@ -122,6 +122,10 @@ def verify_program(
             if not why_all:
                 break
             on_target = None
+        if verdict.blame is None and not verdict.passed and isinstance(verdict.run.trouble, NeedsExecuTorch):
+            raise NeedsExecuTorch(
+                "reading its ops' results takes more than a context binary", verdict.run.trouble.reason
+            )
         stages.attempt.judged(verdict)
         notes = [f"all calls ran on the target, in spite of target_calls: {why_all}"] if why_all else []
         result = stages.attempt.concluded(_judged(stages, result, job, execution, verdict, notes))
@@ -243,11 +247,12 @@ def _judged(
     if not verdict.wrong_form and not all(map(torch.is_tensor, expectation.leaves[0])):
         outputs = tuple(map(_among, outputs, expectation.leaves))
     unshared = [UNSHARED] if stages.settings.shared_buffer and not job.method.shared_buffer else []
+    runtime = [execution.runtime] if execution.runtime else []
     return dataclasses.replace(
         result,
         accuracy=verdict.accuracy,
         device=execution.device,
-        notes=(*result.notes, *unshared, *notes_of(verdict), *notes),
+        notes=(*result.notes, *unshared, *notes_of(verdict), *notes, *runtime),
         simulated_calls=verdict.simulated_calls,
         layers=verdict.layers,
         outputs=outputs[0] if verdict.passed else execution.outputs[0],

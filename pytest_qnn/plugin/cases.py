@@ -58,7 +58,7 @@ def rerun_command(item: pytest.Item, *extra: str, from_the_root: bool = False) -
     precision = parameter(item, "qnn_precision")
     if precision and settings.precision != FIELDS["precision"].default:
         words.append(f"--qnn-precision={precision}")
-    words += [f"--qnn-device={serial}" for serial, soc in state.devices.items() if soc == soc_of(item)]
+    words += [f"--qnn-device={serial}" for serial, soc in state.devices.items() if soc in ("", soc_of(item))]
     of_the_run = (
         "soc",
         "precision",

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_qnn.errors import DeviceError, InputError, NothingRuns, QnnError, SetupError, UnsupportedPrecision
+from pytest_qnn.errors import (
+    DeviceError,
+    InputError,
+    NeedsExecuTorch,
+    NothingRuns,
+    QnnError,
+    SetupError,
+    UnsupportedPrecision,
+)
 from pytest_qnn.plugin.cases import parameter, soc_of
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.precision import find_precision
@@ -39,6 +47,7 @@ _STAGES_AFTER_COMPILING = ("run", "compare", "profile")
 _TOOLS = ("qnn", "executorch")
 _FAULTS = pytest.StashKey[list[Any]]()
 UNSUPPORTED = pytest.StashKey[bool]()
+NOT_RUN = pytest.StashKey[str]()  # why the target refused the test's program
 
 
 def register(config: pytest.Config) -> None:
@@ -85,6 +94,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         return (yield)
     except (UnsupportedPrecision, NothingRuns) as error:
         item.stash[UNSUPPORTED] = isinstance(error, UnsupportedPrecision)
+        item.stash[NOT_RUN] = error.reason if isinstance(error, NeedsExecuTorch) else ""
         raise pytest.skip.Exception(error.message, _use_item_location=True) from None
 
 

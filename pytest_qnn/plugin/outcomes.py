@@ -11,7 +11,7 @@ import pytest
 from pytest_qnn.errors import NothingRuns, QnnError, UnsupportedPrecision
 from pytest_qnn.plugin.cases import case_of, parameter, rerun_command, soc_of
 from pytest_qnn.plugin.fixtures import RECORDER
-from pytest_qnn.plugin.markers import UNSUPPORTED, has_known_faults, what_was_fixed
+from pytest_qnn.plugin.markers import NOT_RUN, UNSUPPORTED, has_known_faults, what_was_fixed
 from pytest_qnn.plugin.state import STATE
 from pytest_qnn.records import Outcome, Record, plain
 from pytest_qnn.reports.outcomes import discard_artifacts, junit_properties, outcome_of_pass, section
@@ -25,6 +25,7 @@ _SUBTESTS = pytest.StashKey[list[Outcome]]()
 def pytest_runtest_setup(item: pytest.Item) -> None:
     """Forget an earlier attempt, so that a test that is run again starts afresh."""
     item.stash[_SUBTESTS] = []
+    item.stash[NOT_RUN] = ""
     item.user_properties[:] = [each for each in item.user_properties if not str(each[0]).startswith("qnn.")]
     if RECORDER in item.stash:
         del item.stash[RECORDER]
@@ -81,6 +82,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
             "toolchain": versions(),
             "records": shown,
             "subtest": subtest,
+            "not_run": item.stash.get(NOT_RUN, ""),
             "fixed": what_was_fixed(item) if xpassed and not item.config.stash[STATE].settings.against_emulator else "",
             "after_a_failed_subtest": not subtest and "failed" in subtests,
         }

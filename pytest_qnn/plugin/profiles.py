@@ -12,6 +12,7 @@ from pytest_qnn.plugin.fixtures import RECORDER
 from pytest_qnn.plugin.ledger import Ledger
 from pytest_qnn.plugin.markers import settings_for
 from pytest_qnn.plugin.state import PluginState
+from pytest_qnn.records import BY_QNN
 from pytest_qnn.reports.profiles import (
     Profiled,
     add_to_baseline,
@@ -133,11 +134,13 @@ class Profiles:
         if self._profiled:
             on_device = self._state.target.is_device
             where = "device" if on_device else "emulator: not device latency"
+            if self._state.settings.over_ssh:
+                where += f"; timed by {BY_QNN}"
             sections[f"qnn latency in ms, on the {where}"] = latency_table(
                 self._profiled, on_device=on_device, whole=whole
             )
         if self._measured:
-            sections["qnn cost: the compiler's count of DDR traffic in one call"] = cost_table(
+            sections["qnn cost: the compiler's estimate of DDR traffic in one call"] = cost_table(
                 self._measured, whole=whole
             )
         for title, lines in sections.items():

@@ -52,6 +52,10 @@ class Reporter:
             counts = Counter(test.outcome for test in self.tests if test.records[0]["soc"] == soc)
             if counts:
                 write(f"{soc}: " + ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))
+        for runtime in dict.fromkeys(r["runtime"] for test in self.tests for r in test.records if r["runtime"]):
+            write(printable(runtime))
+        for reason, count in Counter(filter(None, (test.main.get("not_run") for test in self.tests))).most_common():
+            write(f"skipped {plural(count, 'test')}: ONNX Runtime cannot run a program if {reason}", yellow=True)
         for line in note_lines(self.tests, whole=terminalreporter.verbosity > 0):
             write(line, yellow=True)
         for line in emulator_lines(self.tests) if self._state.settings.against_emulator else []:

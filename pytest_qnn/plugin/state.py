@@ -75,7 +75,7 @@ class PluginState:
         told = getattr(config, "workerinput", {}).get("qnn")
         self.is_worker = told is not None
         self.runs_tests = not any(config.getoption(name, None) for name in _RUN_NOTHING)
-        self.devices: dict[str, str] = {}  # SoCs by serial
+        self.devices: dict[str, str] = {}  # SoCs by serial; a remote emulator's is empty
         self.passed_over: list[str] = []
         self.baseline: dict[str, Any] = {}
         self.sources: dict[str, str] = {}  # where each setting was given; only the controller knows
@@ -84,6 +84,7 @@ class PluginState:
                 self.baseline = told["baseline"]
                 self.settings = resolve((told["settings"], config.rootpath))
                 self.devices = told["devices"]
+                self.settings = self.target.settings
                 self.configured = True
             else:
                 self.settings, self.sources = read_settings(config)
@@ -99,7 +100,7 @@ class PluginState:
 
     @property
     def socs(self) -> tuple[Soc, ...]:
-        return self.settings.soc or parse_socs(self.devices.values()) or (DEFAULT_SOC,)
+        return self.settings.soc or parse_socs(filter(None, self.devices.values())) or (DEFAULT_SOC,)
 
     @functools.cached_property
     def target(self) -> Target:
@@ -144,7 +145,7 @@ class PluginState:
 
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:
         if "session" in vars(self) and self.session.target.exhausted:
-            item.session.shouldfail = "no QNN device is left"
+            item.session.shouldfail = f"no QNN {'device' if self.target.is_device else 'emulator'} is left"
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -180,3 +181,4 @@ class PluginState:
         if not only_listing:
             self.passed_over = self.target.preflight()
             self.devices = self.target.devices
+            self.settings = self.target.settings

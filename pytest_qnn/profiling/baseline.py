@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_qnn.errors import InputError
-from pytest_qnn.records import Cost, plain
+from pytest_qnn.records import BY_ETDUMP, Cost, plain
 from pytest_qnn.settings import COUNTS, Settings, parse_threshold
 from pytest_qnn.util.files import read_document_as, write_document
 from pytest_qnn.util.locks import updating
@@ -37,6 +37,7 @@ class _Entry:
     toolchain: dict[str, str]
     cost: Cost | None = None
     method: str | None = None  # version 1 names none
+    timed_by: str | None = None  # in older files, a time is the ETDump's
 
     def __post_init__(self) -> None:
         times = [self.min_ms, self.p50_ms, self.p90_ms, self.mean_ms, self.iqr_ms]
@@ -166,6 +167,9 @@ def _compare_times(now: Entry, before: Entry, statistic: str, share: float) -> C
     old = before[f"{statistic}_ms"]
     if old is None or new is None:
         return _not_compared(f"{'the earlier run' if old is None else 'this run'} did not time it")
+    clocks = [entry.get("timed_by") or BY_ETDUMP for entry in (before, now)]
+    if clocks[0] != clocks[1]:
+        return _not_compared(f"it was timed by {clocks[0]}, and now by {clocks[1]}")
     if before["level"] != now["level"]:
         return _not_compared(f"it was timed at profile level {before['level']}, and now at {now['level']}")
     noise = now["iqr_ms"] + before["iqr_ms"]

@@ -22,7 +22,7 @@ DELEGATE_CALL = "DELEGATE_CALL"
 _KERNEL = "native_call_"
 _UNIT = re.compile(r" \(([a-z/]{1,20})\)$")
 # The number after OpId changes from one lowering to the next.
-_QNN_OP = re.compile(r"[: ]OpId_[0-9]+$")
+QNN_OP = re.compile(r"[: ]OpId_[0-9]+$")
 # ValueType: the field of Value that holds it, and that field's format.
 _SCALARS = {1: (3, "q"), 2: (6, "?"), 3: (4, "f"), 4: (5, "d")}
 _TENSOR = 5
@@ -172,7 +172,7 @@ class ETDump:
             return event.name.removeprefix(_KERNEL) if event.name.startswith(_KERNEL) else None
         if event.start is not None:
             return event.name
-        return event.name[: match.start()] if (match := _QNN_OP.search(event.name)) else None
+        return event.name[: match.start()] if (match := QNN_OP.search(event.name)) else None
 
     def _run(self, block: Table, buffer: bytes | None) -> Run:
         events = []

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_qnn.profiling.dump import ETDump, Stats
-from pytest_qnn.records import HtpNode, Profile, TargetName
+from pytest_qnn.records import BY_ETDUMP, HtpNode, Profile, TargetName
 from pytest_qnn.util.names import with_method
 from pytest_qnn.util.tables import table
 
@@ -73,7 +73,8 @@ def properties(profile: Profile) -> dict[str, Any]:
     }
     others = ("load_ms", "accelerator_ms", "framework_ms", "accelerator_cycles", "iterations", "thermal")
     cycles = {f"cycles.{op}": round(count) for op, count in profile.op_cycles.items()}
-    return latency | {name: getattr(profile, name) for name in others} | cycles
+    clock = {} if profile.timed_by == BY_ETDUMP else {"timed_by": profile.timed_by}
+    return latency | clock | {name: getattr(profile, name) for name in others} | cycles
 
 
 class Names(NamedTuple):

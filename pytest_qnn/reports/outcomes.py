@@ -109,7 +109,8 @@ def emulator_lines(tests: list[FinishedTest]) -> list[str]:
     """List where the device differs from the emulator, for --qnn-against-emulator."""
     compared = [record for test in tests for record in test.records if record["emulator_differences"] is not None]
     differing = [record for record in compared if record["emulator_differences"]]
-    lines = [f"against the emulator: {len(differing)} of {plural(len(compared), 'module')} differ on the device"]
+    other = "remote emulator" if any(record["target"] == "emulator" for record in compared) else "device"
+    lines = [f"against the emulator: {len(differing)} of {plural(len(compared), 'module')} differ on the {other}"]
     for record in differing:
         name = f"{record['name'].rpartition('/')[2]} on {record['soc']}"
         lines += [printable(f"  {name}: {text}") for text in record["emulator_differences"]]

@@ -101,4 +101,5 @@ class Execution:
     thermal: str | None = None
     host_cpu: str | None = None  # of the emulator
     runtime: str | None = None  # what ran the program, if not ExecuTorch's runtime
+    qnn_profile: str | None = None  # as CSV, from a runtime that writes no ETDump
     cached: bool = False  # the outputs are those of an earlier run of the emulator

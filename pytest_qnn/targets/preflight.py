@@ -71,10 +71,27 @@ def check_devices(settings: Settings) -> tuple[dict[str, str], list[str]]:
     sdk = find_sdk()
     versions: list[int | None] = [*sorted({soc.htp for soc in (*found.values(), *settings.soc)})]
     problems += dict.fromkeys(text for htp in versions or [None] for text in Bundle(settings, sdk, htp).problems())
+    refuse("on a device", problems)
+    return {serial: soc.name for serial, soc in found.items()}, passed_over
+
+
+def refuse(where: str, problems: list[str]) -> None:
+    """Raise a SetupError that lists the problems, if there are any."""
     if problems:
         listed = "".join("\n  - " + problem.replace("\n", "\n      ") for problem in problems)
-        raise SetupError(f"cannot run on a device; {plural(len(problems), 'thing')} to fix:{listed}")
-    return {serial: soc.name for serial, soc in found.items()}, passed_over
+        raise SetupError(f"cannot run {where}; {plural(len(problems), 'thing')} to fix:{listed}")
+
+
+def choose_soc(reported: list[str], settings: Settings) -> tuple[Soc | None, str]:
+    """Return the SoC of a device that reports these names, and why it will not do, if it will not."""
+    soc = settings.device_soc[0] if settings.device_soc else next(filter(None, map(identify, reported)), None)
+    if soc is None:
+        said = f"reports {printable(reported[0])!r}, which the backend does not know" if reported else "names no SoC"
+        return None, f"it {said}. If it is compatible with a known one, pass --qnn-device-soc."
+    if settings.soc and soc not in settings.soc:
+        asked = ", ".join(settings.soc)
+        return soc, f"it is {soc}, not {asked}. Pass --soc {soc}, or override the device with --qnn-device-soc."
+    return soc, ""
 
 
 def identify(reported: str) -> Soc | None:
@@ -105,17 +122,12 @@ def _check_device(link: AdbLink, states: dict[str, str], settings: Settings) -> 
         "-exec rm -rf {} + 2>/dev/null",
     ]
     answer = link.shell("\n".join(script), "asking what it is")[1]
-    reported = re.findall(r"(?m)^soc=(.+)$", answer)
-    soc = settings.device_soc[0] if settings.device_soc else next(filter(None, map(identify, reported)), None)
+    soc, wrong_soc = choose_soc(re.findall(r"(?m)^soc=(.+)$", answer), settings)
     problems = [f"it has no `{tool}` command. Install busybox." for tool in re.findall(r"(?m)^lacks=(.+)$", answer)]
     if "unwritable=1" in answer:
         problems.append(f"{settings.adb_dir} is not writable on it. Set --qnn-device-dir.")
-    if soc is None:
-        said = f"reports {printable(reported[0])!r}, which the backend does not know" if reported else "names no SoC"
-        problems.append(f"it {said}. If it is compatible with a known one, pass --qnn-device-soc.")
-    elif settings.soc and soc not in settings.soc:
-        asked = ", ".join(settings.soc)
-        problems.append(f"it is {soc}, not {asked}. Pass --soc {soc}, or override the device with --qnn-device-soc.")
+    if wrong_soc:
+        problems.append(wrong_soc)
     if problems or soc is None:
         raise DeviceError(" Also, ".join(problems))
     return soc

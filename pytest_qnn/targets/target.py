@@ -1,6 +1,6 @@
 """The targets: one class for each kind of place where programs run, and the choice between them.
 
-The plugin asks a target about itself before any test runs, so torch and adbutils are imported only where they are used.
+The plugin asks a target about itself before any test runs, so torch, adbutils and execnet are imported late.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 def choose_target(settings: Settings, devices: Mapping[str, str] | None = None) -> Target:
     """Return the target that the settings ask for. There is no falling back from one to another."""
+    if settings.over_ssh:
+        return SshTarget(settings, devices)
     if settings.device:
         return AdbTarget(settings, devices)
     return EmulatorTarget(settings)
@@ -42,14 +44,14 @@ class Target(ABC):
     """Runs jobs, and answers whatever depends on where they run. Making one starts nothing."""
 
     # Whether it is real hardware: only there does a latency budget apply, and `qnn_requires(device=True)` hold.
-    is_device: ClassVar[bool]
-    warmup: ClassVar[int]  # the default counts of a timed run
-    iterations: ClassVar[int]
-    cooling_seconds: ClassVar[float] = 0  # before a slow measurement is repeated
+    is_device: bool
+    warmup: int  # the default counts of a timed run
+    iterations: int
+    cooling_seconds: float = 0  # before a slow measurement is repeated
 
     def __init__(self, settings: Settings, devices: Mapping[str, str] | None = None) -> None:
         """`devices` gives each device's SoC by serial, if another process has run the preflight already."""
-        self._settings = settings
+        self.settings = settings  # with what the preflight has found
         self.devices = dict(devices or {})
 
     @abstractmethod
@@ -121,41 +123,28 @@ class EmulatorTarget(Target):
         self._emulator.close()
 
 
-class AdbTarget(Target):
-    """Phones and boards that are reached through adb."""
+class PoolTarget(Target):
+    """Machines that take one job at a time, and can be lost."""
 
     is_device = True
     warmup = 10
     iterations = 100
     cooling_seconds = 2
 
+    @abstractmethod
+    def _make_devices(self) -> list[Device]: ...
+
     @functools.cached_property
     def pool(self) -> Pool:
-        from pytest_qnn.targets.adb import AdbLink, Server
         from pytest_qnn.targets.device import Pool
-        from pytest_qnn.targets.phone import Phone
 
-        server = Server(self._settings)
-        phones = [Phone(AdbLink(server, serial), find_soc(soc), self._settings) for serial, soc in self.devices.items()]
-        return Pool(phones, self._settings)
+        return Pool(self._make_devices(), self.settings)
 
     def describe(self) -> str:
-        return "on " + ", ".join(f"device {serial}" for serial in self.devices or self._settings.device)
+        return "on " + ", ".join(f"device {serial}" for serial in self.devices or self.settings.device)
 
     def run(self, job: Job, settings: Settings) -> Execution:
         return self.pool.run(job, settings)
-
-    def warnings(self) -> list[str]:
-        from pytest_qnn.targets.bundle import Bundle
-        from pytest_qnn.toolchain.sdk import find_sdk
-
-        return [*self._settings.warnings, *Bundle(self._settings, find_sdk(), None).warnings()]
-
-    def preflight(self) -> list[str]:
-        from pytest_qnn.targets.preflight import check_devices
-
-        self.devices, passed_over = check_devices(self._settings)
-        return passed_over
 
     def hold(self, soc: Soc) -> contextlib.AbstractContextManager[Device]:
         return self.pool.hold(soc)
@@ -163,3 +152,75 @@ class AdbTarget(Target):
     @property
     def exhausted(self) -> bool:
         return self.pool.exhausted
+
+
+class AdbTarget(PoolTarget):
+    """Phones and boards that are reached through adb."""
+
+    def _make_devices(self) -> list[Device]:
+        from pytest_qnn.targets.adb import AdbLink, Server
+        from pytest_qnn.targets.phone import Phone
+
+        server = Server(self.settings)
+        return [Phone(AdbLink(server, serial), find_soc(soc), self.settings) for serial, soc in self.devices.items()]
+
+    def warnings(self) -> list[str]:
+        from pytest_qnn.targets.bundle import Bundle
+        from pytest_qnn.toolchain.sdk import find_sdk
+
+        return [*self.settings.warnings, *Bundle(self.settings, find_sdk(), None).warnings()]
+
+    def preflight(self) -> list[str]:
+        from pytest_qnn.targets.preflight import check_devices
+
+        self.devices, passed_over = check_devices(self.settings)
+        return passed_over
+
+
+class SshTarget(PoolTarget):
+    """Linux boards that are reached through ssh, or else x86-64 machines, which are emulators and have no SoC."""
+
+    def __init__(self, settings: Settings, devices: Mapping[str, str] | None = None) -> None:
+        super().__init__(settings, devices)
+        self._warnings: list[str] = []
+        self._links = contextlib.ExitStack()
+        self._settle_the_kind()
+
+    def _settle_the_kind(self) -> None:
+        if self.devices and not any(self.devices.values()):
+            self.settings = dataclasses.replace(self.settings, remote_emulator=True)
+            self.is_device = False
+            self.warmup = EmulatorTarget.warmup
+            self.iterations = EmulatorTarget.iterations
+            self.cooling_seconds = EmulatorTarget.cooling_seconds
+
+    def _make_devices(self) -> list[Device]:
+        from pytest_qnn.targets.board import Board
+        from pytest_qnn.targets.ssh import SshLink
+
+        boards: list[Device] = []
+        for serial, soc in self.devices.items():
+            link = SshLink(serial, self.settings)
+            self._links.callback(link.close)
+            boards.append(Board(link, find_soc(soc) if soc else None, self.settings))
+        return boards
+
+    def describe(self) -> str:
+        names = ", ".join(self.settings.device)
+        if not self.devices:
+            return f"on {names}"
+        where = super().describe() if self.is_device else f"on the HTP emulator of {names}"
+        return f"{where}, through ONNX Runtime and not ExecuTorch's runtime"
+
+    def warnings(self) -> list[str]:
+        return self._warnings
+
+    def preflight(self) -> list[str]:
+        from pytest_qnn.targets.board_preflight import check_boards
+
+        self.devices, self._warnings = check_boards(self.settings)
+        self._settle_the_kind()
+        return []
+
+    def close(self) -> None:
+        self._links.close()

@@ -34,6 +34,8 @@ _TENSOR = 5
 _STRING = 6
 _DELEGATE_CALL = 2
 _IN_A_SEGMENT = 1
+_BACKEND_MARK = (0x5678ABCD).to_bytes(4, "little")
+_BACKEND_HEADER_BYTES = 256
 _LIMIT = 8 << 30
 _CONTEXT_BINARY = re.compile(rb"\0\0\0[\1-\7]\0\0\0[\0-\7]")  # it starts with its version, as big-endian numbers
 
@@ -74,6 +76,18 @@ class Partition(NamedTuple):
     # For each of its inputs and then its outputs: the positions at which the method takes, or returns, that tensor.
     as_inputs: tuple[tuple[int, ...], ...]
     as_outputs: tuple[tuple[int, ...], ...]
+
+    @property
+    def context_binary(self) -> memoryview | None:
+        """None if the data lacks the backend's header, as that of a program with `online_prepare` does."""
+        if self.data[:4] != _BACKEND_MARK:
+            return None
+        return self.data[_BACKEND_HEADER_BYTES:][: int.from_bytes(self.data[12:20], "little")]
+
+    @property
+    def performance_mode(self) -> int:
+        htp = _htp_options(Buffer(self.options).root())
+        return htp.number(1, "i") if htp else 0
 
 
 def read_pte(path: Path) -> bytes:
@@ -191,7 +205,11 @@ def _socs(options: Table) -> list[Soc]:
     return [soc for soc in SOCS.values() if soc.qnn_id in ids]
 
 
-def _is_fp16(options: Table) -> bool:
+def _htp_options(options: Table) -> Table | None:
     backend = options.table(1)
-    htp = backend.table(1) if backend else None
+    return backend.table(1) if backend else None
+
+
+def _is_fp16(options: Table) -> bool:
+    htp = _htp_options(options)
     return htp is not None and htp.number(2, "i") == 1
