@@ -37,7 +37,7 @@ class _Entry:
     toolchain: dict[str, str]
     cost: Cost | None = None
     method: str | None = None  # version 1 names none
-    timed_by: str | None = None  # in older files, a time is the ETDump's
+    timed_by: str | None = None  # None: the ETDump
 
     def __post_init__(self) -> None:
         times = [self.min_ms, self.p50_ms, self.p90_ms, self.mean_ms, self.iqr_ms]
@@ -119,10 +119,17 @@ def save_baseline(path: Path, fresh: Entries) -> None:
         for group, tests in fresh.items():
             _renew_costs(entries, group, tests)
         merged = {
-            group: dict(sorted((entries.get(group, {}) | fresh.get(group, {})).items()))
+            group: {
+                name: _stored(each) for name, each in sorted((entries.get(group, {}) | fresh.get(group, {})).items())
+            }
             for group in sorted(entries | fresh)
         }
         write_document(path, "baseline", _VERSION, {"entries": merged})
+
+
+def _stored(entry: Entry) -> Entry:
+    """Leave out a `timed_by` that goes without saying."""
+    return {key: value for key, value in entry.items() if key != "timed_by" or value not in (None, BY_ETDUMP)}
 
 
 def _renew_costs(entries: Entries, group: str, fresh: Mapping[str, Entry]) -> None:

@@ -129,7 +129,7 @@ class PoolTarget(Target):
     is_device = True
     warmup = 10
     iterations = 100
-    cooling_seconds = 2
+    cooling_seconds = 2.0
 
     @abstractmethod
     def _make_devices(self) -> list[Device]: ...
