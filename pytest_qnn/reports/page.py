@@ -15,6 +15,7 @@ from importlib import resources
 from typing import Any
 
 from pytest_qnn.precision import PRECISION_IN_AN_ID, PRECISIONS
+from pytest_qnn.records import BY_ETDUMP
 from pytest_qnn.reports.changes import Change, other_failures
 from pytest_qnn.reports.results import OUTCOMES, ResultRow, Results
 from pytest_qnn.socs import SOCS
@@ -47,6 +48,7 @@ def render(results: Results, changes: list[Change] | None = None, earlier: Seque
         "p50_ms": (row.profile and row.profile.p50_ms for row in rows),
         "p90_ms": (row.profile and row.profile.p90_ms for row in rows),
         "thermal": (row.profile and row.profile.thermal for row in rows),
+        "timed_by": (row.profile and row.profile.timed_by != BY_ETDUMP and row.profile.timed_by for row in rows),
         "baseline_p50_ms": (row.baseline_p50_ms or before.get(_timed_as(row)) for row in rows),
         "too_slow": (row.stage == "profile" for row in rows),
     }
@@ -94,7 +96,7 @@ def _without_precision(test: str) -> str:
 
 
 def _timed_as(row: ResultRow) -> tuple[object, ...]:
-    return row.name, row.soc, row.target, row.runtime, row.profile and row.profile.level
+    return row.name, row.soc, row.target, row.profile and (row.profile.level, row.profile.timed_by)
 
 
 def _headings(rows: Sequence[ResultRow]) -> list[str]:

@@ -23,6 +23,7 @@ def markdown(results: Results, changes: list[Change] | None) -> str:
     places = sorted({key[:2] for key in counts})
     toolchains = dict.fromkeys(describe_versions(row.toolchain) for row in rows if row.toolchain)
     parts = ["## QNN results", *(f"Toolchain: {as_text(toolchain)}" for toolchain in toolchains)]
+    parts += map(as_text, dict.fromkeys(row.runtime for row in rows if row.runtime))
     parts += [f"**Incomplete run:** {as_text(source)}" for source in results.incomplete]
     parts += [f"**Not compared:** {as_text(change.detail)}" for change in changes or () if not change.name]
     parts.append(_table(["target", "SoC", *present], ([*at, *(counts[*at, o] for o in present)] for at in places)))
@@ -43,7 +44,7 @@ def csv(rows: Iterable[ResultRow]) -> str:
     plain = ("name", "op", "soc", "precision", "target", "device", "outcome", "stage", "partitions")
     others = ("ops", "sqnr_db", "latency_p50_ms", "toolchain", "message", "notes", "size_bytes", "traffic_bytes")
     return csv_text(
-        [*plain, *others, "method", "scores", "runtime"],
+        [*plain, *others, "method", "scores", "runtime", "timed_by"],
         (
             [
                 *(getattr(row, name) for name in plain),
@@ -58,6 +59,7 @@ def csv(rows: Iterable[ResultRow]) -> str:
                 row.method,
                 "\n".join(f"{check}: {score}" for check, score in row.scores.items()),
                 row.runtime,
+                row.profile and row.profile.timed_by,
             ]
             for row in rows
         ),

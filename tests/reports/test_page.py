@@ -1,9 +1,13 @@
 """The merged page, in headless Chromium, offline."""
 
+import html
+import re
 import shlex
 from pathlib import Path
 
-from tests.reports.conftest import HOSTILE, PHONE
+import pytest
+
+from tests.reports.conftest import HOSTILE, PHONE, PROFILED
 
 
 def ops(page):
@@ -258,6 +262,45 @@ def test_a_device_run_shows_its_slowest_ops_and_its_cost(rig, project, run_pytes
     names, _, counts = (page.locator(f".time > span:nth-child(3n+{n})").all_inner_texts() for n in (1, 2, 3))
     counts = [int(count.replace(",", "")) for count in counts]
     assert "2 (convolution)" in names and "layout" not in " ".join(names) and counts == sorted(counts, reverse=True)
+
+
+def test_a_boards_results_say_what_ran_and_timed_them_and_a_remote_emulator_is_no_device(
+    boards, project, run_pytest, open_page
+):
+    project.makepyfile("import torch\ndef test_it(export_and_verify): export_and_verify(torch.relu, torch.randn(3, 4))")
+    machine = boards.add()
+    run_pytest("--device", machine.serial, *PROFILED, "--qnn-report=remote").assert_outcomes(passed=1)
+    machine.pose_as("676")  # it now passes for a QCS9100 board, and still runs on the emulator
+    run_pytest("--device", machine.serial, *PROFILED, "--qnn-report=board").assert_outcomes(passed=1)
+    page = open_page("remote", "board", at="view=cost")
+    assert page.locator("#target option").all_inner_texts() == ["device (1)", "emulator (1)"]
+    for target, column, ran_on, timed in [
+        ("device", "Latency", "on ssh:board0", "on ssh:board0, thermal unknown"),
+        ("emulator", "Emulator time", "on the emulator of ssh:board0", "on the emulator, not device latency"),
+    ]:
+        page.select_option("#target", target)
+        assert page.inner_text("thead th >> nth=-1") == column
+        assert page.inner_text("tbody td >> nth=-1").endswith("timed by QNN's own profile")
+        page.click("tbody a")
+        page.wait_for_selector(f"#details h2:has-text('{target}')")
+        panel = page.inner_text("#details")
+        assert f"({timed}; timed by QNN's own profile)" in panel and ("Device:" in panel) == (target == "device")
+        for text in (panel, page.inner_text("header"), html.unescape(Path("merged/summary.md").read_text())):
+            assert re.search(f"ONNX Runtime .* {ran_on}, without ExecuTorch's runtime", text)
+    page.click("#views >> text=Latency")
+    page.wait_for_selector('td:text-is("on the emulator, not device latency; timed by QNN\'s own profile")')
+
+
+@pytest.mark.parametrize(("clock", "best"), [("the ETDump", ["1.000 ms\nR5C"]), ("QNN's own profile", [])])
+def test_the_fastest_build_is_named_only_among_times_of_one_clock(edited, open_page, clock, best):
+    def timed(row, **profile):
+        return row | {"target": "device", "device": "R5C", "profile": row["profile"] | profile}
+
+    page = open_page(
+        edited("timed", lambda some: [timed(some[2], p50_ms=1), timed(some[3], p50_ms=2, timed_by=clock)]),
+        at="view=cost",
+    )
+    assert page.locator("td.best:last-child").all_inner_texts() == best
 
 
 def test_a_figure_that_lies_halfway_is_rounded_as_in_the_messages(edited, open_page):

@@ -56,7 +56,7 @@ function drawAttention() {
   const others = data.other_failures.map((number) => data.results[number]), differing = data.results.filter((result) => result.difference);
   if (data.compared) drawChanges();
   fill("failures", failuresTitle(others), failures.length > 0, resultListing(others, (result) => result.summary));
-  if (differing.length) fill("differences", `${differing.length} differ between the device and the emulator`, true, resultListing(differing, (result) => result.difference));
+  if (differing.length) fill("differences", `${differing.length} differ from the local emulator`, true, resultListing(differing, (result) => result.difference));
   if (!failures.length && !differing.length && !data.changes.length) { // with no list, the table can have the room
     document.querySelector("header").append(...byId("attention").children);
     byId("attention").hidden = true;

@@ -59,8 +59,8 @@ function details(result, open) {
     ...(result.emulator_differences ?? []).map((text) => line("Against the emulator", text)),
     line("Ops", result.ops?.join(", ")),
     line("Partitions (pieces that run on HTP)", result.partitions),
-    line(result.target === "device" ? "Device" : "Machine", result.device),
-    line("Run by", result.runtime),
+    line("Device", result.device),
+    line("Runtime", result.runtime),
     line("Saved as", result.saved),
     line("Toolchain", data.toolchains.length > 1 && toolchainText(result.toolchain)),
     result.cost && cost(result.cost, result.soc),
@@ -123,7 +123,7 @@ function accuracy({ sqnr_db, backend_sqnr_db, quantization_sqnr_db, top1_agreeme
 function cost(counts, soc) {
   const { size_bytes, read_bytes, write_bytes, spill_bytes } = counts, traffic = trafficOf(counts);
   return element("div", {}, line("File", byteSize(size_bytes)),
-    traffic !== undefined && line("DDR traffic in one call", `${byteSize(traffic)} (${byteSize(read_bytes)} read and ${byteSize(write_bytes)} written), as the compiler counts it`),
+    traffic !== undefined && line("DDR traffic in one call", `${byteSize(traffic)} (${byteSize(read_bytes)} read and ${byteSize(write_bytes)} written), as the compiler estimates it`),
     spill_bytes > 0 && element("p", { className: "slower" }, `On ${soc}, it does not fit in the ${vtcmOf.get(soc)} MB of VTCM, so each call spills ${byteSize(spill_bytes)} to DDR.`));
 }
 

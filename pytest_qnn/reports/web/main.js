@@ -93,6 +93,7 @@ const closeDetails = () => readView().cell && go({ cell: "", test: "" });
 function drawHeader() {
   byId("toolchains").textContent = data.toolchains.map(toolchainText).filter(Boolean).join(" | ");
   Object.assign(byId("incomplete"), { hidden: !data.incomplete.length, textContent: `Incomplete run: ${data.incomplete.join(", ")}. Tests that had not ended are missing here.` });
+  byId("toolchains").after(...data.columns.runtime[0].filter(Boolean).map((runtime) => element("p", { className: "quiet" }, runtime)));
   const byTarget = group(data.results, (result) => result.target);
   for (const target of targets) {
     const counts = group(byTarget.get(target), (result) => result.outcome);

@@ -26,7 +26,7 @@ const aside = (text) => text && element("div", { className: "quiet" }, text);
 
 function drawLatency(view, results, limit) {
   const profiled = results.filter((result) => result.p50_ms !== null);
-  const compared = profiled.some((result) => result.baseline_p50_ms), elsewhere = profiled.some((result) => result.device || result.runtime);
+  const compared = profiled.some((result) => result.baseline_p50_ms), elsewhere = profiled.some((result) => result.device || result.timed_by);
   const columns = Object.entries(LATENCY_COLUMNS).filter(([key]) => ({ baseline: compared, change: compared, where: elsewhere })[key] ?? true);
   const asked = columns.some(([key]) => key === view.sort?.replace("-", ""));
   const sort = asked ? view.sort : compared ? "-change" : "-median";
@@ -56,8 +56,13 @@ const COMPARED = [
   { title: "Task figure", show: taskFiguresOf },
   { title: "File", show: ({ cost }) => [cost && byteSize(cost.size_bytes)], rank: ({ cost }) => cost?.size_bytes },
   { title: "DDR traffic", show: trafficAndSpillOf, rank: ({ cost }) => trafficOf(cost) },
-  { title: "Latency", show: latencyOf, rank: ({ target, profile }) => (target === "device" ? profile?.p50_ms : NaN) },
+  { title: "Latency", show: latencyOf, rank: deviceLatencyOf },
 ];
+
+// Neither the emulator's times nor those of two different clocks say which build is faster.
+function deviceLatencyOf({ target, p50_ms, timed_by }, rivals) {
+  return target === "device" && rivals.every((rival) => rival.p50_ms === null || rival.timed_by === timed_by) ? p50_ms : NaN;
+}
 
 function sqnrOf({ accuracy, outputs_only, calls, simulated_calls }) {
   if (typeof accuracy?.sqnr_db !== "number") return [];
@@ -72,11 +77,11 @@ function taskFiguresOf({ scores, accuracy }) {
 function trafficAndSpillOf({ cost }) {
   if (!cost) return [];
   const spill = cost.spill_bytes > 0 && element("div", { className: "slower" }, `spills ${byteSize(cost.spill_bytes)} out of VTCM`);
-  return [trafficOf(cost) === undefined ? "not counted" : byteSize(trafficOf(cost)), spill];
+  return [trafficOf(cost) === undefined ? "no estimate" : byteSize(trafficOf(cost)), spill];
 }
 
-function latencyOf({ p50_ms, device, runtime }) {
-  return p50_ms === null ? [] : [`${milliseconds(p50_ms)} ms`, aside(device), aside(runtime && "QNN's own profile")];
+function latencyOf({ p50_ms, device, timed_by }) {
+  return p50_ms === null ? [] : [`${milliseconds(p50_ms)} ms`, aside(device), aside(timed_by && `timed by ${timed_by}`)];
 }
 
 const comparedFigures = (result) => COMPARED.flatMap(({ show }) => show(result)).filter(Boolean);
@@ -105,7 +110,7 @@ function modelRows(results, columns) {
   results.sort((a, b) => precisions.indexOf(a.precision) - precisions.indexOf(b.precision) || socs.indexOf(a.soc) - socs.indexOf(b.soc));
   const passing = results.filter((result) => result.outcome === "passed");
   const best = columns.map(({ rank = () => NaN, show }) => {
-    const ranked = passing.filter((result) => Number.isFinite(rank(result))).sort((a, b) => rank(a) - rank(b));
+    const ranked = passing.filter((result) => Number.isFinite(rank(result, passing))).sort((a, b) => rank(a, passing) - rank(b, passing));
     const figures = ranked.map((result) => wordsOf(() => show(result)[0])); // what reads alike is equally good
     return new Set(figures[0] === figures.at(-1) ? [] : ranked.filter((_, at) => figures[at] === figures[0]));
   });

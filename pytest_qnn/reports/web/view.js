@@ -76,10 +76,9 @@ function byteSize(count) {
   return `${rounded(count / size, 1)} ${unit}`;
 }
 
-// Where a time was measured. The target decides, since an emulator on another machine has a name too.
-function measuredOn({ target, device, thermal, runtime }) {
-  const where = target === "device" ? `on ${device}${thermal ? `, thermal ${thermal}` : ""}` : `on the emulator${device ? ` of ${device}` : ""}, not device latency`;
-  return runtime ? `${where}; from QNN's own profile` : where;
+function measuredOn({ target, device, thermal, timed_by }) {
+  const where = target === "device" ? `on ${device}, thermal ${thermal}` : "on the emulator, not device latency";
+  return timed_by ? `${where}; timed by ${timed_by}` : where;
 }
 
 // A device's results and the emulator's never share a grid. It starts on a target with failures, if there is one.
