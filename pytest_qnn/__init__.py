@@ -26,7 +26,7 @@ from pytest_qnn.records import Accuracy, Cost, Culprit, Fault, Layer, Profile, P
 
 if TYPE_CHECKING:
     from pytest_qnn.accuracy.checks import Close, Cosine, Sqnr, Steps
-    from pytest_qnn.accuracy.tasks import Agreement, Metric
+    from pytest_qnn.accuracy.tasks import Agreement, Metric, Perplexity
     from pytest_qnn.api import Pipeline, apply_workarounds, export_and_verify
     from pytest_qnn.pipeline.inspection import Inspection
     from pytest_qnn.pipeline.options import ExportAndVerify
@@ -53,6 +53,7 @@ __all__ = [
     "Metric",
     "NotDelegated",
     "OutputMismatch",
+    "Perplexity",
     "Pipeline",
     "Profile",
     "Program",
@@ -69,7 +70,7 @@ __all__ = [
 
 # pytest imports this package in every run of the environment, so numpy and torch wait until they are needed.
 _LAZY = {
-    **dict.fromkeys(("Agreement", "Metric"), "accuracy.tasks"),
+    **dict.fromkeys(("Agreement", "Metric", "Perplexity"), "accuracy.tasks"),
     **dict.fromkeys(("Close", "Cosine", "Sqnr", "Steps"), "accuracy.checks"),
     **dict.fromkeys(("apply_workarounds", "export_and_verify"), "api"),
     "Execution": "targets.base",

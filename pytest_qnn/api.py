@@ -19,6 +19,7 @@ from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.pipeline import options as types
 from pytest_qnn.pipeline import passes, stepwise
+from pytest_qnn.pipeline.decoder_task import decoder_task
 from pytest_qnn.pipeline.external_program import ExternalProgram
 from pytest_qnn.pipeline.inspection import Inspection, inspect
 from pytest_qnn.pipeline.masks import check_masks, graph_with_its_masks
@@ -36,6 +37,7 @@ from pytest_qnn.settings import FIELDS, Settings
 from pytest_qnn.socs import find_soc
 from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.toolchain import widths
+from pytest_qnn.toolchain.encodings import IoEncodings
 from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.util.tables import printable
 
@@ -94,6 +96,7 @@ class Pipeline:
             allow_float: Ops or layer paths that the quantizer may leave in float.
             allow_inexact: Ops or layer paths whose own error is a note, and no failure.
             workarounds: Rewrite the ops that have a known fault. `apply_workarounds` gives that module, to ship.
+            quantized_io: True, or input names and output numbers: those tensors cross the boundary as integers.
             per_channel: Whether weights are quantized per channel, or else per tensor.
             block_size: Input channels per block, for "16a4w_block".
             observer: A torchao observer class for activations.
@@ -124,6 +127,44 @@ class Pipeline:
             advising(stages),
         ):
             return verify_module(stages.task(module, inputs, kwargs, **options), stages)
+
+    @with_options
+    def verify_decoder(
+        self,
+        model: torch.nn.Module,
+        tokens: types.Inputs,
+        *,
+        context: int,
+        prompt: int = 0,
+        **options: Unpack[types.DecoderOptions],
+    ) -> Result:
+        """`export_and_verify` for a causal language model from transformers, as it comes.
+
+        It lowers a method "decode" that takes one token, and feeds the tokens through the target's own cache.
+
+        Args:
+            model: Such as `AutoModelForCausalLM` loads. It is not changed.
+            tokens: One sequence of token ids: a tensor, a list, or what a tokenizer returns.
+            context: The most tokens that a text can have in the program.
+            prompt: If above 0, the program also gets a method "prefill" that takes this many tokens at once.
+            calibration: Other sequences of token ids, of any length. By default, `tokens`.
+            check: Such as `Perplexity(0.05)` or `Agreement(0.9)`, for each method.
+            workarounds: It is True here unless you give it.
+            precision, layer_precision, quantized_io, allow_cpu, allow_float, allow_inexact, per_channel, block_size,
+                observer, quantizer, compiler_options, lowering_options, max_latency_ms, **settings: As for
+                `export_and_verify`.
+
+        Returns:
+            The result of "decode". Each call's outputs are the logits, and then each layer's new key and value.
+        """
+        __tracebackhide__ = True
+        settings = types.settings_among(options, self.verify_decoder)
+        with (
+            self._saving(),
+            self._stages.call(options.get("precision"), settings, whole=True) as stages,
+            advising(stages),
+        ):
+            return verify_module(decoder_task(stages, model, tokens, context, prompt, **options), stages)
 
     @with_options
     def inspect(
@@ -202,8 +243,8 @@ class Pipeline:
         """Capture `module`, and insert observers.
 
         Args:
-            module, inputs, kwargs, precision, layer_precision, workarounds, per_channel, block_size, observer,
-                quantizer, dynamic_shapes: As for `export_and_verify`. They hold for the later stages too.
+            module, inputs, kwargs, precision, layer_precision, workarounds, quantized_io, per_channel, block_size,
+                observer, quantizer, dynamic_shapes: As for `export_and_verify`. They hold for the later stages too.
             qat: Insert fake quantization instead, for training.
 
         Returns:
@@ -312,12 +353,12 @@ class Pipeline:
 
         Args:
             program: What `lower` returned, or a Result's `program`.
-            inputs: The input tensors.
+            inputs: The input tensors. One that the program takes quantized may be given as floats or as integers.
             method: The method to run.
             debug_buffer_size: Bytes for the tensors of a program that was lowered with `dump_intermediate_outputs`.
 
         Returns:
-            `outputs` for each call, `log`, `etdump` and `debug_buffer`.
+            `outputs` for each call, in the program's own types; `log`, `etdump` and `debug_buffer`.
         """
         __tracebackhide__ = True
         if not isinstance(program, Program):
@@ -328,9 +369,9 @@ class Pipeline:
             ExternalProgram(program).adopt(stages)
             if stages.settings.compile_only:
                 raise NothingRuns("--qnn-compile-only runs nothing, and this test needs a run")
-            job = Job(
-                program.pte, read_method(program.pte, method), calls, stages.soc, debug_buffer_size=debug_buffer_size
-            )
+            form = read_method(program.pte, method)
+            encodings = IoEncodings.of(program.pte, form)._replace(outputs={})
+            job = Job(program.pte, form, calls, stages.soc, debug_buffer_size=debug_buffer_size, encodings=encodings)
             check_masks(program.masks.get(method, {}), calls)
             execution = stages.run(job)
             stages.profile(program, job)

@@ -109,6 +109,7 @@ def as_checks(check: Any) -> tuple[Check | TaskCheck, ...]:
     checks = () if check is None else tuple(check) if isinstance(check, Iterable) else (check,)
     if not all(isinstance(item, Check | TaskCheck) for item in checks):
         raise InputError(
-            f"check must be a Steps, Sqnr, Cosine, Close, Agreement or Metric, or a list of them, not {check!r}."
+            f"check must be a Steps, Sqnr, Cosine, Close, Agreement, Metric or Perplexity, or a list of them, not "
+            f"{check!r}."
         )
     return checks

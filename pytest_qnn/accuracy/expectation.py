@@ -46,6 +46,7 @@ class Expectation:
     allow_inexact: Allowed = field(default_factory=Allowed)
     calls: Sequence[Tensors] = ()  # each call's inputs
     leaves: Sequence[Sequence[Any]] = ()  # `floats`, with the Python values that the module returns among them
+    cache_inputs: Sequence[int] = ()  # of a decoder, whose outputs after the logits go into them
 
     @property
     def user_calls(self) -> range:

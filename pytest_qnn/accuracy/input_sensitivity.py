@@ -75,7 +75,7 @@ def lost_inputs(
         for position, effect in effects.items():
             lost = effect.sqnr_db < floor and min(effect.rms, effect.rms_error, _PLAINLY_KEPT * error) > least
             if lost and index not in skipped and not _shows_through_the_noise(effect):
-                name = trace.captured.signature.names[position]
+                name = "the cache" if position in expectation.cache_inputs else trace.captured.signature.names[position]
                 reason = (
                     f"the effect of {name} is lost: changing it moves output {index} by {effect.rms:.3g} in float, "
                     f"and on the target that change reaches {effect.sqnr_db:.1f} dB, scaled by {effect.gain:.2f}"
@@ -91,18 +91,23 @@ def _shows_through_the_noise(effect: Difference) -> bool:
 
 def _probes(trace: Trace, expectation: Expectation) -> Iterator[Probe]:
     *before, call = trace.calls
-    others = trace.captured.calls[: min(_CALLS_SEARCHED, len(expectation.real_calls))]
-    for position, x in enumerate(call):
-        real = [each[position] for each in others if each[position].shape == x.shape]
-        real.sort(key=lambda other: -Difference(other, x).rms_error)
-        synthetic = [x.flatten().flip(0).roll(1).view_as(x), *([x / 2] if x.is_floating_point() else [])]
-        changed = next((other for other in (*real, *synthetic) if not other.equal(x)), None)
-        if changed is not None:
-            calls = [*before, (*call[:position], changed, *call[position + 1 :])]
+    others = list(trace.captured.calls[: min(_CALLS_SEARCHED, len(expectation.real_calls))])
+    cache = expectation.cache_inputs  # it counts as one input
+    for group in filter(None, [*([at] for at in range(len(call)) if at not in cache), cache]):
+        changed = {at: _other_than(call[at], [each[at] for each in others]) for at in group}
+        if any(changed[at] is not call[at] for at in group):
+            calls = [*before, tuple(changed.get(at, x) for at, x in enumerate(call))]
             with contextlib.suppress(RuntimeError, IndexError):  # a changed input may leave the module's domain
                 floats = run_graph(trace.captured.graph, calls)[-1]
                 if all(each.isfinite().all() for each in floats):
-                    yield Probe(position, calls, floats)
+                    yield Probe(group[0], calls, floats)
+
+
+def _other_than(x: torch.Tensor, others: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The furthest of the other calls' values, or else made-up ones. `x` itself if none differ."""
+    real = sorted((each for each in others if each.shape == x.shape), key=lambda each: -Difference(each, x).rms_error)
+    synthetic = [x.flatten().flip(0).roll(1).view_as(x), *([x / 2] if x.is_floating_point() else [])]
+    return next((other for other in (*real, *synthetic) if not other.equal(x)), x)
 
 
 def _sizes(got: Tensors, want: Tensors) -> Mapping[int, float]:

@@ -272,7 +272,8 @@ def _has_the_default_floor(expectation: Expectation, output: Output) -> bool:
 
 
 def _is_for_a_task(expectation: Expectation, output: Output) -> bool:
-    return any(task.reads(output.index) for task in expectation.tasks)
+    """A task on a decoder's logits covers its cache too, from which the later logits are computed."""
+    return any(task.reads(0 if expectation.cache_inputs else output.index) for task in expectation.tasks)
 
 
 def _in_one_call(expectation: Expectation, output: Output, budget: ErrorBudget | None) -> WrongOutput | None:

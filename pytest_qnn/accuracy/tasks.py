@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 from torch.fx import GraphModule
@@ -147,6 +147,61 @@ class Metric(TaskCheck):
 
     def __repr__(self) -> str:
         return f"Metric({getattr(self.function, '__name__', 'function')}, {self.at_least:.12g})"
+
+
+@dataclass(frozen=True, repr=False)
+class Perplexity(TaskCheck):
+    """For `verify_decoder`: the target's perplexity on the tokens is at most `increase` above float's.
+
+    Args:
+        increase: A share of float's perplexity, such as 0.05.
+        reason: Why this increase will do. Reports show it.
+    """
+
+    increase: float
+    reason: str = ""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.increase, int | float) and 0 <= self.increase < math.inf):
+            raise InputError(
+                f"Perplexity's increase must be a share of at least 0, such as 0.05, not {self.increase!r}."
+            )
+
+    def of(self, labels: torch.Tensor, floats: torch.Tensor) -> Perplexity:
+        """This check for the tokens that are to be predicted, given float's logits for them."""
+        by_chance = math.log(floats.shape[-1]) - float(torch.nn.functional.cross_entropy(floats, labels))
+        return _PerplexityOf(self.increase, self.reason, labels, by_chance > math.log1p(self.increase))
+
+    @property
+    def needed(self) -> float:
+        return -1 - self.increase
+
+    def measure(self, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float:
+        raise InputError("Perplexity needs a decoder's tokens. Pass it to verify_decoder, or write a Metric.")
+
+    def show(self, value: float) -> str:
+        return f"{-value:.1%} of float's perplexity"
+
+    def __repr__(self) -> str:
+        return f"Perplexity({self.increase:.12g})"
+
+
+@dataclass(frozen=True, repr=False)
+class _PerplexityOf(Perplexity):
+    labels: torch.Tensor = field(default_factory=lambda: torch.zeros(0), compare=False)
+    # An untrained model predicts no better than constant logits do, so its outputs keep their floors.
+    beats_chance: bool = True
+
+    def measure(self, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float:
+        """The ratio of the two perplexities, negated, since more must be better."""
+        return -float((self._loss(outputs) - self._loss(floats)).exp())
+
+    def reads(self, index: int) -> bool:
+        return index == 0 and self.beats_chance
+
+    def _loss(self, outputs: Sequence[Tensors]) -> torch.Tensor:
+        rows = (row for logits in column(outputs, 0) for row in logits[0].double().log_softmax(-1))
+        return -torch.tensor([float(row[label]) for label, row in zip(self.labels, rows, strict=False)]).mean()
 
 
 def top1_agreement(graph: GraphModule, outputs: Sequence[Tensors], floats: Sequence[Tensors]) -> float | None:

@@ -116,7 +116,7 @@ def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> Sequ
         print(f"outputs: {', '.join(map(describe, execution.outputs[0]))} in {options.output / 'Result_*'}")
         if settings.profile:
             _profile(target, job, settings, execution.outputs[0], saved.htp_nodes if saved else (), options.output)
-    return execution.outputs
+    return lazy_map(job.in_floats, execution.outputs)
 
 
 def _soc(method: Method, settings: Settings) -> Soc:

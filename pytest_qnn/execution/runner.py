@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from pytest_qnn.execution.estimate import Workload
 from pytest_qnn.execution.session import Session
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.interpreter import run_graph
+from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
@@ -80,6 +81,17 @@ class GraphRunner:
     def run_job(self, job: Job) -> Sequence[Tensors]:
         return run_in_time(self.target, job, self.settings, self.deadline).outputs
 
+    @contextlib.contextmanager
+    def stepping(self, job: Job) -> Iterator[Callable[[Tensors], Execution]]:
+        """Yield a function that makes the job's next call, as `Target.stepping` does."""
+        with self.target.stepping(dataclasses.replace(job, deadline=self.deadline), self.settings) as step:
+
+            def step_in_time(call: Tensors) -> Execution:
+                with in_time(self.deadline):
+                    return _in_floats(job, step(call))
+
+            yield step_in_time
+
     def check_the_time(self) -> None:
         check_the_time(self.deadline)
 
@@ -89,7 +101,13 @@ def run_in_time(target: Target, job: Job, settings: Settings, deadline: float) -
     with in_time(deadline):
         if deadline < math.inf:
             settings = dataclasses.replace(settings, timeout=min(deadline - time.monotonic(), settings.seconds_allowed))
-        return target.run(dataclasses.replace(job, deadline=deadline), settings)
+        return _in_floats(job, target.run(dataclasses.replace(job, deadline=deadline), settings))
+
+
+def _in_floats(job: Job, execution: Execution) -> Execution:
+    if not (job.encodings and job.encodings.outputs):
+        return execution
+    return dataclasses.replace(execution, outputs=DiskBackedCalls(map(job.in_floats, execution.outputs)))
 
 
 def check_the_time(deadline: float) -> None:

@@ -50,21 +50,22 @@ class Session:
         """Look in the cache, or else queue the work. It starts at once if a core and memory are free."""
         compiler = request.compiler
         compiler.check()
-        graph_key = module = None
+        graph_key = None
+        modules: list[object] = []
         if isinstance(source, LoweringInput):
-            for each in source.module.values() if isinstance(source.module, Mapping) else [source.module]:
+            for each in source.modules.values():
                 size.refuse_too_many_weights(each)
-            module = with_conversions(source.module)
-            source = dataclasses.replace(source, module=module)
+            source = dataclasses.replace(source, module=with_conversions(source.module))
+            modules += source.modules.values()
             source.check()
             # The saver writes to the working directory, which a child that was kept may no longer share.
             graph_key = source_key(source) if builders_are_stock() and not compiler.options.get("saver") else None
         key = None
         if not settings.no_cache:
             key = program_key(graph_key, compiler, toolchain_fingerprint(), speed_up=self._speed_up)
-        timeout = settings.timeout or settings.seconds_allowed * size.times_ordinary(module)
+        timeout = settings.timeout or settings.seconds_allowed * max(1, sum(map(size.times_ordinary, modules)))
         lowering = Lowering(
-            self.pool, source, request, graph_key, timeout, is_heavy=size.is_heavy(module), deadline=deadline
+            self.pool, source, request, graph_key, timeout, is_heavy=any(map(size.is_heavy, modules)), deadline=deadline
         )
         if key:
             lowering.outcome = self.cache.get(key)

@@ -36,7 +36,11 @@ To ship several sizes, lower one method for each size into one program, with the
 class Signature:
     """The structure of a call. Tensors become the program's inputs; everything else is compiled in."""
 
-    def __init__(self, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, inputs: Any, kwargs: Mapping[str, Any] | None = None, in_floats: Callable[[Tensors], Tensors] = tuple
+    ) -> None:
+        """`in_floats` dequantizes the tensors of a call, for a program that takes some as integers."""
+        self._in_floats = in_floats
         if not isinstance(kwargs, Mapping | None):
             raise InputError(
                 f"kwargs must be a dict, not {type(kwargs).__name__}. Pass several inputs in one tuple: (x, y)."
@@ -184,6 +188,7 @@ class Signature:
             ) from None
 
     def _checked(self, tensors: Sequence[torch.Tensor], suffix: str) -> Tensors:
+        tensors = self._in_floats(tuple(tensors))
         for name, tensor in zip(self.names, tensors, strict=True):
             check_tensor(name + suffix, tensor)
         return tuple(map(dense_copy, tensors))

@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.fx import GraphModule, Node
 
 from pytest_qnn.accuracy.difference import sqnr_db
 from pytest_qnn.errors import InputError, summarize
-from pytest_qnn.execution.runner import GraphRunner, run_in_time
+from pytest_qnn.execution.runner import GraphRunner
 from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.graph.interpreter import GraphInterpreter
 from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.targets.base import Execution, Job
@@ -24,12 +26,22 @@ from pytest_qnn.util.progress import Step
 _ANOTHER_PATH_DB = 20
 
 
+class Forcing(NamedTuple):
+    """Of a language model that is fed given tokens: only its cache is fed back, so the target cannot leave the path."""
+
+    cache_inputs: Sequence[int]
+    calibrated_steps: int  # so many of the first steps are those of a text that calibrated
+    description: Mapping[str, Any]  # for the record of a saved program
+
+
 @dataclass(frozen=True)
 class Decoding:
     feedback: Callable[[Tensors, Tensors], Any]
     steps: int
     signature: Signature
     seed: int  # a `feedback` that samples gets the same random numbers on float's path and on the target's
+    forcing: Forcing | None = None
+    start: Tensors | None = None  # the target's first call, if it follows from another method's outputs
 
     @classmethod
     def of(cls, feedback: Any, steps: Any, signature: Signature, *, other_inputs: bool) -> Decoding | None:
@@ -41,7 +53,7 @@ class Decoding:
             raise InputError("feedback makes every later call, in one shape. Drop more_inputs and dynamic_shapes.")
         return cls(feedback, steps, signature, int(torch.randint(2**31, ())))
 
-    def extend(self, calls: list[Tensors], outputs: Sequence[Any]) -> None:
+    def extend(self, calls: DiskBackedCalls, outputs: Sequence[Any]) -> None:
         """Add the call that follows from the outputs of the last one, unless there are enough."""
         if len(calls) == self.steps:
             return
@@ -56,17 +68,40 @@ class Decoding:
             ) from error
         calls.append(self.signature.fed_back(values, same_shapes=True))
 
-    def on_the_target(self, job: Job, runner: GraphRunner, calls: list[Tensors]) -> Execution:
-        """Run the steps one by one. A device's runner cannot wait for an input, so state starts over for each step."""
+    def after(self, call: Tensors, outputs: Any) -> Decoding:
+        """The decoding that goes on from a call of another method."""
+        return dataclasses.replace(self, start=self.signature.fed_back(self.feedback(call, outputs), same_shapes=True))
+
+    def on_the_target(
+        self, job: Job, runner: GraphRunner, calls: DiskBackedCalls, stand_in: GraphModule, simulated: Collection[int]
+    ) -> Execution:
+        """Run the steps one by one, and append each call to `calls`. The steps in `simulated` run in `stand_in`."""
         outputs = DiskBackedCalls()
-        with runner.progress.with_a_bar(Step(f"decoding on the {runner.settings.target}", calls=self.steps)) as advance:
-            for _ in range(self.steps):
-                step = dataclasses.replace(job, calls=calls[0 if job.has_state else -1 :])
-                execution = run_in_time(runner.target, step, runner.settings, runner.deadline)
-                outputs.append(execution.outputs[-1])
-                self.extend(calls, outputs[-1])
+        executions: list[Execution] = []
+
+        def keep(answer: Tensors) -> None:
+            outputs.append(answer)
+            self.extend(calls, answer)
+
+        def calls_to_simulate() -> Iterator[Tensors]:
+            """Run the target's steps in between, so that one run of the stand-in serves all the others."""
+            for number in range(self.steps):
+                if number in simulated:
+                    yield calls[number]
+                    continue
+                executions[:] = [step(calls[number])]
+                keep(executions[0].outputs[-1])
                 advance(1)
-        return dataclasses.replace(execution, outputs=outputs)
+
+        def keep_the_outputs(_: int, node: Node, value: Any) -> Any:
+            if node.op == "output":
+                keep(tuple(value))
+            return value
+
+        progress = Step(f"decoding on the {runner.settings.target}", calls=self.steps - len(simulated))
+        with runner.progress.with_a_bar(progress) as advance, runner.stepping(job) as step:
+            GraphInterpreter(stand_in).run(calls_to_simulate(), keep_the_outputs)
+        return dataclasses.replace(executions[0], outputs=outputs)
 
 
 @contextlib.contextmanager

@@ -106,16 +106,20 @@ class QuantizerOptions(PrecisionOption, total=False):
     quantizer: Annotated[QuantizerOrHook | None, None]
 
 
-class GraphOptions(QuantizerOptions, total=False):
+class LayerOptions(QuantizerOptions, total=False):
     layer_precision: Annotated[Mapping[str, PrecisionName] | None, None]
+
+
+class GraphOptions(LayerOptions, total=False):
     dynamic_shapes: Annotated[DynamicShapes | None, None]
 
 
-class WorkaroundsOption(TypedDict, total=False):
+class ProgramOptions(TypedDict, total=False):
     workarounds: Annotated[bool, False]
+    quantized_io: Annotated[bool | Collection[str | int], False]
 
 
-class PrepareOptions(GraphOptions, WorkaroundsOption, total=False):
+class PrepareOptions(GraphOptions, ProgramOptions, total=False):
     qat: Annotated[bool, False]
 
 
@@ -123,8 +127,12 @@ class MoreInputsOption(TypedDict, total=False):
     more_inputs: Annotated[Iterable[Inputs], ()]
 
 
-class DataOptions(GraphOptions, MoreInputsOption, total=False):
+class CalibrationOption(TypedDict, total=False):
     calibration: Annotated[Iterable[Inputs] | None, None]
+
+
+class DataOptions(GraphOptions, MoreInputsOption, CalibrationOption, total=False):
+    pass
 
 
 class CpuOptions(PrecisionOption, total=False):
@@ -139,18 +147,23 @@ class LoweringOptions(CompilerOptions, total=False):
     lowering_options: Annotated[Keywords | None, None]
 
 
-class VerifyOptions(CpuOptions, MoreInputsOption, CallSettings, total=False):
+class CheckOptions(CpuOptions, CallSettings, total=False):
     check: Annotated[Checks | None, None]
     allow_inexact: Annotated[Ops, ()]
-    feedback: Annotated[Feedback | None, None]
-    steps: Annotated[int | None, None]
     max_latency_ms: Annotated[float | None, None]
 
 
-class Options(DataOptions, WorkaroundsOption, LoweringOptions, VerifyOptions, total=False):
-    """The keywords of `Pipeline.export_and_verify`, which documents them."""
+class VerifyOptions(CheckOptions, MoreInputsOption, total=False):
+    feedback: Annotated[Feedback | None, None]
+    steps: Annotated[int | None, None]
 
+
+class DecoderOptions(LayerOptions, CalibrationOption, ProgramOptions, LoweringOptions, CheckOptions, total=False):
     allow_float: Annotated[Ops, ()]
+
+
+class Options(DecoderOptions, DataOptions, VerifyOptions, total=False):
+    """The keywords of `Pipeline.export_and_verify`, which documents them."""
 
 
 class OptionsAndSettings(Options, PipelineSettings, total=False):

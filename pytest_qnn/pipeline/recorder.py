@@ -75,16 +75,29 @@ class Unverified:
 class Attempt:
     """One module's pass through the stages: its record, and the files to keep should it fail."""
 
-    def __init__(self, record: Record, artifacts: Artifacts, keep: Callable[[QnnError], None]) -> None:
-        """`keep` records an error, and writes its folder."""
+    def __init__(
+        self, record: Record, artifacts: Artifacts, keep: Callable[[QnnError], None], add: Callable[[Record], str]
+    ) -> None:
+        """`keep` records an error, and writes its folder. `add` keeps a finished record, and names the next."""
         self.failed = keep
-        self.name = record.name
+        self._add = add
         self._record = record
         self._artifacts = artifacts
 
     @classmethod
     def unrecorded(cls) -> Attempt:
-        return cls(Record("", "", "emulator"), Artifacts("", ""), lambda _: None)
+        return cls(Record("", "", "emulator"), Artifacts("", ""), lambda _: None, lambda _: "")
+
+    @property
+    def name(self) -> str:
+        return self._record.name
+
+    def next_method(self) -> None:
+        """One method has passed, and keeps its record. What follows is about the next one."""
+        record = self._record
+        name = self._add(dataclasses.replace(record))
+        vars(record).update(vars(Record(record.soc, record.precision, record.target, name)))
+        self._artifacts.execution = self._artifacts.verdict = None
 
     def called(self, calls: Sequence[Tensors], method: str) -> None:
         self._artifacts.calls = calls
@@ -202,8 +215,7 @@ class Recorder:
         One that is not `whole` is a stage run by itself, and leaves no record unless it fails.
         """
         __tracebackhide__ = True
-        name = f"{self.name} #{len(self.records) + 1}" if self.records else self.name
-        record = Record(soc.name, precision.name, target, name)
+        record = Record(soc.name, precision.name, target, self._next_name())
         artifacts = Artifacts(soc, precision.name, target)
         if reason := precision.missing_on(soc):
             record.stage = UnsupportedPrecision.stage
@@ -218,7 +230,7 @@ class Recorder:
 
         try:
             with blaming_a_full_disk():
-                yield Attempt(record, artifacts, keep)
+                yield Attempt(record, artifacts, keep, self._add)
         except QnnError as error:
             keep(error)
             self.records.append(record)
@@ -230,6 +242,13 @@ class Recorder:
             self.records.append(record)
         elif artifacts.program:
             self.unverified.add(record, artifacts.program)
+
+    def _next_name(self) -> str:
+        return f"{self.name} #{len(self.records) + 1}" if self.records else self.name
+
+    def _add(self, record: Record) -> str:
+        self.records.append(record)
+        return self._next_name()
 
     def _note_the_failure(self, record: Record, error: QnnError) -> None:
         if isinstance(error.suspect, Node):  # it came before there was a graph to diagnose

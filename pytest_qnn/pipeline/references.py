@@ -47,7 +47,7 @@ def export_task(task: Task) -> Captured:
 def run_in_float(task: Task, captured: Captured, calls: Sequence[Tensors] | None = None) -> Captured:
     """Add what the task's module returns. The calls are by default the task's, or with `feedback` float's own path."""
     if calls is None and task.decoding:
-        calls = [task.signature.example]
+        calls = DiskBackedCalls([task.signature.example])
         extend = functools.partial(task.decoding.extend, calls)
         eager = run_eagerly(task.module, task.signature, calls, extend)
     else:
@@ -96,4 +96,5 @@ def expectation_of(task: Task, quantized: Quantized, *, will_run: bool = True) -
         covering=more.calls,
         trace=trace,
         allow_inexact=task.allow_inexact,
+        cache_inputs=task.forcing.cache_inputs if task.forcing else (),
     )

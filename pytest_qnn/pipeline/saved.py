@@ -19,7 +19,9 @@ from pytest_qnn.precision import PrecisionName
 from pytest_qnn.records import HtpNode, Program, Result, plain
 from pytest_qnn.reports.saved_files import KIND, VERSION, Candidate, digest_of, is_record
 from pytest_qnn.settings import Settings
-from pytest_qnn.toolchain.pte import read_methods
+from pytest_qnn.toolchain.encodings import IoEncodings
+from pytest_qnn.toolchain.encodings import quantized as quantized_values
+from pytest_qnn.toolchain.pte import read_method, read_methods
 from pytest_qnn.toolchain.quantize import Quantized
 from pytest_qnn.toolchain.sdk import describe_versions, versions
 from pytest_qnn.util.files import read_document_as
@@ -129,13 +131,14 @@ def _is_calibrated(task: Task, program: Program) -> bool:
 
 
 def _count_new_calls(task: Task, program: Program, verdict: Verdict, quantized: Quantized) -> int | None:
-    """How many of the user's own calls did not calibrate the program. None if its calibration data is unknown."""
+    """How many of the user's calls ran on the target, and did not calibrate. None if the calibration is unknown."""
     expectation = verdict.expectation
+    ran = [call for call in verdict.run.on_target or expectation.user_calls if call in expectation.user_calls]
     if not _is_calibrated(task, program):
-        return len(expectation.user_calls)
+        return len(ran)
     if quantized.calibration is None:
         return None
-    return sum(not quantized.calibrated_on([expectation.calls[call]]) for call in expectation.user_calls)
+    return sum(not quantized.calibrated_on([expectation.calls[call]]) for call in ran)
 
 
 def _lacks_new_inputs(quantized: Quantized, new_calls: int | None) -> str:
@@ -147,6 +150,8 @@ def _lacks_new_inputs(quantized: Quantized, new_calls: int | None) -> str:
 def _facts(task: Task, result: Result, verdict: Verdict, quantized: Quantized) -> dict[str, Any]:
     widths = result.program.widths.get(task.method)
     names = input_names(task.module, task.signature)
+    method = read_method(result.program.pte, task.method)
+    encodings = IoEncodings.of(result.program.pte, method)
     return {
         "method": task.method,
         "precision": str(widths) if widths and widths.mixed else result.precision,
@@ -154,9 +159,13 @@ def _facts(task: Task, result: Result, verdict: Verdict, quantized: Quantized) -
         "layer_precision": task.config.layers.names,
         "calibration": quantized.calibration,
         "workarounds": list(map(str, result.workarounds)),
-        "inputs": list(zip(names, map(describe, task.signature.example), strict=True)),
+        "inputs": list(
+            zip(names, map(describe, quantized_values(task.signature.example, encodings.inputs)), strict=True)
+        ),
         "masks": list(result.program.masks.get(task.method, {}).items()),
-        "outputs": list(map(describe, verdict.run.outputs[0])),
+        "outputs": list(map(describe, quantized_values(verdict.run.outputs[0], encodings.outputs))),
+        "scales": encodings.as_data(),
+        "decoder": task.forcing and task.forcing.description,
         "calls": len(verdict.expectation.user_calls),
         "simulated_calls": verdict.simulated_calls,
         "check": describe_checks(task.checks),

@@ -37,8 +37,10 @@ from pytest_qnn.targets.base import Execution, Job
 from pytest_qnn.targets.emulator import cores_for
 from pytest_qnn.toolchain import widths
 from pytest_qnn.toolchain.compile_worker import Request
+from pytest_qnn.toolchain.encodings import IoEncodings
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
 from pytest_qnn.toolchain.program_info import check_delegated
+from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.toolchain.quantize import Quantized, quantize
 from pytest_qnn.util.progress import Progress, Step
 
@@ -151,15 +153,18 @@ class Stages:
         return expectation
 
     def lower(self, source: LoweringInput | Recipe, compiler: CompilerConfig, allow_cpu: Allowed) -> Program:
-        module = source.module if isinstance(source, LoweringInput) else None
-        request = Request(compiler, None if module is None or isinstance(module, Mapping) else allow_cpu)
-        estimate = (lambda: Workload.of(module).lowering_seconds) if isinstance(module, GraphModule) else None
+        modules = list(source.modules.values()) if isinstance(source, LoweringInput) else []
+        request = Request(compiler, allow_cpu if len(modules) == 1 else None)
+        graphs = [each for each in modules if isinstance(each, GraphModule)]
+        estimate = (lambda: sum(Workload.of(each).lowering_seconds for each in graphs)) if graphs else None
         with self.progress("lowering", estimate), in_time(self.deadline):
             lowering = self.session.start_lowering(source, request, self.settings, self.deadline)
             with contextlib.closing(lowering):
                 program = lowering.result()
         self.attempt.lowered(program, program.cached)
         check_delegated(program, allow_cpu)
+        for method, boundary in source.quantized_io.items() if isinstance(source, LoweringInput) else ():
+            IoEncodings.of(program.pte, read_method(program.pte, method)).check_covers(boundary)
         return program
 
     def run(self, job: Job) -> Execution:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -32,6 +33,7 @@ from pytest_qnn.pipeline.verify import verify_program
 from pytest_qnn.records import Program, Result
 from pytest_qnn.targets.base import Job
 from pytest_qnn.toolchain import quantize, widths
+from pytest_qnn.toolchain.encodings import IoEncodings, dequantized
 from pytest_qnn.toolchain.lower import LoweringInput
 from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.toolchain.quantize import Quantized
@@ -55,7 +57,8 @@ def convert(prepared: GraphModule, calibration: Iterable[Any], allow_float: Allo
     origin = Origin.of_graph(prepared)
     if not (origin and origin.quantized):
         signature = Signature([torch.ones(x.shape, dtype=x.dtype) for x in queries.inputs(prepared)])
-        return quantize.convert(prepared, signature.calibration(calibration, (), same_shapes=True))
+        quantize.observe(prepared, signature.calibration(calibration, (), same_shapes=True))
+        return quantize.convert(prepared)
     captured = origin.quantized.captured
     keywords = captured.signature.keywords(captured.model)
     batches = Signature(captured.signature.example).calibration(calibration, keywords, same_shapes=not captured.dims)
@@ -93,7 +96,8 @@ def lower(stages: Stages, module: Any, inputs: Any, options: Mapping[str, Any]) 
     try:
         compiler = stages.compiler(options.get("compiler_options"))
         allow_cpu = Allowed.of(options.get("allow_cpu", ()))
-        program = stages.lower(LoweringInput(module, inputs, lowering_options), compiler, allow_cpu)
+        boundaries = {name: each.quantized.boundary for name, each in earlier.items() if each and each.quantized}
+        program = stages.lower(LoweringInput(module, inputs, lowering_options, boundaries), compiler, allow_cpu)
     except (LoweringError, NotDelegated) as error:
         with contextlib.suppress(Exception):  # the error then stands as it is
             _explain_a_lowering(error, stages, list(origins.values()))
@@ -113,7 +117,9 @@ def verify(stages: Stages, program: Program, graph: GraphModule | None, /, *call
     is_its_own = origin is not None and origin.module is (graph or call[0])
     origin = origin if is_its_own else Origin.of_graph(graph)
     shapes = origin.task.lowering_options.get("dynamic_shapes") if origin and not graph else None
-    task = stages.task(*call, **options, dynamic_shapes=shapes, any_shapes=True)
+    encodings = IoEncodings.of(program.pte, read_method(program.pte, options["method"]))
+    in_floats = functools.partial(dequantized, encodings=encodings.inputs)
+    task = stages.task(*call, **options, dynamic_shapes=shapes, any_shapes=True, in_floats=in_floats)
     earlier = origin.quantized if origin else None
     if origin:  # a module that was lowered as it is has no quantizer's settings, and this call names its precision
         task = task.after(origin.task if earlier else dataclasses.replace(origin.task, config=task.config))
@@ -122,7 +128,7 @@ def verify(stages: Stages, program: Program, graph: GraphModule | None, /, *call
     if earlier:
         _refuse_another_order(task.signature, earlier.captured.signature)
         # This names an input that does not fit, where the graph would crash.
-        Job(program.pte, read_method(program.pte, task.method), task.calls, stages.soc)
+        Job(program.pte, read_method(program.pte, task.method), task.calls, stages.soc, encodings=encodings)
     masks = program.masks.get(task.method) or (origin.masks if origin and earlier else masks_of(task.module))
     if masks != program.masks.get(task.method, {}):  # it was lowered elsewhere
         program = dataclasses.replace(program, masks=program.masks | {task.method: masks})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,13 +19,14 @@ from pytest_qnn.graph.inputs import Signature
 from pytest_qnn.graph.layers import LayerPrecisions
 from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import Tensors
-from pytest_qnn.pipeline.decoding import Decoding
+from pytest_qnn.pipeline.decoding import Decoding, Forcing
 from pytest_qnn.pipeline.options import DEFAULTS
 from pytest_qnn.precision import Precision, find_precision
 from pytest_qnn.records import Soc
 from pytest_qnn.settings import Settings
 from pytest_qnn.toolchain.lower import CompilerConfig
 from pytest_qnn.toolchain.quantize import QuantConfig
+from pytest_qnn.toolchain.quantized_io import as_wanted
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -51,6 +52,7 @@ class Task:
     exported: Captured | None = None  # from an earlier try, so that advice need not export the module again
     ranges: dict[object, list[Range]] = field(default_factory=dict)  # which work-arounds measured, for later tries
     lowered_elsewhere: bool = False  # the program to verify is not known to come from this module
+    methods: tuple[Task, ...] = ()  # of a decoder: one for each method of its program, in the order in which they run
 
     @classmethod
     def parse(
@@ -65,14 +67,18 @@ class Task:
         *,
         method: str = "forward",
         any_shapes: bool = False,
+        in_floats: Callable[[Tensors], Tensors] = tuple,
         **given: Any,
     ) -> Task:
-        """Check a call's arguments. `given` has the options. With `any_shapes`, the program says what fits."""
+        """Check a call's arguments. `given` has the options.
+
+        With `any_shapes`, the program says what fits. `in_floats` dequantizes the tensors of a call.
+        """
         options = types.SimpleNamespace(**DEFAULTS | given)
         budget = options.max_latency_ms
         if budget is not None and not (isinstance(budget, int | float) and budget > 0):
             raise InputError(f"max_latency_ms must be a positive number, not {budget!r}.")
-        signature = Signature(inputs, kwargs)
+        signature = Signature(inputs, kwargs, in_floats)
         dims = signature.dynamic_dims(module, options.dynamic_shapes)
         calls = signature.calls(options.more_inputs, same_shapes=dims is None and not any_shapes)
         decoding = Decoding.of(
@@ -94,7 +100,12 @@ class Task:
             calibration=calibration,
             speed_up=not settings.no_speedups,
             layers=LayerPrecisions.of(options.layer_precision, precision, soc),
+            quantized_io=as_wanted(options.quantized_io),
         )
+        if config.quantized_io and not precision.activation_bits:
+            raise InputError(
+                f"quantized_io needs integer activations, which {precision.name} lacks. Drop one of the two."
+            )
         return cls(
             module=module,
             signature=signature,
@@ -113,6 +124,16 @@ class Task:
             outputs_only=settings.outputs_only,
             max_latency_ms=budget,
         )
+
+    @property
+    def forcing(self) -> Forcing | None:
+        return self.decoding and self.decoding.forcing
+
+    @property
+    def each_method(self) -> list[Task]:
+        """The task of each method of the program, with this one in its place."""
+        others = (dataclasses.replace(each, methods=self.methods) for each in self.methods)
+        return [self if each.method == self.method else each for each in others] or [self]
 
     @property
     def skip_ops(self) -> SkipOpsReason | None:
@@ -159,7 +180,7 @@ class Task:
             self,
             config=config,
             compiler=dataclasses.replace(self.compiler, precision=precision),
-            method="forward",
+            methods=tuple(each.varied(changes) for each in self.methods),
             lowered_elsewhere=False,
             workarounds=changes.get("workarounds", self.workarounds),
             allow_cpu=Allowed.of(self.allow_cpu.names, changes.get("allow_cpu", ())),

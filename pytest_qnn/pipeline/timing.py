@@ -100,7 +100,7 @@ class Timer:
         if self.verified is None:
             return
         for which, outputs in zip(("first", "last"), run.outputs[: 1 if self.job.has_state else 2], strict=False):
-            for index, (got, want) in enumerate(zip(outputs, self.verified, strict=True)):
+            for index, (got, want) in enumerate(zip(*map(self.job.in_floats, (outputs, self.verified)), strict=True)):
                 if (db := Difference(got, want).sqnr_db) < _SAME_OUTPUT_DB:
                     raise ExecutionError(
                         f"output {index} of the {which} profiled run differs from the verified one: their SQNR is "

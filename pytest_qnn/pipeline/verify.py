@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +18,7 @@ from pytest_qnn.accuracy.verdict import Verdict
 from pytest_qnn.compat import conversions
 from pytest_qnn.diagnosis.findings import Failure
 from pytest_qnn.diagnosis.render import CONVERSIONS, describe_patch, describe_path, notes_of
-from pytest_qnn.errors import ExecutionError, NeedsExecuTorch, OutputMismatch, QnnError
+from pytest_qnn.errors import ExecutionError, LoweringError, NeedsExecuTorch, NotDelegated, OutputMismatch, QnnError
 from pytest_qnn.execution.collect import collect_and_judge
 from pytest_qnn.execution.estimate import Workload
 from pytest_qnn.execution.intermediates import IntermediatesReader
@@ -37,14 +38,60 @@ from pytest_qnn.pipeline.task import Task
 from pytest_qnn.records import Program, Result
 from pytest_qnn.targets.base import UNSHARED, Execution, Job
 from pytest_qnn.toolchain.lower import LoweringInput
-from pytest_qnn.toolchain.quantize import Quantized
+from pytest_qnn.toolchain.quantize import Quantized, hash_of
 
 _EXPLAINING = "matching the failure with the known faults"
 
 
+class _Method(NamedTuple):
+    """One method of a program, ready to be lowered."""
+
+    task: Task
+    quantized: Quantized
+    expectation: Expectation
+    origin: Origin
+
+    def explaining(self) -> contextlib.AbstractContextManager[None]:
+        return explaining(self.task, self.quantized.captured, self.expectation.trace, self.quantized)
+
+
 def verify_module(task: Task, stages: Stages, *, only_if_simulation_passes: bool = False) -> Result:
-    """Capture, quantize, lower, run and judge. A module that misses by far in simulation is not compiled."""
+    """Capture, quantize, lower, run and judge each method, and return the last one's result."""
     __tracebackhide__ = True
+    *earlier, task = task.each_method
+    last = _simulate(task, stages, only_if_simulation_passes)
+    # The last method has seen every position of the cache, so its ranges hold for all.
+    configs = (dataclasses.replace(each.config, cache_ranges=last.quantized.cache_ranges) for each in earlier)
+    tasks = (dataclasses.replace(each, config=config) for each, config in zip(earlier, configs, strict=True))
+    methods = [*(_simulate(each, stages, only_if_simulation_passes) for each in tasks), last]
+    with contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(contextlib.closing(IntermediatesReader(stages.runner(task)))) for _ in methods]
+        for method, reader in zip(methods, readers, strict=True):
+            if method.expectation.trace and not task.skip_ops:
+                with method.explaining():
+                    reader.start(method.expectation.trace)
+        program = _lower(methods, stages)
+        results: list[Result] = []
+        for (task, quantized, expectation, _), reader in zip(methods, readers, strict=True):
+            if stages.settings.compile_only:  # a later run finds the segments in the cache
+                reader.finish_lowering()
+            if results:
+                stages.attempt.next_method()
+                stages.attempt.lowered(program, program.cached)
+            if results and results[-1].all_outputs and task.decoding:
+                decoding = task.decoding.after(methods[len(results) - 1].expectation.calls[0], results[-1].outputs)
+                task = dataclasses.replace(task, decoding=decoding)
+            stages.attempt.called(expectation.calls, task.method)
+            stages.attempt.captured(quantized.captured)
+            stages.attempt.expected(expectation)
+            results.append(verify_program(task, stages, reader, program, quantized, expectation))
+        return results[-1]
+
+
+def _simulate(task: Task, stages: Stages, must_pass: bool) -> _Method:
+    """Quantize one method. One that misses by far in simulation fails now, and is not compiled."""
+    __tracebackhide__ = True
+    stages.attempt.called(task.calls, task.method)
     quantized, expectation = quantize_and_expect(task, stages)
     captured = quantized.captured
     origin = Origin.of_a_whole_test(task, quantized)
@@ -53,7 +100,7 @@ def verify_module(task: Task, stages: Stages, *, only_if_simulation_passes: bool
     verdict = None
     if expectation.quantized and not stages.settings.compile_only:
         with stages.progress("judging the fake-quantized module"):
-            if only_if_simulation_passes or misses_by_far(expectation, quantized):
+            if must_pass or misses_by_far(expectation, quantized):
                 verdict = precheck(expectation)
     if verdict and verdict.blame == "quantization":
         stages.attempt.record_precheck(verdict)
@@ -62,16 +109,27 @@ def verify_module(task: Task, stages: Stages, *, only_if_simulation_passes: bool
         failure = Failure(error=error, context=context, quantized=quantized, trace=expectation.trace, verdict=verdict)
         with stages.progress(_EXPLAINING):
             raise explain(failure, task)
-    with contextlib.closing(IntermediatesReader(stages.runner(task))) as reader:
-        with explaining(task, captured, expectation.trace, quantized):
-            if expectation.trace and not task.skip_ops:
-                reader.start(expectation.trace)
-            source = LoweringInput(quantized.graph, task.signature.example, task.lowering_options)
+    return _Method(task, quantized, expectation, origin)
+
+
+def _lower(methods: Sequence[_Method], stages: Stages) -> Program:
+    """Lower the methods into one program. A failure is explained by the first that fails by itself."""
+    __tracebackhide__ = True
+    task = methods[-1].task
+    graphs: Any = {each.task.method: each.quantized.graph for each in methods}
+    examples: Any = {each.task.method: each.task.signature.example for each in methods}
+    if task.method == "forward":
+        graphs, examples = graphs["forward"], examples["forward"]
+    boundaries = {each.task.method: each.quantized.boundary for each in methods}
+    source = LoweringInput(graphs, examples, task.lowering_options, boundaries)
+    with methods[-1].explaining() if len(methods) == 1 else contextlib.nullcontext():
+        try:
             program = stages.lower(source, task.compiler, task.allow_cpu)
-            program = with_origins(program, {task.method: origin})
-            if stages.settings.compile_only:  # a later run finds the segments in the cache
-                reader.finish_lowering()
-        return verify_program(task, stages, reader, program, quantized, expectation)
+        except (LoweringError, NotDelegated) as error:
+            for method in methods if len(methods) > 1 and not error.timed_out else ():
+                _lower([method], stages)
+            raise
+    return with_origins(program, {each.task.method: each.origin for each in methods})
 
 
 def quantize_and_expect(task: Task, stages: Stages) -> tuple[Quantized, Expectation]:
@@ -98,23 +156,27 @@ def verify_program(
         unapplied = stages.hold_unrun(program, task)
         return stages.attempt.concluded(dataclasses.replace(result, notes=result.notes + unapplied))
     runner = reader.runner
+    graph = quantized.captured.graph
     failure = functools.partial(Failure, context=task.context(quantized.captured), quantized=quantized, program=program)
     with stages.verified_programs.unless_it_fails(program):
         on_target, why_all = _calls_for_the_target(task, stages, expectation)
+        in_float = result, quantized, expectation
         while True:  # a second time with all calls, if the target did not agree with its stand-in
             job = _job(runner, program, task, quantized, expectation, on_target)
             try:
                 if task.decoding:
-                    result, expectation, job, execution = _decode(task, stages, runner, result, quantized, expectation)
+                    result, quantized, expectation, execution = _decode(task, stages, runner, job, on_target, *in_float)
+                    if on_target is not None:
+                        steps = expectation.user_calls
+                        on_target = [*filter(steps.__contains__, on_target), *range(len(steps), len(execution.outputs))]
+                    job = _job(runner, program, task, quantized, expectation, on_target)
                 else:
                     execution = _run(task, stages, reader, job, expectation, on_target)
             except ExecutionError as error:
                 differences = _against_the_emulator(task, stages, reader, job, expectation, None)
                 explain(failure(error=error, trace=expectation.trace, against_emulator=differences), task)
                 raise
-            with stages.progress(
-                "judging", lambda: Workload.of(quantized.captured.graph).checking_seconds(stages.precision)
-            ):
+            with stages.progress("judging", lambda: Workload.of(graph).checking_seconds(stages.precision)):
                 verdict = collect_and_judge(reader, job, expectation, execution.outputs, task.skip_ops, on_target)
             if on_target is None or verdict.blame == "backend":
                 break
@@ -147,7 +209,7 @@ def _calls_for_the_target(task: Task, stages: Stages, expectation: Expectation) 
     count = stages.settings.target_calls
     if count is None or count >= len(expectation.user_calls):
         return None, ""
-    if task.decoding:
+    if task.decoding and not task.forcing:
         return None, "each step needs the target's outputs of the step before"
     if not (expectation.quantized and expectation.trace):
         return None, "there is no fake-quantized module to stand in"
@@ -206,26 +268,44 @@ def _unrun(stages: Stages, program: Program, captured: Captured) -> Result:
 
 
 def _decode(
-    task: Task, stages: Stages, runner: GraphRunner, result: Result, quantized: Quantized, in_float: Expectation
-) -> tuple[Result, Expectation, Job, Execution]:
-    """Decode on the target, and take its own calls for the test's. If more are then added, all are run again."""
-    assert task.decoding
-    calls = [task.signature.example]
+    task: Task,
+    stages: Stages,
+    runner: GraphRunner,
+    job: Job,
+    on_target: Sequence[int] | None,
+    result: Result,
+    quantized: Quantized,
+    in_float: Expectation,
+) -> tuple[Result, Quantized, Expectation, Execution]:
+    """Decode on the target, and take its own calls for the test's. Then run any calls that are added to those."""
+    decoding = task.decoding
+    assert decoding
+    calls = DiskBackedCalls([decoding.start or task.signature.example])
     stages.attempt.called(calls, task.method)
-    job = runner.job(result.program, task.method, calls, (), quantized.captured.graph)
+    job = dataclasses.replace(job, calls=calls[:1], output_shapes=None)
+    simulated = set(range(decoding.steps)).difference(on_target) if on_target else set()
     try:
-        execution = task.decoding.on_the_target(job, runner, calls)
+        execution = decoding.on_the_target(job, runner, calls, quantized.graph, simulated)
     except ExecutionError:
         stages.attempt.answered(len(calls) - 1)
         raise
     stages.attempt.executed(execution)
     check_masks(result.program.masks.get(task.method, {}), calls)
-    left_at = diverged_at(calls, in_float.calls[: len(calls)])
-    result = dataclasses.replace(result, diverged_at=left_at, notes=(*result.notes, describe_path(left_at, len(calls))))
-    captured = run_in_float(task, quantized.captured, calls)
+    if forcing := decoding.forcing:  # float keeps its own cache, so that errors that add up in the target's count
+        captured = dataclasses.replace(quantized.captured, calls=calls)
+        quantized = dataclasses.replace(quantized, seen=set(map(hash_of, calls[: forcing.calibrated_steps])))
+    else:
+        left_at = diverged_at(calls, in_float.calls[: len(calls)])
+        notes = (*result.notes, describe_path(left_at, len(calls)))
+        result = dataclasses.replace(result, diverged_at=left_at, notes=notes)
+        captured = run_in_float(task, quantized.captured, calls)
     expectation = stages.expect(task, dataclasses.replace(quantized, captured=captured))
-    job = _job(runner, result.program, task, quantized, expectation, None)
-    return result, expectation, job, stages.run(job) if expectation.added else execution
+    if expectation.added:
+        kept = 0 if job.has_state else len(calls)
+        more = stages.run(dataclasses.replace(job, calls=expectation.calls[kept:]))
+        execution = dataclasses.replace(more, outputs=DiskBackedCalls(chain(execution.outputs[:kept], more.outputs)))
+        stages.attempt.executed(execution)
+    return result, quantized, expectation, execution
 
 
 def _against_the_emulator(

@@ -10,7 +10,7 @@ from pytest_qnn.errors import InputError
 from pytest_qnn.graph.storage import lazy_map
 from pytest_qnn.graph.tensors import Tensors, describe, dtype_name
 from pytest_qnn.records import Soc, TargetName
-from pytest_qnn.toolchain.encodings import IoEncodings, quantized
+from pytest_qnn.toolchain.encodings import IoEncodings, dequantized, quantized
 from pytest_qnn.toolchain.pte import Method
 
 # The largest that the runner takes. Only the part that is written takes memory.
@@ -65,6 +65,10 @@ class Job:
                     in_order = ", ".join(map(str, self.method.inputs))
                     hint = f" Its inputs are, in order: {in_order}." if len(call) > 1 else ""
                     raise InputError(f"input {index} is {describe(tensor)}, and the program takes {bound}{spec}.{hint}")
+
+    def in_floats(self, outputs: Tensors) -> Tensors:
+        """A call's outputs, with the quantized ones turned into floats."""
+        return dequantized(outputs, self.encodings.outputs if self.encodings else {})
 
     @property
     def traced(self) -> bool:

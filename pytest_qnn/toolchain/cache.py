@@ -28,7 +28,7 @@ from pytest_qnn.graph.fingerprint import fingerprint, layout
 from pytest_qnn.records import Program
 from pytest_qnn.settings import Settings
 from pytest_qnn.socs import find_soc
-from pytest_qnn.toolchain import compile_worker, lower, nativelog, program_info
+from pytest_qnn.toolchain import compile_worker, lower, nativelog, program_info, quantized_io
 from pytest_qnn.toolchain.loading import SOURCE_PACKAGES, SOURCE_SUFFIXES
 from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput
 from pytest_qnn.toolchain.sdk import find_sdk, versions
@@ -120,7 +120,8 @@ def source_key(source: LoweringInput) -> str | None:
 
     Calibration and the quantizer count through what they left in the graph: its scales and its weights.
     """
-    return fingerprint([source.module, layout(source.inputs), sorted(source.all_options.items())])
+    boundaries = [(method, *boundary) for method, boundary in source.quantized_io.items()]
+    return fingerprint([source.module, layout(source.inputs), sorted(source.all_options.items()), boundaries])
 
 
 def program_key(
@@ -137,7 +138,7 @@ def toolchain_fingerprint() -> str:
     """Hash the toolchain, with the files of ExecuTorch's lowering, so that an edit in a checkout makes a new one."""
     folders = [Path(path) for name in SOURCE_PACKAGES for path in importlib.import_module(name).__path__]
     native = Path(importlib.import_module("executorch.runtime").__path__[0]).parent / "lib"
-    ours = [Path(inspect.getfile(module)) for module in (lower, program_info, nativelog, compile_worker)]
+    ours = [Path(inspect.getfile(module)) for module in (lower, program_info, nativelog, compile_worker, quantized_io)]
     ours += sorted(Path(compat.__path__[0]).glob("*.py"))
     parts = [hash_tree(folder) for folder in folders]
     parts += [hash_files([*sorted(native.glob("*qnn*.so")), *ours])]

@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -157,11 +157,13 @@ class CompilePool:
             child.close()
         if not (child and child.alive):
             edge = speedups.SharedEdge(source.lower, source.partitioner_options)
-            plain = is_captured(source.module) and not source.options
+            plain = [each for each in source.modules.values() if is_captured(each) and not source.options]
 
             def lower(request: Request) -> dict[str, Any] | Raised:
                 retracing.patch_child()
-                with speedups.deferred_code(), speedups.quick_export(source.module) if plain else nullcontext():
+                with speedups.deferred_code(), ExitStack() as stack:
+                    for each in plain:
+                        stack.enter_context(speedups.quick_export(each))
                     return serve(edge.lower, request)
 
             child = self._fork(lower)

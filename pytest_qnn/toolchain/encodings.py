@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from pytest_qnn.errors import LoweringError
 from pytest_qnn.graph.tensors import Tensors, dtype_name
 from pytest_qnn.toolchain.context_binary import graph_tensors
 from pytest_qnn.toolchain.pte import Method, TensorSpec, read_partitions
+from pytest_qnn.toolchain.quantized_io import Boundary
 
 QUANTIZED_TYPES = ("uint8", "int8", "uint16", "int16")
 
@@ -52,6 +54,21 @@ class IoEncodings(NamedTuple):
                             if tensor.scale and (spec := specs[position]) and _can_be_quantized(spec):
                                 found[position] = Encoding(spec.dtype, tensor.scale, tensor.zero_point)
         return cls(inputs, outputs)
+
+    def check_covers(self, asked: Boundary) -> None:
+        for kind, positions, found in zip(("input", "output"), asked, self, strict=True):
+            for position in set(positions).difference(found):
+                raise LoweringError(
+                    f"{kind} {position} cannot cross the boundary as integers, since it is not a quantized tensor of a "
+                    "partition on HTP. Name only the other tensors in quantized_io."
+                )
+
+    def as_data(self) -> dict[str, list[dict[str, object]]]:
+        """For the record of a saved program."""
+        return {
+            kind: [{"index": position, **each._asdict()} for position, each in sorted(found.items())]
+            for kind, found in self._asdict().items()
+        }
 
 
 def quantized(tensors: Tensors, encodings: Mapping[int, Encoding]) -> Tensors:

@@ -15,6 +15,7 @@ from pytest_qnn.precision import Precision
 from pytest_qnn.records import Soc
 from pytest_qnn.socs import find_soc
 from pytest_qnn.toolchain import program_info
+from pytest_qnn.toolchain.quantized_io import Boundary, tagging_passes
 from pytest_qnn.util.names import choose
 
 Recipe = Callable[[Any], Any]
@@ -63,6 +64,15 @@ class LoweringInput:
     module: Any
     inputs: Any
     options: Mapping[str, Any] = field(default_factory=dict)
+    boundaries: Mapping[str, Boundary] = field(default_factory=dict)  # by method: what crosses as integers
+
+    @property
+    def modules(self) -> Mapping[str, Any]:
+        return self.module if isinstance(self.module, Mapping) else {"forward": self.module}
+
+    @property
+    def quantized_io(self) -> dict[str, Boundary]:
+        return {method: boundary for method, boundary in self.boundaries.items() if any(boundary)}
 
     @property
     def all_options(self) -> dict[str, Any]:
@@ -74,9 +84,17 @@ class LoweringInput:
         return {name: value for name, value in self.all_options.items() if name in _PARTITIONER_OPTIONS}
 
     def lower(self, specs: Any) -> Any:
-        return _stock_lowering()(self.module, self.inputs, specs, **self.all_options)
+        options = self.all_options
+        if tagged := self.quantized_io:
+            options["passes_job"] = {
+                method: tagging_passes(tagged[method], graph) if method in tagged else None
+                for method, graph in self.modules.items()
+            }
+        return _stock_lowering()(self.module, self.inputs, specs, **options)
 
     def check(self) -> None:
+        if self.quantized_io and "passes_job" in self.options:
+            raise InputError("quantized_io sets the lowering option passes_job itself. Drop one of the two.")
         if not self.options:
             return
         known = set(inspect.signature(_stock_lowering()).parameters) - {"module", "inputs", "compiler_specs"}
@@ -99,6 +117,8 @@ def compile_program(recipe: Recipe, compiler: CompilerConfig) -> dict[str, Any]:
 
 
 def _finish(manager: Any, compiler: CompilerConfig) -> dict[str, Any]:
+    from executorch.backends.qualcomm._passes.build_quant_io import BuildQuantIo
+    from executorch.backends.qualcomm.utils.constants import QCOM_QUANTIZED_IO
     from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig
     from executorch.exir.passes import MemoryPlanningPass
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
@@ -112,6 +132,9 @@ def _finish(manager: Any, compiler: CompilerConfig) -> dict[str, Any]:
     stateful = any(manager.exported_program(name).graph_signature.buffers_to_mutate for name in manager.methods)
     # By default the .pte leaves out the initial value of a mutable buffer.
     config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])] if stateful else [])
+    graphs = (manager.exported_program(name).graph for name in manager.methods)
+    if any(QCOM_QUANTIZED_IO in node.meta for graph in graphs for node in graph.nodes):
+        config.passes.append(BuildQuantIo())  # or the runtime would take those tensors for floats
     if compiler.options.get("shared_buffer"):  # or the runtime would copy the shared tensors into memory of its own
         config.memory_planning_pass = MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False)
     return facts | {"pte": bytes(manager.to_executorch(config).buffer)}

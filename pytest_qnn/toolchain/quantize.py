@@ -26,6 +26,8 @@ from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import RawTensor, Tensors, dense_copy
 from pytest_qnn.precision import Precision
 from pytest_qnn.records import Soc
+from pytest_qnn.toolchain import quantized_io
+from pytest_qnn.toolchain.quantized_io import Boundary, Range
 
 _BATCHES_KEPT = 4
 _BLOCKWISE = ("aten.linear.default", "aten.conv2d.default")
@@ -61,6 +63,9 @@ class QuantConfig:
     calibration: Iterable[Any] | None = dataclasses.field(default=None, repr=False)  # None: the calls themselves
     speed_up: bool = True
     layers: LayerPrecisions = dataclasses.field(default_factory=LayerPrecisions)
+    quantized_io: bool | frozenset[str | int] = False
+    # Those of another method of the program, whose caches this one must read and write alike.
+    cache_ranges: Mapping[Boundary, Range] = dataclasses.field(default_factory=dict)
 
     @property
     def custom(self) -> bool:
@@ -97,6 +102,8 @@ class Quantized:
     seen: Collection[int] = ()  # a hash of each batch of the calibration data
     # The weights before they were rounded, by their op's name and their place among its operands.
     float_weights: Mapping[tuple[str, int], torch.Tensor] = dataclasses.field(default_factory=dict)
+    boundary: Boundary = dataclasses.field(default_factory=Boundary)  # what is to cross it as integers
+    cache_ranges: Mapping[Boundary, Range] = dataclasses.field(default_factory=dict)
 
     def calibrated_on(self, calls: Sequence[Tensors]) -> int:
         """How many of the calls are among the calibration data."""
@@ -145,7 +152,15 @@ def calibrate(prepared: Quantized, batches: Iterable[Tensors]) -> Quantized:
             yield batch
 
     weights = {} if config.qat else _observed_weights(prepared.graph)  # training folds its norms in later
-    graph = convert(prepared.graph, sampled())
+    captured = prepared.captured
+    boundary = quantized_io.asked_for(config.quantized_io, captured)
+    caches = quantized_io.caches_in(captured, boundary)
+    observe(prepared.graph, sampled())
+    ranges = quantized_io.share_ranges(prepared.graph, caches, config.cache_ranges)
+    graph = convert(prepared.graph)
+    if config.quantized_io:
+        named = config.quantized_io is not True
+        boundary = quantized_io.quantized_among(graph, captured, boundary, caches, all_of_them=named)
     if config.layers:
         _chain_widths(graph)
         for op in (op for op in queries.varying_ops(graph) if not config.precision_at(op).weight_bits):
@@ -154,7 +169,7 @@ def calibrate(prepared: Quantized, batches: Iterable[Tensors]) -> Quantized:
     observer = getattr(config.observer, "__name__", "the backend's" if config.observer is None else "your own")
     source: Any = "the verified calls" if config.calibration is None else "calibration"
     calibration = Calibration(source if seen else "the module's own runs", len(seen), observer)
-    return Quantized(prepared.captured, config, graph, calibration, liveliest, set(seen), weights)
+    return Quantized(captured, config, graph, calibration, liveliest, set(seen), weights, boundary, ranges)
 
 
 def hash_of(batch: Tensors) -> int:
@@ -255,15 +270,19 @@ def prepare(module: GraphModule, config: QuantConfig) -> GraphModule:
     return prepared
 
 
-def convert(prepared: GraphModule, batches: Iterable[Tensors]) -> GraphModule:
-    """Calibrate, leaving the module's own state as it was, and turn the observed ranges into a fake-quantized graph."""
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
-
+def observe(prepared: GraphModule, batches: Iterable[Tensors]) -> None:
+    """Calibrate, and leave the module's own state as it was."""
     with torch.no_grad(), restored(state_of(prepared)):
         for index, batch in enumerate(batches):
             with _stage(f"calibrating on batch {index}"):
                 prepared(*map(dense_copy, batch))
     _refuse_unusable_ranges(prepared)
+
+
+def convert(prepared: GraphModule) -> GraphModule:
+    """Turn the observed ranges into a fake-quantized graph."""
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
     with _stage("converting the graph"):
         converted: GraphModule = convert_pt2e(prepared)
     _refuse_quantized_integers(converted)
