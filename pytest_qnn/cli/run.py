@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
 from pytest_qnn.errors import ExecutionError, InputError, NotDelegated
+from pytest_qnn.graph.storage import lazy_map
 from pytest_qnn.records import HtpNode, Soc
 from pytest_qnn.settings import Settings, resolve_arguments
 from pytest_qnn.toolchain.pte import Method, read_method, read_methods, read_pte
