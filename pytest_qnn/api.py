@@ -95,7 +95,8 @@ class Pipeline:
             allow_cpu: Ops or layer paths that may stay on the CPU, such as `{"aten.embedding.default"}`.
             allow_float: Ops or layer paths that the quantizer may leave in float.
             allow_inexact: Ops or layer paths whose own error is a note, and no failure.
-            workarounds: Rewrite the ops that have a known fault. `apply_workarounds` gives that module, to ship.
+            workarounds: True rewrites the ops that have a known fault. A set of ops or layer paths also decomposes
+                those. `apply_workarounds` gives that module, to ship.
             quantized_io: True, or input names and output numbers: those tensors cross the boundary as integers.
             per_channel: Whether weights are quantized per channel, or else per tensor.
             block_size: Input channels per block, for "16a4w_block".
@@ -406,6 +407,7 @@ def apply_workarounds(
     kwargs: types.Keywords | None = None,
     *,
     soc: str,
+    workarounds: bool | types.Ops = True,
     **options: Unpack[types.DataOptions],
 ) -> GraphModule:
     """The float module that `workarounds=True` tests, for your own export. It warns of a rewrite that it cannot make.
@@ -414,13 +416,16 @@ def apply_workarounds(
         module, inputs, kwargs, precision, layer_precision, calibration, per_channel, block_size, observer, quantizer,
             dynamic_shapes, more_inputs: As in the test, since some faults depend on each.
         soc: A SoC's name, such as "SM8750".
+        workarounds: The test's set of ops and layer paths, if it has one.
 
     Returns:
         A copy that takes the input tensors alone, and returns a flat tuple.
     """
     precision = find_precision(options.get("precision") or DEFAULT_PRECISION)
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]), mkldnn_off_on_amd():
-        task = Task.parse(find_soc(soc), precision, Settings(), module, inputs, kwargs, **options, workarounds=True)
+        task = Task.parse(
+            find_soc(soc), precision, Settings(), module, inputs, kwargs, **options, workarounds=workarounds
+        )
         captured = capture_task(task)
     for reason in captured.declined:
         warnings.warn(reason, stacklevel=2)

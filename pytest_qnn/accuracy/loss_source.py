@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from pytest_qnn.graph.kinds import Kind
 
 ADDS_UP = "no single op; each op is within rounding on its own inputs, and the small errors add up"
 _STEP_CHANGE_DB = 10
-_INT32_END = 2**31 - 256
 
 
 def origin_of_loss(trace: Trace, node: Node, what: str, lossy: Collection[Node], known: Collection[Node]) -> Cause:
@@ -27,7 +26,7 @@ def origin_of_loss(trace: Trace, node: Node, what: str, lossy: Collection[Node],
         node = earlier[0]
     lowered = trace.lowered_as(node)
     if queries.step_of(lowered) and queries.is_dequantize(lowered):
-        op, why = _full_bias(trace, node) or lossy_tensor(trace, lowered)
+        op, why = lossy_tensor(trace, lowered)
     else:
         op, why = beyond_fp16(trace, node) or (None, "")
     return Cause(op or op_at(trace, node), "quantization", "; ".join(filter(None, [why, what])))
@@ -140,23 +139,6 @@ def lossy_tensor(trace: Trace, dequantize: Node) -> tuple[Node | None, str]:
 
 def unrounded(trace: Trace, dequantize: Node) -> Any:
     return trace.values[dequantize.all_input_nodes[0].all_input_nodes[0]]
-
-
-def full_biases(trace: Trace) -> Iterator[tuple[OpTensor, int]]:
-    """Each op whose bias overflows, with the channel. A bias is stored in steps of input scale times weight scale."""
-    for tensor in trace.tensors:
-        for bias in (queries.arguments(part).get("bias") for part in tensor.parts if part in Kind.WEIGHTED):
-            if isinstance(bias, Node) and queries.is_dequantize(bias):
-                full = (trace.values[bias.all_input_nodes[0]].double().abs() >= _INT32_END).flatten().nonzero()
-                yield from ((tensor, int(channel)) for channel in full[:1])
-
-
-def _full_bias(trace: Trace, node: Node) -> tuple[Node, str] | None:
-    makers = [node, *node.all_input_nodes] if node in Kind.CLAMP else [node]
-    for tensor, channel in full_biases(trace):
-        if tensor.origin in makers:
-            return tensor.op, f"the bias of channel {channel} overflows int32, as its step is so small"
-    return None
 
 
 def beyond_fp16(trace: Trace, node: Node) -> tuple[Node | None, str] | None:

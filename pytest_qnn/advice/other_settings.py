@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 
-from pytest_qnn.accuracy.loss_source import full_biases
 from pytest_qnn.accuracy.precheck import precheck, with_error_times
 from pytest_qnn.accuracy.simulation import SensitivityAnalysis
 from pytest_qnn.accuracy.verdict import SkipOpsReason
+from pytest_qnn.advice import reproducer
 from pytest_qnn.advice.trials import Changes, Trials
+from pytest_qnn.diagnosis.diagnose import remedies_in
 from pytest_qnn.diagnosis.findings import Advice, Diagnosis, Failure, NoAdviceReason
-from pytest_qnn.errors import OutputMismatch, QnnError
+from pytest_qnn.errors import InputError, OutputMismatch, QnnError
 from pytest_qnn.graph import queries
+from pytest_qnn.graph.kinds import Kind
 from pytest_qnn.graph.layers import is_within
 from pytest_qnn.precision import PRECISIONS, Precision
 from pytest_qnn.toolchain import widths
 from pytest_qnn.toolchain.quantize import QuantConfig
+from pytest_qnn.toolchain.stored import STORED_WRONGLY
 
 # By cost. Some layers at a rung come before the whole model at it.
 _LADDER = (("8a8w",), ("16a8w",), ("16a16w", "fp16"))
 # The target adds errors of its own, so a mixture must pass in simulation with its error multiplied by one of these.
 _MARGINS = (1.1, 1.6)
-_FOLLOW_UPS = 2
+_USUAL = ("16a8w", "fp16", "8a8w")
+_FOLLOW_UPS = 3
+# Up to this size, a remedy is tried on the whole module. Beyond it, the culprit must first pass by itself.
+OPS_TRIED_WHOLE = 60
 # Beyond this many, fp16 is tried before 16a16w. A trial is then slow, and 16-bit weights fail more often: they did
 # so in MobileNetV3, DETR and wav2vec2.
 _MANY_LAYERS = 50
@@ -64,6 +71,11 @@ def _why_not(failure: Failure) -> NoAdviceReason | None:
     return NoAdviceReason.FOREIGN if elsewhere or unknown else None
 
 
+def _is_no_loss(error: QnnError) -> bool:
+    """Whether a remedy comes before more bits: the op does not run, or the backend gets it wrong."""
+    return not (isinstance(error, OutputMismatch) and error.blame == "quantization")
+
+
 def _nearness(advice: Advice) -> float:
     accuracy = advice.error.accuracy if isinstance(advice.error, OutputMismatch) else None
     return accuracy.sqnr_db if accuracy and accuracy.sqnr_db is not None else -math.inf
@@ -90,13 +102,67 @@ class _Search:
         if is_rewritable or self._needs_workarounds():
             self._base = {"workarounds": True}
             yield {}
-        elif (finer := _next_for(self._config)) and found.culprit and found.culprit.module and len(self._layers) > 1:
-            yield from filter(None, [self._with_wrong_layers_raised({}, self._failure.error)])
-            yield self._whole(finer[0])
-        elif self._config.precision.name == "fp16":
+        if self._config.per_channel and self._failure.error.statement.startswith(STORED_WRONGLY):
+            yield {"per_channel": False}
+        remedies = self._remedies(found)
+        yield from itertools.islice(remedies, 1)
+        yield from self._for_the_culprits_layer(found)
+        yield from remedies
+        yield from map(self._whole, self._other_precisions())
+
+    def _remedies(self, found: Diagnosis) -> Iterator[Changes]:
+        """Each way to rewrite the culprit. The other ops at fault get their first."""
+        own, *others = remedies_in(self._failure, found) or [[]]
+        for name in own:
+            if names := self._passing_alone(found, {name}):
+                yield self._also_rewriting({}, {*names, *(each[0] for each in others)})
+
+    def _passing_alone(self, found: Diagnosis, names: set[str]) -> set[str]:
+        """The names with which the culprit passes when it is cut out, going a level deeper as needed; or none."""
+        trace, op = self._failure.trace, found.suspect.op
+        if not (trace and op and len(trace.ops) > OPS_TRIED_WHOLE):
+            return names
+        for _ in range(1 + _FOLLOW_UPS):
+            try:
+                with self._trials.stages.progress(f"trying workarounds={names} on the culprit alone"):
+                    reproducer.run_alone(trace, op, self._config, self._trials, workarounds=names)
+            except InputError:  # it cannot be tested alone
+                return names
+            except QnnError:
+                deeper = {each[0] for each in self._trials.remedies} - names
+                if not deeper:
+                    break
+                names = names | deeper
+            else:
+                return names
+        return set()
+
+    def _also_rewriting(self, changes: Changes, names: Collection[str]) -> Changes:
+        given = changes.get("workarounds", self._trials.task.workarounds)
+        return {**changes, "workarounds": {*names, *(() if isinstance(given, bool) else given)}}
+
+    def _other_precisions(self) -> list[Precision]:
+        """The finer ones. An op that does not even run may also do so with other bits."""
+        config = self._config
+        finer = [each for rung in _rungs(config) for each in reversed(rung)]
+        others = () if isinstance(self._failure.error, OutputMismatch) and config.precision.activation_bits else _USUAL
+        usable = (each for each in map(PRECISIONS.__getitem__, others) if not each.missing_on(config.soc))
+        return [each for each in dict.fromkeys([*finer[:2], *usable]) if each != config.precision]
+
+    def _for_the_culprits_layer(self, found: Diagnosis) -> Iterator[Changes]:
+        error = self._failure.error
+        if self._config.precision.name == "fp16":
             for name in ("16a8w", "16a16w"):
                 if not PRECISIONS[name].missing_on(self._config.soc):
-                    yield from filter(None, [self._with_wrong_layers_raised({"precision": name}, self._failure.error)])
+                    yield from filter(None, [self._with_wrong_layers_raised({"precision": name}, error)])
+        elif isinstance(error, OutputMismatch):
+            yield from filter(None, [self._with_wrong_layers_raised({}, error)])
+        elif (
+            found.culprit and found.culprit.module and len(self._layers) > 1 and self._config.precision.activation_bits
+        ):
+            layers = {each.module for each in (found.culprit, *found.on_cpu) if each.module}
+            for each in self._other_precisions():
+                yield {"layer_precision": self._config.layers.names | dict.fromkeys(sorted(layers), each.name)}
 
     def finer(self, analysis: SensitivityAnalysis, found: Diagnosis) -> Iterator[Changes]:
         """The settings to try for a loss to quantization, the cheapest first."""
@@ -108,9 +174,8 @@ class _Search:
                 yield {}
         if config.observer is None:  # the backend's own gives some ops' operands too narrow a range
             yield {"observer": config.for_several_batches().observer}
-        trace = self._failure.trace
-        if config.per_channel and trace and any(tensor.op is found.suspect.op for tensor, _ in full_biases(trace)):
-            yield {"per_channel": False}
+        if found.suspect.op and found.suspect.op not in Kind.SCALES_WITH_ITS_OPERANDS:  # those only round
+            yield from itertools.islice(self._remedies(found), 1)
         first = found.culprit.module if found.culprit else ""
         failed: Changes = {}
         for rung in _rungs(config):
@@ -146,7 +211,7 @@ class _Search:
 
     def attempt(self, changes: Changes) -> Advice | None:
         """Try one setting on the target. What the trial shows to be missing is added, and tried in turn."""
-        changes = {**changes, **self._base}
+        changes = {**changes, **self._base, **changes}
         for _ in range(1 + _FOLLOW_UPS):
             if any(changes == each.changes for each in self.missed):
                 break
@@ -158,6 +223,8 @@ class _Search:
                 self.untried = Advice() if waiting.changes == changes else waiting
                 if not self._rewritten and "workarounds" not in changes and any(f.rewritable for f in error.faults):
                     changes = {**changes, "workarounds": True}
+                elif "workarounds" in changes and self._trials.remedies and _is_no_loss(error):
+                    changes = self._also_rewriting(changes, [each[0] for each in self._trials.remedies])
                 else:
                     changes = self._with_wrong_layers_raised(changes, error) or changes
         return None
@@ -202,7 +269,7 @@ class _Search:
         if self._config.precision.name == "fp16":  # only the quantized layers change
             paths = {(path, name) for path, name in paths if name != "fp16"}
         raised = [layer for layer in self._layers if any(is_within(layer, path) for path, _ in paths)]
-        return Advice(changes={**changes, **self._base}, layers=(len(raised), len(self._layers)))
+        return Advice(changes={**changes, **self._base, **changes}, layers=(len(raised), len(self._layers)))
 
 
 def _rungs(config: QuantConfig) -> list[list[Precision]]:

@@ -19,7 +19,7 @@ from pytest_qnn.accuracy.simulation import SensitivityAnalysis
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.accuracy.verdict import SkipOpsReason
 from pytest_qnn.advice import reproducer
-from pytest_qnn.advice.other_settings import find_advice
+from pytest_qnn.advice.other_settings import OPS_TRIED_WHOLE, find_advice
 from pytest_qnn.advice.trials import Trials
 from pytest_qnn.diagnosis.bisection import by_bisection
 from pytest_qnn.diagnosis.diagnose import cpu_culprits, diagnose, figures_of, is_an_ops_doing, name_culprit
@@ -38,8 +38,6 @@ from pytest_qnn.util import progress
 
 _TIMES_THE_TEST = 4
 _AT_LEAST_SECONDS = 60
-# Up to this size, `allow_cpu` is tried on the whole module. Beyond it that would cost a long compile.
-_OPS_TRIED_WHOLE = 60
 _EQUALLY_WRONG_DB = 10
 
 
@@ -183,7 +181,7 @@ class _Search:
         if not (isinstance(error, NotDelegated) and context and self._found.on_cpu) or error.advice or is_cured:
             return
         names = sorted(error.ops)
-        whole = len(trace.ops) <= _OPS_TRIED_WHOLE
+        whole = len(trace.ops) <= OPS_TRIED_WHOLE
         try:
             if whole:
                 self._trials.verify_with({"allow_cpu": names})

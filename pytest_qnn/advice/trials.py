@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import textwrap
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_qnn.accuracy.expectation import Expectation
+from pytest_qnn.diagnosis.diagnose import remedies_in
 from pytest_qnn.diagnosis.render import as_arguments
 from pytest_qnn.errors import QnnError
 from pytest_qnn.execution.runner import GraphRunner, in_time
+from pytest_qnn.pipeline.explain import Explanation
 from pytest_qnn.pipeline.stages import Stages
 from pytest_qnn.pipeline.task import Task
 from pytest_qnn.pipeline.verify import quantize_and_expect, verify_module
@@ -28,6 +30,7 @@ class Trials:
     task: Task
     stages: Stages
     runner: GraphRunner
+    remedies: list[list[str]] = field(default_factory=list)  # `remedies_in` the trial that failed last
 
     def verify_with(self, changes: Changes) -> Result:
         """Verify the test's module with these changes. It compiles only if the fake-quantized module passes."""
@@ -54,5 +57,7 @@ class Trials:
             try:
                 yield stages
             except QnnError as error:
+                found = error.explanation
+                self.remedies[:] = remedies_in(found.failure, found.diagnosis) if isinstance(found, Explanation) else ()
                 error.explanation = None  # it holds the trial's graphs and tensors
                 raise

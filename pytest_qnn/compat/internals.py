@@ -37,6 +37,20 @@ def qualified_name(op: object) -> str:
     return getattr(op, "_name", str(op)).replace("::", ".")
 
 
+def decomposition_of(op: Any) -> Any:
+    """The function that computes an ATen op from others, one level down. It raises KeyError if torch has none."""
+    from torch._decomp import decomposition_table
+
+    return op.decompose if op._can_decompose() and op not in decomposition_table else decomposition_table[op]
+
+
+def traced(function: Any, examples: list[torch.Tensor]) -> torch.fx.GraphModule:
+    """The ops that export would see in a function."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*examples)
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Return a tensor's version counter, which grows with each write in place."""
     return tensor._version

@@ -19,9 +19,10 @@ from pytest_qnn.errors import (
     QnnError,
     QuantizeError,
 )
-from pytest_qnn.faults.context import MatchContext
+from pytest_qnn.faults.context import MatchContext, OpView
 from pytest_qnn.faults.entry import ANY_OP
 from pytest_qnn.faults.matching import Match
+from pytest_qnn.faults.named import remedies_for
 from pytest_qnn.faults.workarounds import as_faults
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import ORIGIN
@@ -121,6 +122,18 @@ def name_culprit(failure: Failure, suspect: Suspect) -> Diagnosis:
         faults=as_faults(here),
         faults_elsewhere=[match.fault for match in failure.matches if match not in here],
     )
+
+
+def remedies_in(failure: Failure, diagnosis: Diagnosis) -> list[list[str]]:
+    """For each kind of op that is at fault, the culprit's first: the names in `workarounds` that would rewrite it."""
+    context = failure.context
+    if context is None:
+        return []
+    ops = [diagnosis.suspect.op, *(cause.op for cause in (failure.verdict.causes if failure.verdict else ()))]
+    if isinstance(failure.error, NotDelegated):
+        ops += cpu_culprits(failure.error, context, failure.trace)
+    kinds = {op.target: op for op in reversed(ops) if op and queries.is_op(op)}
+    return [names for op in sorted(kinds.values(), key=ops.index) if (names := remedies_for(OpView(context, op)))]
 
 
 def figures_of(verdict: Verdict) -> Figures:

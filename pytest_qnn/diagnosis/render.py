@@ -92,7 +92,13 @@ def notes_of(verdict: Verdict) -> list[str]:
 
 def as_arguments(changes: Mapping[str, object]) -> str:
     """Keyword arguments as the user would type them."""
-    return ", ".join(f"{name}={getattr(value, '__name__', repr(value))}" for name, value in changes.items())
+
+    def typed(value: object) -> str:
+        if isinstance(value, set):
+            return f"{{{', '.join(map(repr, sorted(value)))}}}"
+        return getattr(value, "__name__", repr(value))
+
+    return ", ".join(f"{name}={typed(value)}" for name, value in changes.items())
 
 
 def describe_path(step: int | None, steps: int) -> str:
@@ -395,6 +401,7 @@ def _advice(advice: Advice, failure: Failure) -> Iterator[str]:
     elif error := advice.error:
         accuracy = error.accuracy if isinstance(error, OutputMismatch) else None
         reached = f", at {accuracy.sqnr_db:.1f} dB" if accuracy and accuracy.sqnr_db is not None else ""
+        reached += " in simulation" if reached and isinstance(error, OutputMismatch) and not error.result else ""
         yield f"No setting that was tried passes. The nearest is {line}{reached}, which fails with:"
         yield "  " + error.message.partition("\n")[0].removesuffix(":")
     else:

@@ -21,18 +21,20 @@ class _Deferred:
 
 
 __all__ = ["F", "Kind", "MatchContext", "OpView", "Range", "Tensor", "fx", "nn", "torch"]
-__all__ += ["capture", "constants", "copies", "kinds", "queries"]
+__all__ += ["capture", "constants", "copies", "internals", "kinds", "queries"]
 
 if TYPE_CHECKING:
     import torch
     import torch.nn.functional as F
     from torch import Tensor, fx, nn
 
+    from pytest_qnn.compat import internals
     from pytest_qnn.faults.context import MatchContext, OpView, Range
     from pytest_qnn.graph import capture, constants, copies, kinds, queries
     from pytest_qnn.graph.kinds import Kind
 else:
     torch, fx, nn, F, Tensor = map(_Deferred, ("torch", "torch.fx", "torch.nn", "torch.nn.functional", "torch:Tensor"))
+    internals = _Deferred("pytest_qnn.compat.internals")
     Kind = _Deferred("pytest_qnn.graph.kinds:Kind")
     for _name in ("MatchContext", "OpView", "Range"):
         globals()[_name] = _Deferred(f"pytest_qnn.faults.context:{_name}")

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from pytest_qnn.errors import Blame, LoweringError, NotDelegated, QnnError
+from pytest_qnn.errors import Blame, LoweringError, NotDelegated, QnnError, QuantizeError
 
 EITHER: tuple[Blame, ...] = ("backend", "quantization")
 # Ranges of SQNR. How far misplaced values are off depends on how smooth they are.
@@ -18,6 +18,7 @@ NOT_STORED = "to be parameter, buffer"
 WRONG_TYPES = "datatypes"
 # An error with its text, as fields of an entry.
 BUILD_FAILS: dict[str, Any] = {"errors": (LoweringError,), "says": NOT_BUILT}
+OVERFLOWS: dict[str, Any] = {"errors": (QuantizeError,), "says": "overflows int32"}
 TYPES_REFUSED: dict[str, Any] = {"errors": (NotDelegated,), "says": WRONG_TYPES}
 CANNOT_BUILD = "it passes validation, and then HTP cannot build it"  # for an entry's symptom
 

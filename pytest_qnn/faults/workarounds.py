@@ -16,6 +16,7 @@ from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.faults.context import Assumptions, MatchContext, OpView
 from pytest_qnn.faults.entry import Entry
 from pytest_qnn.faults.matching import Match, find_matches, holds
+from pytest_qnn.faults.named import entry_for
 from pytest_qnn.faults.rewrite import GraphRewrite, Unsupported
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured, recapture
@@ -33,11 +34,18 @@ _USES_RANGES = "qnn_uses_ranges"
 _DIFFERS = "on these inputs the rewrite differs from the original"
 
 
-def rewrite(context: MatchContext, only: Collection[type[QnnError]] | None = None) -> Captured:
-    """Rewrite each op that can meet a known fault on any input. With `only`, just faults with those errors."""
+def rewrite(
+    context: MatchContext, named: bool | Collection[str] = True, only: Collection[type[QnnError]] | None = None
+) -> Captured:
+    """Rewrite each op that can meet a known fault on any input. With `only`, just faults with those errors.
+
+    `named` is the argument `workarounds`. What it names is rewritten too.
+    """
     original = context.captured.graph
     context = dataclasses.replace(context, any_input=True)
     entries = [entry for entry in CATALOGUE.values() if only is None or set(only) & set(entry.errors)]
+    names = () if isinstance(named, bool) else sorted(named)
+    entries += map(entry_for, names)
     assumed = Assumptions()
     made: list[Fault] = []
     settled: dict[Fault, str] = {}  # why each is left as it is; empty if it needs no change
@@ -56,12 +64,16 @@ def rewrite(context: MatchContext, only: Collection[type[QnnError]] | None = Non
         made += [match.fault for match in wanted if match not in problems]
         assumed = Assumptions(assumed.masks | context.assumed.masks, assumed.ranges or context.assumed.ranges)
         context = dataclasses.replace(context, captured=captured)
+    met = {fault.id for fault in (*made, *settled)}
+    unused = [name for name in names if entry_for(name).id not in met]
+    declined = [f"{fault} was not rewritten: {why}" for fault, why in settled.items() if why]
+    declined += [f"workarounds: {name!r} is no op or layer of this module" for name in unused]
     if made:
         context.captured.graph.meta[_USES_RANGES] = assumed.ranges
     return dataclasses.replace(
         context.captured,
         workarounds=tuple(dict.fromkeys(made)),
-        declined=tuple(f"{fault} was not rewritten: {why}" for fault, why in settled.items() if why),
+        declined=tuple(declined),
         original=original,
         masks=tuple(sorted(assumed.masks)),
     )
@@ -93,7 +105,10 @@ def as_faults(matches: Sequence[Match]) -> list[Fault]:
 
 def _is_open(match: Match) -> bool:
     """Whether the match has a rewrite that has not been made there yet. An op that a rewrite kept can match again."""
-    made = [CATALOGUE[fault_id].rewrite for fault_id in queries.replaced(match.op.node).faults]
+    ids = queries.replaced(match.op.node).faults
+    made = [CATALOGUE[fault_id].rewrite for fault_id in ids if fault_id in CATALOGUE]
+    if match.entry.id not in CATALOGUE:
+        return match.entry.id not in ids
     return match.entry.rewrite not in (None, *made)
 
 

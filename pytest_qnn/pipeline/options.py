@@ -115,7 +115,7 @@ class GraphOptions(LayerOptions, total=False):
 
 
 class ProgramOptions(TypedDict, total=False):
-    workarounds: Annotated[bool, False]
+    workarounds: Annotated[bool | Ops, False]
     quantized_io: Annotated[bool | Collection[str | int], False]
 
 

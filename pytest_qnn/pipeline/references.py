@@ -25,7 +25,7 @@ from pytest_qnn.toolchain.size import refuse_too_many_ops, refuse_too_many_weigh
 def capture_task(task: Task) -> Captured:
     """The float graph, rewritten if the task asks for work-arounds, with what the user's own module returns."""
     captured = export_task(task)
-    return rewrite(task.context(captured)) if task.workarounds else captured
+    return rewrite(task.context(captured), task.workarounds) if task.workarounds else captured
 
 
 def export_task(task: Task) -> Captured:

@@ -42,6 +42,7 @@ from pytest_qnn.toolchain.lower import CompilerConfig, LoweringInput, Recipe
 from pytest_qnn.toolchain.program_info import check_delegated
 from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.toolchain.quantize import Quantized, quantize
+from pytest_qnn.toolchain.stored import check_stored
 from pytest_qnn.util.progress import Progress, Step
 
 
@@ -128,7 +129,8 @@ class Stages:
             captured = export_task(task)
         if task.workarounds:
             with self.progress("applying work-arounds", lambda: Workload.of(captured.graph).rewriting_seconds):
-                captured = rewrite(dataclasses.replace(task.context(captured), earlier_ranges=task.ranges))
+                context = dataclasses.replace(task.context(captured), earlier_ranges=task.ranges)
+                captured = rewrite(context, task.workarounds)
         self.attempt.captured(captured)
         return captured
 
@@ -139,6 +141,7 @@ class Stages:
         with self.progress("quantizing", lambda: Workload.of(captured.graph).quantizing_seconds(count)):
             quantized = quantize(captured, task.config)
         widths.check_quantized(quantized.graph, task.config, task.allow_float)
+        check_stored(quantized, task.allow_inexact)
         return quantized
 
     def expect(self, task: Task, quantized: Quantized) -> Expectation:

@@ -37,6 +37,7 @@ from pytest_qnn.toolchain.encodings import IoEncodings, dequantized
 from pytest_qnn.toolchain.lower import LoweringInput
 from pytest_qnn.toolchain.pte import read_method
 from pytest_qnn.toolchain.quantize import Quantized
+from pytest_qnn.toolchain.stored import check_stored
 
 
 def prepare(task: Task, stages: Stages) -> GraphModule:
@@ -67,7 +68,7 @@ def convert(prepared: GraphModule, calibration: Iterable[Any], allow_float: Allo
     task = dataclasses.replace(origin.task, config=config, allow_float=allow_float)
     with _explaining(task, captured):
         if captured.original and not (config.qat or holds_for(captured, calls)):  # `prepare` saw only its example
-            captured = rewrite(task.context(dataclasses.replace(captured, graph=captured.original)))
+            captured = rewrite(task.context(dataclasses.replace(captured, graph=captured.original)), task.workarounds)
             prepared = quantize.prepare(copy_graph(captured.graph), config)
         log = CalibrationLog.of(prepared)
         quantized = (log.calibrate if log else quantize.calibrate)(Quantized(captured, config, prepared), calls)
@@ -138,6 +139,7 @@ def verify(stages: Stages, program: Program, graph: GraphModule | None, /, *call
         check_masks(masks, quantized.captured.calls)
     stages.attempt.captured(quantized.captured)
     with _explaining(task, quantized.captured):
+        check_stored(quantized, task.allow_inexact)
         expectation = stages.expect(task, quantized)
     with contextlib.closing(IntermediatesReader(runner)) as reader:
         return verify_program(task, stages, reader, program, quantized, expectation)

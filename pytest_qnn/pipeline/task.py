@@ -13,6 +13,7 @@ from pytest_qnn.accuracy.tasks import TaskCheck
 from pytest_qnn.accuracy.verdict import SkipOpsReason
 from pytest_qnn.errors import InputError
 from pytest_qnn.faults.context import MatchContext, Range
+from pytest_qnn.faults.named import as_workarounds
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.graph.inputs import Signature
@@ -38,7 +39,7 @@ class Task:
     dims: tuple[Any, ...] | None
     calls: Sequence[Tensors]
     decoding: Decoding | None
-    workarounds: bool
+    workarounds: bool | frozenset[str]
     config: QuantConfig
     compiler: CompilerConfig
     lowering_options: Mapping[str, Any]
@@ -112,7 +113,7 @@ class Task:
             dims=dims,
             calls=calls,
             decoding=decoding,
-            workarounds=options.workarounds,
+            workarounds=as_workarounds(options.workarounds),
             config=config.for_several_batches() if calibration is not None or len(calls) > 1 or decoding else config,
             compiler=CompilerConfig.of(soc, precision, options.compiler_options, shared_buffer=settings.shared_buffer),
             lowering_options={**(options.lowering_options or {}), **({"dynamic_shapes": dims} if dims else {})},
@@ -182,7 +183,7 @@ class Task:
             compiler=dataclasses.replace(self.compiler, precision=precision),
             methods=tuple(each.varied(changes) for each in self.methods),
             lowered_elsewhere=False,
-            workarounds=changes.get("workarounds", self.workarounds),
+            workarounds=as_workarounds(changes.get("workarounds", self.workarounds)),
             allow_cpu=Allowed.of(self.allow_cpu.names, changes.get("allow_cpu", ())),
             allow_float=Allowed.of(self.allow_float.names, changes.get("allow_cpu", ())),
         )

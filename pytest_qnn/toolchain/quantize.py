@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from pytest_qnn.compat import speedups
 from pytest_qnn.compat.conversions import convert_op
-from pytest_qnn.compat.internals import release_models, root_cause
+from pytest_qnn.compat.internals import op_builders, release_models, root_cause
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import InputError, QnnError, QuantizeError
 from pytest_qnn.graph import queries
@@ -24,7 +25,7 @@ from pytest_qnn.graph.interpreter import restored, state_of
 from pytest_qnn.graph.layers import LayerPrecisions
 from pytest_qnn.graph.storage import DiskBackedCalls
 from pytest_qnn.graph.tensors import RawTensor, Tensors, dense_copy
-from pytest_qnn.precision import Precision
+from pytest_qnn.precision import DEFAULT_PRECISION, PRECISIONS, Precision
 from pytest_qnn.records import Soc
 from pytest_qnn.toolchain import quantized_io
 from pytest_qnn.toolchain.quantized_io import Boundary, Range
@@ -32,7 +33,9 @@ from pytest_qnn.toolchain.quantized_io import Boundary, Range
 _BATCHES_KEPT = 4
 _BLOCKWISE = ("aten.linear.default", "aten.conv2d.default")
 _SCALE_STEPS = 16
+_SMALLEST_BLOCK = 16  # blocks of 4 give noise, and those of 8 crash the emulator
 _IN_FP16 = "qnn_fp16"
+_unknown: dict[object, bool] = {}
 
 
 @contextlib.contextmanager
@@ -241,9 +244,14 @@ def _block_sizes(module: GraphModule, config: QuantConfig) -> dict[str, tuple[in
     sizes = {}
     size = config.block_size
     for node in (node for node in module.graph.nodes if config.precision_at(node).blockwise):
+        if not (isinstance(size, int) and size > 0 and size % _SMALLEST_BLOCK == 0):
+            raise InputError(
+                f"block_size={size!r} cannot work: HTP takes only blocks of a multiple of {_SMALLEST_BLOCK} channels. "
+                "Pass block_size=16 or 32, or use 16a4w."
+            )
         if queries.op_name(node.target) in _BLOCKWISE:
             shape = queries.values(node.args[1])[0].shape
-            if size < 1 or shape[1] % size:
+            if shape[1] % size:
                 raise InputError(
                     f"{queries.module_path(node) or node.name} has {shape[1]} input channels, which do not split into "
                     f"blocks of {size}. Pass a block_size that divides them, or use 16a4w."
@@ -270,13 +278,63 @@ def prepare(module: GraphModule, config: QuantConfig) -> GraphModule:
     return prepared
 
 
+def is_unknown(op: Node, soc: Soc) -> bool:
+    """Whether the backend has no builder for the op, and its quantizer neither a rule nor a decomposition."""
+    if op.target not in _unknown:
+        with quiet():
+            is_known = queries.op_name(op.target) in op_builders() or op.target in _default_quantizer(soc).supported_ops
+            _unknown[op.target] = not is_known and _survives_the_passes(op, soc)
+    return _unknown[op.target]
+
+
+@functools.cache
+def _default_quantizer(soc: Soc) -> Any:
+    return _make_quantizer(QuantConfig(soc, PRECISIONS[DEFAULT_PRECISION]))
+
+
+def _survives_the_passes(op: Node, soc: Soc) -> bool:
+    """Whether the op is still there after the passes that come before the annotation."""
+    graph = Graph()
+    operands = {node: graph.placeholder(node.name) for node in op.all_input_nodes}
+    graph.output(graph.node_copy(op, operands.__getitem__))
+    try:
+        examples = tuple(torch.ones(x.shape, dtype=x.dtype) for node in operands for x in queries.values(node))
+        alone = torch.export.export(GraphModule({}, graph), examples, strict=False).module(check_guards=False)
+        alone = _default_quantizer(soc).transform_for_annotation(alone)
+    except Exception:  # a pass that fails on the op knows it
+        return False
+    return bool(alone.graph.find_nodes(op="call_function", target=op.target))
+
+
 def observe(prepared: GraphModule, batches: Iterable[Tensors]) -> None:
     """Calibrate, and leave the module's own state as it was."""
-    with torch.no_grad(), restored(state_of(prepared)):
+    with torch.no_grad(), restored(state_of(prepared)), contextlib.ExitStack() as stack:
         for index, batch in enumerate(batches):
+            if index == 1:
+                stack.enter_context(_passing_over_weights(prepared))
             with _stage(f"calibrating on batch {index}"):
                 prepared(*map(dense_copy, batch))
     _refuse_unusable_ranges(prepared)
+
+
+@contextlib.contextmanager
+def _passing_over_weights(prepared: GraphModule) -> Iterator[None]:
+    """Spare each min-max observer the weights that it has seen. In a language model, they take most of its time."""
+    from torchao.quantization.pt2e import MinMaxObserver, PerChannelMinMaxObserver
+
+    constants = set(prepared.graph.find_nodes(op="get_attr")) - queries.mutated_roots(prepared)
+    weights = {id(queries.attribute(prepared, node)) for node in constants}
+    observers = {
+        prepared.get_submodule(str(x.target)) for node in constants for x in node.users if x.op == "call_module"
+    }
+    observers = {each for each in observers if type(each) in (MinMaxObserver, PerChannelMinMaxObserver)}
+    for each in observers:
+        vars(each)["forward"] = lambda x, forward=each.forward: x if id(x) in weights else forward(x)
+    try:
+        yield
+    finally:
+        for each in observers:
+            del each.forward
 
 
 def convert(prepared: GraphModule) -> GraphModule:

@@ -96,7 +96,10 @@ def share_ranges(
     for cache in caches:
         nodes = _at_the_boundary(prepared, cache)
         observers = [prepared.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"]
-        if observers and all(hasattr(observer, "min_val") for observer in observers):
+        if fixed := [each for each in observers if not hasattr(each, "min_val")]:  # as after a tanh
+            for observer in observers:
+                vars(observer)["calculate_qparams"] = fixed[0].calculate_qparams
+        elif observers:
             ends = torch.stack([end.flatten()[0] for each in observers for end in (each.min_val, each.max_val)])
             ranges[cache] = low, high = given.get(cache) or (ends.min(), ends.max())
             for observer in observers:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_qnn import Agreement, Metric, OutputMismatch, Sqnr, Steps
+from pytest_qnn import Agreement, Metric, OutputMismatch, QuantizeError, Sqnr, Steps
 from pytest_qnn.accuracy.difference import Difference
 from pytest_qnn.accuracy.input_sensitivity import _shows_through_the_noise
 from pytest_qnn.accuracy.slices import label_parts, lost_slices
@@ -177,7 +177,8 @@ def test_a_bias_beyond_int32_fails_unless_its_channel_is_silent_anyway(export_an
         assert export_and_verify(model, x, precision="16a8w").notes == ()
     else:
         text = r"(?s)the bias of channel 7 overflows int32.*try: per_channel=False"
-        blamed(export_and_verify, text, model, x, precision="16a8w", no_diagnosis=False)
+        with pytest.raises(QuantizeError, match=text):
+            export_and_verify(model, x, precision="16a8w")
 
 
 @pytest.mark.parametrize("weight", [0.1, 1e-3])

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_qnn import Cosine, OutputMismatch, Pipeline
+from pytest_qnn import Cosine, OutputMismatch, Pipeline, QuantizeError
 from pytest_qnn.advice.trials import Trials
 from pytest_qnn.targets.emulator import Emulator
 from pytest_qnn.util.progress import Progress, Step
@@ -88,7 +88,7 @@ def test_the_costliest_wrong_op_is_the_headline(export_and_verify):
 
 
 def test_a_bias_that_changes_its_sign_is_named_and_avoided(export_and_verify):
-    with pytest.raises(OutputMismatch, match="known fault: largest-bias-changes-sign"):
+    with pytest.raises(QuantizeError, match=r"(?s)nothing was compiled.*changes its sign.*largest-bias-changes-sign"):
         export_and_verify(*block(8.0), precision="16a8w")
     assert export_and_verify(*block(8.0), precision="16a8w", workarounds=True).accuracy.sqnr_db > 35
 

@@ -110,7 +110,7 @@ def test_steps_give_the_models_own_logits(kind, config):
         (lambda: model_of("llama", **HEADS).model, "AutoModelForCausalLM"),
         (lambda: model_of("gpt2", n_head=2, n_positions=4), "fails on 8 tokens"),
         (lambda: nn.Linear(4, 4), "from transformers, not a Linear"),
-        (lambda: transformers.T5Model(transformers.T5Config(16, 8, 4, 8, 1)), "encoder-decoder"),
+        (lambda: transformers.T5Model(transformers.T5Config(**SIZES, d_ff=8)), "encoder-decoder"),
     ],
 )
 def test_a_model_that_it_cannot_handle_is_refused_with_the_reason(make, reason):

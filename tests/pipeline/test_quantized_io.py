@@ -33,7 +33,7 @@ def test_a_frame_goes_in_as_floats_or_as_integers(qnn_pipeline):
 def test_state_that_is_fed_back_has_one_scale(export_and_verify):
     layer = nn.Linear(8, 8)
     step = lambda x, state: (layer(x) + state / 2).tanh()  # noqa: E731
-    inputs = torch.randn(4, 8), 3 * torch.randn(4, 8)
+    inputs = torch.randn(4, 8), torch.rand(4, 8) / 2
     feedback = lambda inputs, outputs: (inputs[0], *outputs)  # noqa: E731
     result = export_and_verify(step, inputs, feedback=feedback, steps=3, precision="16a8w", quantized_io={"state", 0})
     inputs, outputs = encodings_of(result.program)

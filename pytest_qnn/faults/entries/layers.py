@@ -11,7 +11,7 @@ from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, Outpu
 from pytest_qnn.faults.deferred import F, OpView, Tensor, nn, torch
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry, with_weights
 from pytest_qnn.faults.rewrite import Replacement, Unsupported, constant, replace_with, same_op
-from pytest_qnn.faults.symptoms import CANNOT_BUILD, CRASHED, EITHER, NOISE, NOT_BUILT
+from pytest_qnn.faults.symptoms import CANNOT_BUILD, CRASHED, EITHER, NOISE, NOT_BUILT, OVERFLOWS
 
 _AS_A_CONVOLUTION = "write it as a 1x1 convolution: `F.conv2d(x[..., None, None], weight[..., None, None]).flatten(1)`"
 ADDMM_ALPHA_BETA = Entry(
@@ -50,7 +50,7 @@ BIAS_BEYOND_INT32 = Entry(
     cause="the bias is stored in int32, in steps of the input's scale times the channel's",
     may=True,
     no_rewrite="the remedy is an option of the quantizer, and no change to the module",
-    blames=("quantization",),
+    **OVERFLOWS,
     example=lambda: (with_weights(nn.Conv2d(4, 2, 3), weight=torch.randn(2, 4, 3, 3) * 1e-5), torch.randn(1, 4, 8, 8)),
     example_at="16a8w",
 )

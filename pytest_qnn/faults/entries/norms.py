@@ -9,7 +9,7 @@ from pytest_qnn.errors import NotDelegated
 from pytest_qnn.faults.deferred import F, MatchContext, OpView, Tensor, capture, copies, fx, nn, queries, torch
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry, with_weights
 from pytest_qnn.faults.rewrite import GraphRewrite, Replacement, Unsupported, constant, replace_with, same_op
-from pytest_qnn.faults.symptoms import BUILD_FAILS, CANNOT_BUILD, EITHER, NOISE
+from pytest_qnn.faults.symptoms import BUILD_FAILS, CANNOT_BUILD, NOISE, OVERFLOWS
 
 _SCALE_AND_SHIFT = "write `x * k + c`, with `k = weight / (running_var + eps).sqrt()` and `c = bias - running_mean * k`"
 
@@ -243,7 +243,7 @@ LARGEST_BIAS_CHANGES_SIGN = Entry(
     "add the bias afterwards: `F.layer_norm(x, shape, weight, torch.zeros_like(bias)) + bias`",
     when=_largest_bias_is_the_end_of_int32,
     precisions=QUANTIZED,
-    blames=EITHER,
+    **OVERFLOWS,
     cause="the quantizer scales it to 2**31, which int32 stores as -2**31",
     may=True,
     rewrite=_add_the_bias_afterwards,
