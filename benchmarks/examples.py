@@ -12,7 +12,9 @@ from benchmarks import harness
 EXAMPLES = [
     "tests/models/test_image_classifier.py::test_resnet18",
     "tests/models/test_text_classifier.py::test_at_16_bits",
-    "tests/models/test_language_model.py::test_smollm2",
+    "tests/models/test_language_model.py::test_language_model[SmolLM2-SM8750]",
+    "tests/models/test_language_model.py::test_language_model[distilgpt2-SM8750]",
+    "tests/models/test_static_llama.py",
 ]
 
 
@@ -21,7 +23,7 @@ def measure(test: str) -> str:
         arguments = harness.pytest_arguments(folder, test, "--soc=SM8750", "-p", "no:randomly", "-rA")
         _, seconds, peak = harness.watch(folder / "log", *arguments)
         log = (folder / "log").read_text()
-    told = re.findall(r"^(?:accuracy:|try:|note:|  It changes|\d+ MB).*", log, re.MULTILINE)
+    told = re.findall(r"^(?:accuracy:|try:|note:|  It changes).*", log, re.MULTILINE)
     return "\n".join([f"{test}: {seconds:.0f} CPU seconds, {peak:.1f} GB", *(f"  {line}" for line in told)])
 
 

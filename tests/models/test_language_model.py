@@ -10,7 +10,9 @@ from pytest_qnn import Perplexity
 TEXT = Path(__file__).with_name("text.txt").read_text()
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"], ids=["SmolLM2", "distilgpt2"]
+)
 def test_language_model(qnn_pipeline, name):
     model = AutoModelForCausalLM.from_pretrained(name)
     tokens = AutoTokenizer.from_pretrained(name)(TEXT).input_ids
