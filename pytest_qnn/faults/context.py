@@ -23,13 +23,14 @@ from pytest_qnn.graph.constants import constant_nodes
 from pytest_qnn.graph.fingerprint import fingerprint
 from pytest_qnn.graph.inputs import is_binary, mask_inputs
 from pytest_qnn.graph.interpreter import GraphInterpreter, evaluate, state_of
-from pytest_qnn.graph.kinds import short_name
+from pytest_qnn.graph.kinds import plain_op, short_name
 from pytest_qnn.graph.storage import picked
 from pytest_qnn.graph.tensors import Tensors, dtype_name
 from pytest_qnn.toolchain.quantize import QuantConfig, calibration_batches
 
 _BATCHES_MEASURED = 32
 _VALUES_MEASURED = 1 << 27  # a diagnosis of a graph with many results stops after this many, so that it is quick
+_DIMS = ("dim", "dims", "dim0", "dim1", "dim2", "source", "destination")
 _LAYOUT_SETTERS = ("conv", "batch_norm", "avg_pool", "max_pool", "adaptive_", "upsample_", "pixel_", "group_norm")
 
 
@@ -240,7 +241,10 @@ class MatchContext:
 
 @dataclass(frozen=True)
 class OpView:
-    """One op. Its arguments go by their names in the schema, with `self` as "input". The default is the first."""
+    """One op, in its plain form: an alias or an op in place is the op that it stands for, and no dim is negative.
+
+    Its arguments go by their names in the schema, with `self` as "input". The default is the first.
+    """
 
     context: MatchContext
     node: Node
@@ -251,19 +255,57 @@ class OpView:
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
+        return self.bound(*map_arg((self.node.args, self.node.kwargs), _size_or_node))
+
+    def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of a call of this op by name, with their defaults."""
         schema = schema_of(self.node.target)
         given = {each.name: each.default_value for each in schema.arguments} if schema else {}
-        given |= {name: map_arg(x, _size_or_node) for name, x in queries.arguments(self.node).items()}
-        return {"input" if name == "self" else name: x for name, x in given.items()}
+        given |= dict(zip(given, args, strict=False)) | dict(kwargs)
+        given = {"input" if name == "self" else name: x for name, x in given.items()}
+        return given | self._from_the_front(given)
+
+    def _from_the_front(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The dims among the arguments, and a position along one, counted from the front."""
+        if not self.node.all_input_nodes or self.name == "tile":  # its "dims" are repeats
+            return {}
+        counts_in_the_result = self.name in ("cat", "stack", "unsqueeze")
+        shape = _shape(self.node if counts_in_the_result else self.node.all_input_nodes[0]) or (1,)
+
+        def counted(x: Any, size: int | None) -> Any:
+            if isinstance(x, list | tuple):
+                return [counted(each, size) for each in x]
+            return x + size if isinstance(x, int) and x < 0 and size else x
+
+        found = {name: counted(given[name], len(shape)) for name in _DIMS if name in given}
+        if self.name in ("select", "select_scatter"):
+            found["index"] = counted(given["index"], shape[found["dim"]])
+        return found
+
+    @property
+    def has_a_negative_dim(self) -> bool:
+        """As the user wrote it. It is for the faults of that spelling."""
+        written = [x for name, x in queries.arguments(self.node).items() if name in _DIMS]
+        return any(isinstance(dim, int) and dim < 0 for dim in pytree.tree_leaves(written))
+
+    @property
+    def target(self) -> Any:
+        """The ATen op, for a rewrite to call."""
+        return plain_op(self.node.target)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the user wrote neither an alias nor an op in place."""
+        return self.target is self.node.target
 
     @property
     def name(self) -> str:
-        """The op's short name: "add" for aten.add.Tensor, and for aten.add_.Tensor."""
+        """The op's short name: "add" for aten.add.Tensor."""
         return short_name(self.node.target) if self.node.op == "call_function" else ""
 
     @property
     def overload(self) -> str:
-        return queries.op_name(self.node.target).rpartition(".")[2]
+        return queries.op_name(self.target).rpartition(".")[2]
 
     @property
     def config(self) -> QuantConfig:
@@ -306,7 +348,7 @@ class OpView:
 
     @property
     def is_pointwise(self) -> bool:
-        return torch.Tag.pointwise in getattr(self.node.target, "tags", ()) or self.name in ("where", "masked_fill")
+        return torch.Tag.pointwise in getattr(self.target, "tags", ()) or self.name in ("where", "masked_fill")
 
     @property
     def only_moves(self) -> bool:
@@ -325,6 +367,16 @@ class OpView:
     def writes_to_a_slice(self) -> bool:
         target = queries.writes_to(self.node)
         return target is not None and queries.is_view(target)
+
+    @property
+    def write_is_seen_elsewhere(self) -> bool:
+        """Whether it writes to state, or to a tensor that a later op reads other than through this op's result."""
+        node = self.node
+        if not queries.writes_to(node):
+            return False
+        root = queries.root(node)
+        earlier = [each for each in node.graph.nodes if each < node and queries.root(each) is root]
+        return root.op == "get_attr" or any(user > node for each in earlier for user in each.users)
 
     def shape(self, name: str | None = None) -> tuple[int, ...]:
         return _shape(self._argument(name))
@@ -346,7 +398,7 @@ class OpView:
         return values.view(-1, *[1] * (len(self.shape_out) - 2))
 
     def is_last(self, dim: int) -> bool:
-        return dim in (-1, len(self.shape()) - 1)
+        return dim >= len(self.shape()) - 1
 
     def varies(self, name: str | None = None) -> bool:
         return isinstance(node := self._argument(name), Node) and node in self.context.varying

@@ -9,10 +9,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from pytest_qnn.compat import without_flavour
-from pytest_qnn.errors import Blame, OutputMismatch, QnnError, QuantizeError
+from pytest_qnn.errors import Blame, NotDelegated, OutputMismatch, QnnError, QuantizeError
 from pytest_qnn.faults.deferred import OpView, Tensor, nn
 from pytest_qnn.faults.rewrite import GraphRewrite, Rewrite
-from pytest_qnn.faults.symptoms import IN_FLOAT, Symptom
+from pytest_qnn.faults.symptoms import IN_FLOAT, WRONG_TYPES, Symptom
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.records import Fault, Soc
 from pytest_qnn.socs import DEFAULT_SOC, FLAGSHIPS, htp_versions
@@ -27,19 +27,23 @@ ANY_OP = "any-op"
 EXACT_IN_FP16 = 2048
 HIGHEST_RANK = 5
 MASK_FROM = -500  # an operand below this, on its way to a softmax, is a mask
-_OPS_WITHOUT_A_RULE = "grid_sampler_2d linalg_diagonal max_pool1d moveaxis movedim relu6 t tile upsample_nearest1d"
+_OPS_WITHOUT_A_RULE = (
+    "adaptive_max_pool1d dstack grid_sampler_2d hstack linalg_diagonal max_pool1d movedim mT numpy_T relu6 t tile "
+    "upsample_nearest1d vstack"
+)
 
 
 def without_a_rule(overload: str | None = None) -> dict[str, Any]:
     """Return the fields of an entry for an op, or one overload, that stays in float as the quantizer has no rule."""
 
     def stays_in_float(op: OpView) -> bool:
-        neighbours = {each.name for each in (*op.before, *op.after)} - {"", *_OPS_WITHOUT_A_RULE.split()}
-        runs_in_fp16 = neighbours and op.config.soc.fp16
-        return overload in (None, op.overload) and op.varies() and op.kinds[1] == "float" and not runs_in_fp16
+        neighbours = {each.name for each in (*op.before, *op.after) if each.node.op != "get_attr"}
+        runs_in_fp16 = op.config.soc.fp16 and neighbours.isdisjoint(["", *_OPS_WITHOUT_A_RULE.split()])
+        varies = op.node in op.context.varying
+        return overload in (None, op.overload) and varies and op.kinds[1] == "float" and not runs_in_fp16
 
-    cause = "the quantizer has no rule for it; between two quantized ops it goes unnoticed"
-    evidence = {"errors": (QuantizeError,), "says": IN_FLOAT, "may": True}
+    cause = "the quantizer has no rule for it; beside one quantized op HTP refuses it, and between two it runs in fp16"
+    evidence = {"errors": (QuantizeError, NotDelegated), "says": f"{IN_FLOAT}|{WRONG_TYPES}", "may": True}
     return {"when": stays_in_float, "precisions": QUANTIZED, "cause": cause, **evidence}
 
 

@@ -41,12 +41,12 @@ def constant(op: OpView, name: str) -> Any:
 
 
 def same_op(op: OpView, **changes: Any) -> Replacement:
-    """Return a replacement that calls the same op, with some arguments changed."""
+    """Return a replacement that calls the same op in its plain form, with some arguments changed."""
 
     def call(**given: Any) -> Any:
         first, *_ = op.arguments
         arguments = given | changes
-        return op.node.target(arguments.pop(first), **arguments)  # type: ignore[operator]
+        return op.target(arguments.pop(first), **arguments)
 
     return call
 

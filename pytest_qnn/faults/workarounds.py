@@ -184,9 +184,7 @@ def _replacement(entry: Entry, op: OpView) -> Callable[..., Any]:
     sizes = [size for x in queries.values(op.node) for size in x.shape]
     if any(isinstance(x, torch.SymInt) for x in (*sizes, *(each.meta.get("val") for each in op.node.all_input_nodes))):
         raise Unsupported("its shape is dynamic")
-    if op.writes_to_a_slice:
-        raise Unsupported("it writes to a slice")
-    if _write_is_seen_elsewhere(op.node):
+    if op.write_is_seen_elsewhere:
         raise Unsupported("it writes in place to a tensor that is read by another name")
     with torch.no_grad():
         replacement = entry.rewrite(op)
@@ -198,19 +196,10 @@ def _replacement(entry: Entry, op: OpView) -> Callable[..., Any]:
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         if not op.arguments:  # a higher-order op has no schema
             return replacement(*args, **kwargs)
-        result = replacement(**op.arguments | dict(zip(op.arguments, args, strict=False)) | kwargs)
+        result = replacement(**op.bound(args, kwargs))
         return pytree.tree_map(torch.clone, result) if copies and _memory_of(result) & _memory_of(args) else result
 
     return rewritten
-
-
-def _write_is_seen_elsewhere(node: Node) -> bool:
-    """Whether an op writes to state, or to a tensor that a later op reads other than through this op's result."""
-    if not queries.writes_to(node):
-        return False
-    root = queries.root(node)
-    earlier = [each for each in node.graph.nodes if each < node and queries.root(each) is root]
-    return root.op == "get_attr" or any(user > node for each in earlier for user in each.users)
 
 
 def _memory_of(values: Any) -> set[int]:

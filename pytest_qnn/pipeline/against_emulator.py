@@ -10,10 +10,10 @@ from pytest_qnn.accuracy.ops import OpReport
 from pytest_qnn.accuracy.stand_ins import with_stand_ins
 from pytest_qnn.accuracy.trace import Trace
 from pytest_qnn.accuracy.verdict import Verdict
-from pytest_qnn.errors import ExecutionError
+from pytest_qnn.diagnosis.findings import Failure
+from pytest_qnn.errors import ExecutionError, OutputMismatch
 from pytest_qnn.execution.collect import collect_and_judge
 from pytest_qnn.execution.intermediates import IntermediatesReader
-from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.graph.source import place
 from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.pipeline.task import Task
@@ -39,7 +39,7 @@ def compare(
     trace = expectation.trace
     first = None
     if trace and device.report and emulator.report:
-        if by_op := list(_wrong_on_one_side(task, trace, device.report, emulator.report, *names)):
+        if by_op := list(_wrong_on_one_side(task, trace, device.report, emulator, *names)):
             return by_op
         first = _first_to_differ(trace, device.report, emulator.report)
     if device.passed != emulator.passed:
@@ -53,17 +53,18 @@ def compare(
 
 
 def _wrong_on_one_side(
-    task: Task, trace: Trace, device: OpReport, emulator: OpReport, remote: str, local: str
+    task: Task, trace: Trace, device: OpReport, emulator: Verdict, remote: str, local: str
 ) -> Iterator[str]:
-    here, there = ({each.group.op: each.error for each in report.wrong} for report in (device, emulator))
+    assert emulator.report
+    here, there = ({each.group.op: each.error for each in report.wrong} for report in (device, emulator.report))
+    error = OutputMismatch("", blame=emulator.blame or "backend")
+    failure = Failure(error=error, context=task.context(trace.captured), trace=trace, verdict=emulator)
     for op in sorted(here.keys() ^ there.keys()):
         name = place(op, trace.captured.model)
         if op in here:
             yield f"{name} is wrong on the {remote} and right on the {local}: {here[op]}"
         else:
-            known = ", ".join(
-                match.entry.id for match in find_matches(task.context(trace.captured)) if match.op.node is op
-            )
+            known = ", ".join(match.entry.id for match in failure.shown if match.op.node is op)
             fault = f"the {remote} does not have the known fault {known}" if known else there[op]
             yield f"{name} is right on the {remote} and wrong on the {local}: {fault}"
 

@@ -6,15 +6,15 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from pytest_qnn.cases.marks import fault_id_of
-from pytest_qnn.cases.values import Call, build, build_example
+from pytest_qnn.cases.values import build, build_example
 from pytest_qnn.faults.context import MatchContext
 from pytest_qnn.graph.capture import Captured
 from pytest_qnn.precision import PRECISIONS
 from pytest_qnn.socs import FLAGSHIPS
 from pytest_qnn.toolchain.quantize import QuantConfig
+from tests.htp.siblings import SIBLINGS
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,8 +48,9 @@ def cases_of(entry):
     for case, op, precisions in MARKED[entry.id][1:]:
         torch.manual_seed(0)
         yield build(case, op), precisions, case.options.get("per_channel", True)
-    if entry.id == "lstm-quantized":
-        yield Call(nn.GRU(8, 4, num_layers=2, bidirectional=True).eval(), (torch.randn(3, 1, 8),), {}), ["8a8w"], True
+    for fault_id, precision, example in SIBLINGS.values():
+        if fault_id == entry.id:
+            yield build_example(example), [precision], True
 
 
 def context_of(

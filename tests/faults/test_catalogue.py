@@ -13,11 +13,14 @@ from torch.utils import _pytree as pytree
 
 from pytest_qnn import Inspection
 from pytest_qnn.cli import main
+from pytest_qnn.compat.internals import schema_of
 from pytest_qnn.faults.catalogue import CATALOGUE
-from pytest_qnn.faults.entry import SEEN_IN
+from pytest_qnn.faults.entry import ANY_OP, SEEN_IN
 from pytest_qnn.faults.matching import find_matches
 from pytest_qnn.faults.symptoms import IN_FLOAT
+from pytest_qnn.graph import queries
 from pytest_qnn.graph.inputs import Signature
+from pytest_qnn.graph.kinds import plain_op
 from pytest_qnn.reports.outcomes import FinishedTest, note_lines
 from tests.faults.helpers import cases_of, context_of
 from tests.htp.common import Counter
@@ -40,11 +43,25 @@ def ids(context):
     return [match.entry.id for match in find_matches(context)]
 
 
+def respell(node):
+    """Count each dim from the other end, and use the op's twin in place if it has one that takes these operands."""
+    for position, argument in enumerate(schema_of(node.target).arguments[: len(node.args)]):
+        if argument.name == "dim" and isinstance(dim := node.args[position], int):
+            rank = queries.values(node.all_input_nodes[0])[0].dim() or 1
+            node.update_arg(position, dim - rank if dim >= 0 else dim + rank)
+    twin = getattr(torch.ops.aten, f"{node.target.overloadpacket.__name__}_", None)
+    forms = {(x.shape, x.dtype) for each in (node, *node.all_input_nodes[:1]) for x in queries.values(each)}
+    if twin and len(forms) == 1 and isinstance(node.args[0], torch.fx.Node):
+        twins = (getattr(twin, name) for name in twin.overloads())
+        node.target = next((each for each in twins if plain_op(each) is node.target), node.target)
+
+
+OF_ONE_SPELLING = ("roll-negative-dim", "narrow-negative-dim", "cond")
 ONLY_ON_AN_INPUT = ("scatter-value-into-input", "input-only-for-its-shape", "input-rounded-the-other-way")
 
 
 @pytest.mark.parametrize("entry", [each for each in CATALOGUE.values() if each.ops], ids=lambda each: each.id)
-def test_an_entry_matches_its_cases(entry):
+def test_an_entry_matches_its_cases_in_either_spelling(entry):
     for (module, args, kwargs), precisions, per_channel in cases_of(entry):
         # Between quantized ops, an op without a rule runs in fp16.
         is_hidden = (IN_FLOAT in entry.says and entry.may) or entry.id == "transposes-as-outputs"
@@ -52,7 +69,12 @@ def test_an_entry_matches_its_cases(entry):
         precision = precisions[0]
         soc = "v79" if entry.applies(precision, 79) else "v69"
         context = context_of(network, Signature(args, kwargs), soc, precision, per_channel)
-        assert entry.id in ids(context)
+        matched = [match.op.node for match in find_matches(context, [entry])]
+        assert matched
+        if entry.ops != ANY_OP and entry.id not in OF_ONE_SPELLING:
+            for node in matched:
+                respell(node)
+            assert matched[0] in [match.op.node for match in find_matches(dataclasses.replace(context), [entry])]
 
 
 def test_the_faults_of_options_match_only_those_options():
@@ -130,3 +152,18 @@ def test_a_division_by_a_number_does_not_hide_the_fault_of_another():
     signature = Signature((torch.randn(4, 8), torch.linspace(0, 1, 8)))
     matches = find_matches(context_of(lambda x, y: x / 2 / y, signature, precision="8a8w"))
     assert [match.op.node.name for match in matches if match.entry.id == "division-of-zeros"] == ["div_1"]
+
+
+@pytest.mark.parametrize(
+    ("module", "fault_ids"),
+    [
+        (lambda x: (x + 0).pow_(2), ["other-spelling"]),  # its overload has the name of that for a scalar base
+        (lambda x: torch.arcsinh(x * 9), ["asinh-negative", "other-spelling"]),
+        (lambda x: (x + 0).relu_().mul_(x), []),
+        (lambda x: (x + 0).view(-1).add_(1), []),
+        (lambda x: ((y := x + 0).view(-1)[:3].add_(1), y), ["slice-assignment"]),
+    ],
+    ids=["overload", "alias", "known_to_the_quantizer", "view_that_is_not_read_again", "view_that_is"],
+)
+def test_a_spelling_has_the_faults_of_its_plain_op_and_its_own(module, fault_ids):
+    assert ids(context_of(module, Signature(torch.linspace(-2, 2, 32).view(4, 8)))) == fault_ids

@@ -66,6 +66,19 @@ def test_a_known_fault_that_the_device_lacks_is_listed_and_no_failure(rig, proje
     result.stdout.fnmatch_lines(["*upsample_nearest2d*the device does not have the known fault nearest-uneven"])
 
 
+def test_a_fault_whose_symptom_the_emulator_does_not_show_is_not_named(rig, project, run_pytest):
+    """The op still matches the entry, which now describes a crash."""
+    other_symptom = """
+from pytest_qnn import ExecutionError
+from pytest_qnn.faults.catalogue import CATALOGUE
+CATALOGUE["nearest-uneven"] = dataclasses.replace(CATALOGUE["nearest-uneven"], errors=(ExecutionError,))
+"""
+    project.makepyfile(test_it=ONLY_THE_EMULATOR_IS_WRONG + other_symptom)
+    result = run_pytest("--device", rig.add().serial, "--qnn-against-emulator")
+    result.stdout.fnmatch_lines(["*upsample_nearest2d*is right on the device and wrong on the emulator*"])
+    result.stdout.no_fnmatch_line("*does not have the known fault*")
+
+
 def test_it_needs_a_device(run_pytest):
     result = run_pytest("--qnn-against-emulator")
     assert (result.ret, "Add --qnn-device" in result.stderr.str()) == (pytest.ExitCode.USAGE_ERROR, True)

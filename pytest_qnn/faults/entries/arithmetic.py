@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
 from pytest_qnn.faults.deferred import F, OpView, Tensor, torch
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry, without_a_rule
 from pytest_qnn.faults.rewrite import Replacement, Unsupported, replace_with, same_op
-from pytest_qnn.faults.symptoms import BUILD_FAILS, CHANGED_FORM, EITHER, NOISE
+from pytest_qnn.faults.symptoms import BUILD_FAILS, CHANGED_FORM, CRASHED, EITHER, NOISE, WRONG_TYPES
 
 _ARGUMENT_OF_THE_LOG = {
     "log1p": lambda x: x + 1,
@@ -29,8 +29,8 @@ _PRODUCTS: dict[str, Replacement] = {
 }
 COS_LARGE_ANGLE = Entry(
     "cos-large-angle",
-    "cos",
-    "it degrades with the angle: 50 dB up to 12, 42 dB up to 30 and 17 dB up to 500, which breaks RoPE",
+    "cos sin",
+    "it degrades with the angle: a cosine has 50 dB up to 12, 42 dB up to 30 and 17 dB up to 500, which breaks RoPE",
     "compute the table on the host and pass it in: `forward(x, angles.cos(), angles.sin())`",
     when=lambda op: op.varies() and op.range().magnitude > 7,
     precisions=FP16,
@@ -44,7 +44,7 @@ COS_LARGE_ANGLE = Entry(
 
 def _along_memory(op: OpView) -> bool:
     if op.before[0].channels_last and len(op.shape()) == 4:
-        return bool(op["dim"] % 4 == 1)
+        return bool(op["dim"] == 1)
     return op.is_last(op["dim"])
 
 
@@ -138,9 +138,11 @@ LOG_OF_SMALL_VALUES = Entry(
 )
 
 
-def _split_values_and_indices(op: OpView, input: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    values, indices = (torch.amax, torch.argmax) if op.name == "max" else (torch.amin, torch.argmin)
-    return values(input, dim, keepdim), indices(input, dim, keepdim)
+def _split_values_and_indices(op: OpView) -> Replacement:
+    halves = (torch.amax, torch.argmax) if op.name == "max" else (torch.amin, torch.argmin)
+    if not op.shape_out:  # HTP has no result without dims
+        return lambda input, dim, **_: [half(input, dim, True).view(()) for half in halves]
+    return lambda input, dim, keepdim: [half(input, dim, keepdim) for half in halves]
 
 
 MAX_DIM_OF_TWO = Entry(
@@ -151,8 +153,29 @@ MAX_DIM_OF_TWO = Entry(
     when=lambda op: op["dim"] is not None and op.shape_out[:1] == (2,) and op.uses_result(0),
     errors=(OutputMismatch, ExecutionError),
     cause="builders/op_max_dim.py takes a tensor of length 2 for a pair",
-    rewrite=replace_with(_split_values_and_indices),
+    rewrite=_split_values_and_indices,
     example=lambda: (torch.max, torch.randperm(48).view(2, 4, 6) / 10, 1),
+)
+
+
+def _keeps_its_indices(op: OpView) -> bool:
+    """A pass splits the indices off only if the op came from the function, which no rewritten graph remembers."""
+    sources = [source for _, source in op.node.meta.get("source_fn_stack", ())]
+    is_split = sources[-1:] in ([torch.max], [torch.min]) and not op.context.any_input
+    return op["dim"] is not None and op.varies() and bool(op.uses_result(1)) and not is_split
+
+
+MAX_METHOD_WITH_INDICES = Entry(
+    "max-method-with-indices",
+    "max min",
+    "if the indices of the method x.max(dim) are used, the compiler crashes, or the op is not delegated",
+    "write `x.amax(dim)` and `x.argmax(dim)`, or `amin` and `argmin`",
+    when=_keeps_its_indices,
+    errors=(LoweringError, NotDelegated),
+    says=f"{CRASHED}|{WRONG_TYPES}",
+    cause="_passes/decompose_minmaxdim.py knows the function torch.max, and not the method",
+    rewrite=_split_values_and_indices,
+    example=lambda: (lambda x: tuple(x.max(-1)), torch.randperm(360).view(1, 36, 10) / 100),
 )
 POW_BROADCAST_BASE = Entry(
     "pow-broadcast-base",
@@ -257,15 +280,6 @@ SUM_OF_EVERYTHING = Entry(
     rewrite=replace_with(lambda op, input, **_: input.sum(list(range(input.dim())), keepdim=True).view(())),
     example=lambda: (torch.sum, torch.randn(2, 3, 4) + 1),
 )
-T_FUNCTION = Entry(
-    "t-function",
-    "t",
-    "x.t() stays in float",
-    "write `x.transpose(0, 1)`",
-    rewrite=replace_with(lambda op, input: input.transpose(0, -1)),
-    example=lambda: (torch.t, torch.randn(5, 7)),
-    **without_a_rule(),
-)
 ASINH_NEGATIVE = Entry(
     "asinh-negative",
     "asinh",
@@ -306,7 +320,7 @@ MAX_OF_A_VECTOR = Entry(
     when=lambda op: op["dim"] is not None and len(op.shape()) == 1 and not op["keepdim"],
     errors=(LoweringError,),
     says="0-d tensor",
-    rewrite=replace_with(lambda op, input, **_: [x.view(()) for x in _split_values_and_indices(op, input, 0, True)]),
+    rewrite=_split_values_and_indices,
     example=lambda: (torch.max, torch.randperm(24) / 10, 0),
 )
 RELU_ALWAYS_ZERO = Entry(
@@ -419,7 +433,7 @@ ASIN_AT_THE_EDGE = Entry(
 
 def _change_in_a_step(op: OpView) -> Tensor:
     x = op.value()
-    function = cast("Callable[[Tensor], Tensor]", op.node.target)
+    function: Callable[[Tensor], Tensor] = op.target
     half_a_step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 510
     return function(x + half_a_step) - function(x - half_a_step)
 

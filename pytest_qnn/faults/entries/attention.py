@@ -234,3 +234,26 @@ SOFTMAX_SMALL_SCORES = Entry(
     rewrite=_shift_the_scores,
     example=lambda: (torch.softmax, torch.randn(4, 17, 17) * 0.01, -1),
 )
+
+
+def _follows_a_factor_above_1(op: OpView) -> bool:
+    product = op.before[0]
+    if product.name != "mul" or len(product.after) != 1:
+        return False
+    factors = [torch.as_tensor(product.value(name)) for name in ("input", "other") if not product.varies(name)]
+    return len(factors) == 1 and factors[0].numel() == 1 and bool(factors[0] > 1)
+
+
+LOG_SOFTMAX_AFTER_A_FACTOR = Entry(
+    "log-softmax-after-a-factor",
+    "log_softmax",
+    "after a product with a number above 1, as with a temperature, the result is noise: -2.30 for each of ten classes",
+    "divide by the number's reciprocal: `(x / 0.1).log_softmax(-1)`",
+    when=_follows_a_factor_above_1,
+    precisions=QUANTIZED,
+    cause="probably HTP folds the factor into the op",
+    may=True,
+    db=(-math.inf, 40),
+    rewrite=replace_with(lambda op, input, **rest: same_op(op)(input=input.neg().neg(), **rest)),
+    example=lambda: (lambda x: (x * 10).log_softmax(-1), torch.randn(8, 10)),
+)

@@ -55,14 +55,55 @@ CONV_SAME_PADDING_EVEN_KERNEL = Entry(
 
 
 def _is_depthwise(layer: OpView) -> bool:
-    return bool(layer["groups"] == layer.shape()[-3] > 1)
+    return bool(layer["groups"] == layer.shape()[1 - len(layer.shape("weight"))] > 1)
+
+
+def _is_a_padded_5x5_with_a_stride(op: OpView) -> bool:
+    """HTP folds a pad into the convolution after it."""
+    if isinstance(op["padding"], str) or not _is_depthwise(op):
+        return False
+    is_padded = any(op.each("padding")) or op.before[0].name == "pad"
+    return is_padded and op.shape("weight")[2:] == (5, 5) and op.each("stride") == [2, 2] and op.range().low < 0
+
+
+def _keep_the_pad_apart(op: OpView) -> Replacement:
+    rows, columns = op.each("padding")
+
+    def convolve(input: Tensor, **rest: Any) -> Any:
+        padded = F.pad(input, (columns, columns, rows, rows)) if rows or columns else input
+        return same_op(op, padding=[0, 0])(input=padded * 1, **rest)
+
+    return convolve
+
+
+def _a_depthwise_layer_after_silu() -> tuple[Any, ...]:
+    """As after a folded BatchNorm, one channel's weights are larger than the rest."""
+    layer = nn.Conv2d(32, 32, 5, 2, 2, groups=32)
+    layer.weight.data[0] = 0.5 * torch.linspace(1, -1, 5)
+    return layer, F.silu(torch.randn(1, 32, 16, 16) * 3).clamp(max=10)
+
+
+CONV_DEPTHWISE_5X5_STRIDED = Entry(
+    "conv-depthwise-5x5-strided",
+    "conv2d",
+    "depthwise, 5x5, padded and with a stride of 2, as in EfficientNet, the first column of every second row is off by "
+    "20 to 110 steps if the input can be negative",
+    "pad first, and put an op between: `conv(F.pad(x, (2, 2, 2, 2)) * 1)`, with `padding=0`",
+    when=_is_a_padded_5x5_with_a_stride,
+    precisions=tuple(name for name in SIXTEEN_BITS if name != "16a16w"),
+    may=True,
+    db=(20, 90),
+    rewrite=_keep_the_pad_apart,
+    example=_a_depthwise_layer_after_silu,
+)
 
 
 def _remove_the_groups(op: OpView) -> Replacement:
     groups = constant(op, "weight").chunk(op["groups"])
     count = len(groups)
     width = groups[0].shape[1]
-    dense = torch.cat([F.pad(part, (0, 0, 0, 0, i * width, (count - 1 - i) * width)) for i, part in enumerate(groups)])
+    kernel = [0, 0] * (groups[0].dim() - 2)
+    dense = torch.cat([F.pad(part, (*kernel, i * width, (count - 1 - i) * width)) for i, part in enumerate(groups)])
     return same_op(op, weight=dense, groups=1)
 
 
@@ -91,7 +132,7 @@ CONV_TRANSPOSE_GROUPS = Entry(
 )
 CONV_TRANSPOSE_OUTPUT_PADDING = Entry(
     "conv-transpose-output-padding",
-    "conv_transpose2d",
+    "conv_transpose1d conv_transpose2d",
     "depthwise and with output_padding, the result is noise: -2 dB",
     "use an even kernel that needs no `output_padding`, or `groups=1`",
     when=lambda op: _is_depthwise(op) and any(op.each("output_padding")),
@@ -107,7 +148,7 @@ CONV_TRANSPOSE3D_FEW_BITS = Entry(
     "use 8-bit weights: `precision='16a8w'`",
     precisions=("8a4w", "16a4w", "16a2w"),
     **BUILD_FAILS,
-    no_rewrite="no form of it in 2-D ops has been worked out",
+    no_rewrite="no exact form of it in 2-D ops is known",
     example=lambda: (nn.ConvTranspose3d(2, 4, 3), torch.randn(1, 2, 6, 6, 6)),
 )
 
@@ -125,7 +166,7 @@ CONV_TRANSPOSE_ADDED_EDGE = Entry(
     when=_adds_an_edge,
     errors=(OutputMismatch, LoweringError),
     may=True,
-    no_rewrite="no form of it in other ops has been worked out",
+    no_rewrite="no exact form of it in other ops is known",
     says=f"{NOT_BUILT}|{CRASHED}",
     example=lambda: (nn.ConvTranspose1d(2, 4, 4, 3, 1, output_padding=2, groups=2, dilation=4), torch.randn(1, 2, 4)),
 )

@@ -8,9 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.deferred import F, Kind, MatchContext, OpView, Tensor, capture, constants, copies, queries, torch
+from pytest_qnn.faults.deferred import (
+    F,
+    Kind,
+    MatchContext,
+    OpView,
+    Tensor,
+    capture,
+    constants,
+    copies,
+    kinds,
+    queries,
+    torch,
+)
 from pytest_qnn.faults.entry import ANY_OP, FP16, HIGHEST_RANK, SIXTEEN_BITS, Entry
-from pytest_qnn.faults.rewrite import GraphRewrite, Replacement, Unsupported, applied_to
+from pytest_qnn.faults.rewrite import GraphRewrite, Replacement, Unsupported, applied_to, same_op
 from pytest_qnn.faults.symptoms import EITHER, NOT_STORED
 
 _CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
@@ -127,7 +139,7 @@ def _broadcasting(op: OpView) -> Callable[..., Tensor]:
         if op.name == "expand":
             return lower[op["input"]].expand(merged(out))
         args, kwargs = torch.fx.map_arg((op.node.args, op.node.kwargs), lower.__getitem__)
-        return op.node.target(*args, **kwargs)  # type: ignore[operator]
+        return op.target(*args, **kwargs)
 
     return compute
 
@@ -143,7 +155,7 @@ def _in_any_shape(op: OpView) -> Callable[..., Tensor]:
         order = node.target(torch.empty(*range(len(shape)), device="meta"), *node.args[1:]).shape  # type: ignore[operator]
         compute = lambda x, *_: _permuted(x, shape, order)  # noqa: E731
     elif op.name in ("select", "slice", "narrow"):
-        dim = op["dim"] % len(shape)
+        dim = op["dim"]
         around = (math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
         compute = lambda x, *_: node.target(x.reshape(around), 1, *node.args[2:])  # type: ignore[operator]  # noqa: E731
     elif op.name == "expand" or op.is_pointwise:
@@ -188,7 +200,7 @@ DIM_OF_A_SCALAR = Entry(
     when=lambda op: not op.shape() and op.varies(),
     errors=(LoweringError,),
     may=True,
-    no_rewrite="no model has been seen to need it",
+    no_rewrite="such an op does nothing, and can be left out",
     says="KeyError|IndexError|ZeroDivisionError|ValueError|0-d tensor",
     example=lambda: (torch.softmax, torch.randn(()), 0),
 )
@@ -202,7 +214,7 @@ def _yields_a_scalar(op: OpView) -> bool:
 def _keep_one_dim(op: OpView) -> Replacement:
     if op.name == "copy":
         return lambda input, src, **_: src.to(input.dtype)
-    return lambda input, dim, index: input.narrow(0, index % len(input), 1).view(())
+    return lambda input, dim, index: input.narrow(0, index, 1).view(())
 
 
 RESULT_WITHOUT_DIMS = Entry(
@@ -233,8 +245,8 @@ NORM_RETURNS_ITS_STATISTICS = Entry(
     "if the mean or the deviation is used as well, lowering raises or crashes",
     "call `F.group_norm` or `F.layer_norm`, and take `x.mean(-1)` yourself",
     when=lambda op: op.uses_result(1) or op.uses_result(2),
-    errors=(LoweringError, ExecutionError, OutputMismatch, QuantizeError),
-    no_rewrite="no model has been seen to need it",
+    errors=(LoweringError, ExecutionError, OutputMismatch, QuantizeError, NotDelegated),
+    no_rewrite="only PyTorch's internal forms of the norms return them",
     example=lambda: (torch.native_layer_norm, torch.randn(2, 16), [16], None, None, 1e-5),
 )
 NORM_OF_ANOTHER_ORDER = Entry(
@@ -311,4 +323,42 @@ WEIGHT_COMPUTED = Entry(
     rewrite=GraphRewrite(_store_the_constants, order=1),
     example=lambda: (torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv2d(4, 6, 3)), torch.randn(1, 4, 8, 8)),
     example_at="fp16",
+)
+
+# The quantizer, or a pass before it, knows these.
+_KNOWN_SPELLINGS = (
+    "add_ concat copy_ detach_ divide dropout_ fill_ hardsigmoid_ hardswish_ hardtanh_ index_copy_ index_put_ "
+    "leaky_relu_ masked_fill_.Scalar mul_ relu_ silu_ special_expm1 threshold_"
+)
+
+
+def _is_spelled_otherwise(op: OpView) -> bool:
+    spelled = kinds.spelled_name(op.node.target)
+    if op.is_plain or not {spelled, f"{spelled}.{op.overload}"}.isdisjoint(_KNOWN_SPELLINGS.split()):
+        return False
+    is_missed = op.is_quantized or op.name == "triu"  # at fp16, only the pass that takes triu apart needs its name
+    return is_missed and op.node in op.context.varying and any("float" in x.dtype() for x in (op, *op.before))
+
+
+OTHER_SPELLING = Entry(
+    "other-spelling",
+    ANY_OP,
+    "most ops in place, such as x.sub_(y) or ELU(inplace=True), and aliases, such as torch.clip, are not quantized",
+    "write the op's plain form: `x = x - y`, `nn.ELU()` or `torch.clamp`",
+    when=_is_spelled_otherwise,
+    errors=(NotDelegated, QuantizeError),
+    cause="the quantizer has a rule for each spelling, and lacks most",
+    may=True,
+    rewrite=same_op,
+    example=lambda: (lambda x, y: (x * 2).sub_(y).clip(-1, 1), torch.randn(4, 8), torch.randn(4, 8)),
+)
+ALPHA_IN_PLACE = Entry(
+    "alpha-in-place",
+    "add sub",
+    "x.add_(y, alpha=3) ignores its alpha",
+    "write `x = x + 3 * y`",
+    when=lambda op: not op.is_plain and op["alpha"] not in (None, 1) and op.node in op.context.varying,
+    cause="_passes/decompose_binary_alpha.py knows only the plain form",
+    rewrite=same_op,
+    example=lambda: (lambda x, y: (x * 2).add_(y, alpha=3), torch.randn(4, 8), torch.randn(4, 8)),
 )

@@ -6,9 +6,17 @@ import math
 from typing import Any
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.deferred import F, Kind, MatchContext, OpView, Tensor, capture, copies, nn, torch
-from pytest_qnn.faults.entry import FP16, QUANTIZED, SIXTEEN_BITS, Entry, then, without_a_rule
-from pytest_qnn.faults.rewrite import GraphRewrite, Replacement, Unsupported, constant, replace_with, same_op
+from pytest_qnn.faults.deferred import F, Kind, MatchContext, OpView, Tensor, capture, copies, nn, queries, torch
+from pytest_qnn.faults.entry import ANY_OP, FP16, QUANTIZED, SIXTEEN_BITS, Entry, then, without_a_rule
+from pytest_qnn.faults.rewrite import (
+    GraphRewrite,
+    Replacement,
+    Unsupported,
+    applied_to,
+    constant,
+    replace_with,
+    same_op,
+)
 from pytest_qnn.faults.symptoms import CHANGED_FORM, EITHER, IN_FLOAT, MISPLACED, NOISE, NOT_BUILT, WRONG_TYPES
 
 _NARROW_ROWS = (4, 8, 16)
@@ -24,7 +32,7 @@ def _compute_the_constants(op: OpView, tensors: list[Tensor], dim: int) -> Tenso
 
 CAT_CONSTANT_AFTER_CONVOLUTION = Entry(
     "cat-constant-after-convolution",
-    "cat concat concatenate",
+    "cat",
     "beside a convolution's result, a constant comes out as 0",
     "compute the constant from the other operand: `torch.cat([y, y * 0 + 0.5], 1)`",
     when=lambda op: (
@@ -124,6 +132,78 @@ INDEX_NEGATIVE = Entry(
 )
 
 
+def _wrap_the_indices(op: OpView) -> Replacement:
+    nodes = op["indices"]
+    if any(OpView(op.context, node).dtype() in ("bool", "uint8") for node in nodes if node):
+        raise Unsupported("it has a mask as an index")
+    sizes = [size if node and op.range_of(node).low < 0 else 0 for node, size in zip(nodes, op.shape(), strict=False)]
+    known = [None if not node or node in op.context.varying else op.context.value_of(node) for node in nodes]
+    known = [None if x is None else torch.where(x < 0, x + size, x) for x, size in zip(known, sizes, strict=True)]
+
+    def put(indices: list[Any], **rest: Any) -> Any:
+        wrapped = [
+            stored if stored is not None else torch.where(index < 0, index + size, index) if size else index
+            for index, size, stored in zip(indices, sizes, known, strict=True)
+        ]
+        return same_op(op)(**rest, indices=wrapped)
+
+    return put
+
+
+INDEX_PUT_NEGATIVE = Entry(
+    "index-put-negative",
+    "index_put",
+    "a write at a negative index is lost",
+    "write `x[torch.where(i < 0, i + len(x), i)] = values`",
+    when=lambda op: op.node in op.context.varying and op.range("indices").low < 0,
+    cause="builders/op_index_put.py does not wrap it",
+    db=MISPLACED,
+    rewrite=_wrap_the_indices,
+    example=lambda: (
+        lambda x, i, values: x.index_put((i,), values),
+        torch.linspace(-1, 1, 30).view(6, 5),
+        torch.tensor([-1, 2]),
+        torch.linspace(1, -1, 10).view(2, 5),
+    ),
+)
+
+
+def _writes_to_a_reshaped_part(op: OpView) -> bool:
+    """Whether the first operand is picked out of a tensor, and then reshaped. A clone is dropped in lowering."""
+    source = op.before[0]
+    is_reshaped = False
+    while queries.is_reshape(source.node):
+        is_reshaped |= source.shape() != source.shape_out
+        source = source.before[0]
+    return is_reshaped and source.node in Kind.PICK and op.varies() and op.kinds[1] == "float"
+
+
+def _stacked_cache() -> tuple[Any, ...]:
+    """The second layer's cache has the highest of the new values, and not the lowest."""
+
+    def write(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+        return cache[1, None].index_copy(2, position, new)
+
+    cache = torch.stack([torch.linspace(-1, 1, 384), torch.linspace(-0.5, 1, 384)]).view(2, 3, 8, 16)
+    return write, cache, torch.tensor([3]), torch.linspace(-1, 1, 48).view(1, 3, 1, 16)
+
+
+WRITE_TO_A_STACKED_CACHE = Entry(
+    "write-to-a-stacked-cache",
+    "index_copy index_put",
+    "in a write to one layer of a stacked cache, as `keys[layer, None]`, the old values are read with the wrong scale "
+    "if that layer holds the highest value and not the lowest: 6 to 22 dB, as in SmolLM2 with four layers",
+    "slice, as in `keys[layer : layer + 1]`, or pass each layer's cache as an input of its own",
+    when=_writes_to_a_reshaped_part,
+    precisions=SIXTEEN_BITS,
+    cause="builders/op_index_put.py gives the reshape before it the result's scale, and HTP does not requantize there "
+    "if both ranges end at the same value",
+    may=True,
+    rewrite=replace_with(lambda op, input, **rest: same_op(op)(input=input * 1, **rest)),
+    example=_stacked_cache,
+)
+
+
 def _outgrows_its_first_operand(op: OpView) -> bool:
     if op.config.observer is not None or op.kinds[1] != "float":
         return False
@@ -145,8 +225,7 @@ def _use_cat(op: OpView) -> Replacement:
     if op.name == "stack":
         return lambda tensors, dim: torch.cat([x.unsqueeze(dim) for x in tensors], dim)
     if op.name == "select_scatter":
-        at = op["index"] % op.shape()[op["dim"]]
-        return lambda input, src, dim, **_: _spliced(input, src.unsqueeze(dim), dim, at, at + 1)
+        return lambda input, src, dim, index: _spliced(input, src.unsqueeze(dim), dim, index, index + 1)
     if op["step"] != 1:
         raise Unsupported("it has a step")
     return lambda input, src, dim, start, end, **_: _spliced(input, src, dim, start, end)
@@ -233,10 +312,11 @@ def _remove_writes_in_place(context: MatchContext, _: list[OpView]) -> capture.C
 
 SLICE_ASSIGNMENT = Entry(
     "slice-assignment",
-    "copy",
-    "the quantized graph drops `y[:, 4:5] = ...`, so the tensor keeps its old values",
+    ANY_OP,
+    "the quantized graph drops a write to a slice, such as `y[:, 4:5] = ...` or `y[:, :2].sigmoid_()`, so the tensor "
+    "keeps its old values",
     "write `y = torch.cat([y[:, :4], new, y[:, 5:]], 1)`, or `y = y.slice_scatter(new, 1, 4, 5)`",
-    when=lambda op: op.writes_to_a_slice,
+    when=lambda op: op.writes_to_a_slice and op.write_is_seen_elsewhere and op.node in op.context.varying,
     precisions=QUANTIZED,
     cause="a quantize between a tensor and its slice makes the slice a copy",
     blames=("quantization",),
@@ -245,17 +325,44 @@ SLICE_ASSIGNMENT = Entry(
 )
 
 
+def _writes_to_one_position(op: OpView) -> bool:
+    view = op
+    while view.before and (view is op or view.only_moves) and view.name != "select":
+        view = view.before[0]
+    return view.name == "select" and op.write_is_seen_elsewhere and op.node in op.context.varying
+
+
+SELECT_ASSIGNMENT = Entry(
+    "select-assignment",
+    ANY_OP,
+    "a write to one position, such as `y[:, 0] = 1.0`, is taken apart into ops that are not delegated",
+    "write to a slice: `y[:, :1] = 1.0`",
+    when=_writes_to_one_position,
+    precisions=FP16,
+    errors=(NotDelegated,),
+    says="arange",
+    rewrite=SLICE_ASSIGNMENT.rewrite,
+    example=lambda: (lambda x: ((y := x * 2)[:, 0].copy_(x[:, 1]), y)[1], torch.randn(4, 6)),
+)
+
+
 def _cast_the_indices(op: OpView, **given: Any) -> Any:
-    values, indices = same_op(op)(**given)
-    return values, (indices.int() + 0).long() + 0  # or a pass would merge the casts
+    values, indices = torch.sort(**given) if op.name == "argsort" else same_op(op)(**given)
+    indices = (indices.int() + 0).long() + 0  # or a pass would merge the casts
+    return indices if op.name == "argsort" else (values, indices)
+
+
+def _keeps_int64_indices(op: OpView) -> bool:
+    uses = op.after if op.name == "argsort" else op.uses_result(1)
+    return op.is_last(op["dim"]) and any(use.dtype() != "int32" for use in uses)
 
 
 SORT_INDICES = Entry(
     "sort-indices",
-    "sort topk",
+    "argsort sort topk",
     "int32 indices are written into the int64 result, and when quantized into the values' place",
     "cast them at once: `x.topk(k).indices.to(torch.int32)`",
-    when=lambda op: op.is_last(op["dim"]) and any(use.dtype() != "int32" for use in op.uses_result(1)),
+    when=_keeps_int64_indices,
     errors=(OutputMismatch, ExecutionError),
     cause="probably builders/op_topk.py never casts them back",
     rewrite=replace_with(_cast_the_indices),
@@ -274,13 +381,13 @@ GATHER_RANK_5 = Entry(
 )
 PIXEL_UNSHUFFLE_RANK_5 = Entry(
     "pixel-unshuffle-rank-5",
-    "pixel_unshuffle",
-    "with five dims the builder fails an assertion",
+    "pixel_shuffle pixel_unshuffle",
+    "with five dims, an unshuffle's builder fails an assertion, and a shuffle is not delegated",
     "merge the leading dims: `F.pixel_unshuffle(x.flatten(0, 1), factor)`",
     when=lambda op: len(op.shape()) == 5,
-    errors=(LoweringError,),
-    says="block size",
-    rewrite=replace_with(lambda op, input, **rest: F.pixel_unshuffle(input.flatten(0, 1), **rest).view(op.shape_out)),
+    errors=(LoweringError, NotDelegated),
+    says="block size|incorrect Rank 5",
+    rewrite=replace_with(lambda op, input, **_: applied_to(op, input.flatten(0, 1)).view(op.shape_out)),
     example=lambda: (F.pixel_unshuffle, torch.randn(2, 4, 4, 4, 4), 2),
 )
 ROLL_NEGATIVE_DIM = Entry(
@@ -288,11 +395,11 @@ ROLL_NEGATIVE_DIM = Entry(
     "roll",
     "along a negative dim it rolls the wrong one: the shape is wrong, or a pass raises",
     "count the dim from the front: `x.roll(1, x.dim() - 2)`",
-    when=lambda op: len(op.shape()) > 1 and min(op["dims"], default=0) < 0,
+    when=lambda op: len(op.shape()) > 1 and op.has_a_negative_dim,
     errors=(OutputMismatch, LoweringError, QuantizeError),
     cause="_passes/decompose_roll.py repeats a slice `dim` times",
     says=f"{CHANGED_FORM}|DecomposeRoll|shape|size",
-    rewrite=lambda op: same_op(op, dims=[dim % len(op.shape()) for dim in op["dims"]]),
+    rewrite=same_op,
     example=lambda: (torch.roll, torch.randn(2, 4, 6), 1, -2),
 )
 
@@ -331,10 +438,10 @@ NARROW_NEGATIVE_DIM = Entry(
     "narrow",
     "beside a convolution, a negative dim makes the builder raise ValueError",
     "count the dim from the front, or slice: `x[..., 1:5]`",
-    when=lambda op: op["dim"] < 0 and any(each.channels_last for each in (*op.before, *op.after)),
+    when=lambda op: op.has_a_negative_dim and any(each.channels_last for each in (*op.before, *op.after)),
     errors=(LoweringError,),
     says="not in tuple",
-    rewrite=lambda op: same_op(op, dim=op["dim"] % len(op.shape())),
+    rewrite=same_op,
     example=lambda: (then(nn.Conv2d(4, 6, 3), lambda y: y.narrow(-1, 1, 4)), torch.randn(1, 4, 8, 8)),
 )
 
@@ -350,10 +457,10 @@ def _give_the_mask_all_dims(op: OpView) -> Replacement:
     def lifted(x: Any) -> Any:
         return x.reshape(*[1] * (rank - x.dim()), *x.shape) if isinstance(x, torch.Tensor) and x.dim() else x
 
-    if op.name == "triu":
-        kept = lifted(torch.ones(op.shape()[-2:]).triu(op["diagonal"]).bool())
-        return lambda input, **_: torch.where(kept, input, 0.0)
-    return lambda **given: op.node.target(*map(lifted, given.values()))  # type: ignore[operator]
+    if op.name in ("tril", "triu"):
+        kept = lifted(applied_to(op, torch.ones(op.shape()[-2:])).bool())
+        return lambda input, **_: kept & input if op.dtype() == "bool" else torch.where(kept, input, 0)
+    return lambda **given: op.target(*map(lifted, given.values()))
 
 
 MASK_BESIDE_CONVOLUTION = Entry(
@@ -366,6 +473,17 @@ MASK_BESIDE_CONVOLUTION = Entry(
     says="number of dimensions in the tensor input",
     rewrite=_give_the_mask_all_dims,
     example=lambda: (lambda x: F.avg_pool2d(x, 3, 1, 1).triu(), torch.randn(1, 4, 8, 8)),
+)
+TRIL = Entry(
+    "tril",
+    "tril",
+    "it stays in float, or is taken apart into ops that are not delegated; beside a convolution the builder raises",
+    "keep the mask in a buffer, with all dims: `torch.where(self.lower, x, 0.0)`",
+    when=lambda op: op.varies(),
+    errors=(QuantizeError, NotDelegated, LoweringError),
+    cause="_passes/decompose_triu.py has no twin for it",
+    rewrite=_give_the_mask_all_dims,
+    example=lambda: (torch.tril, torch.randn(1, 4, 8, 8)),
 )
 TILE_FUNCTION = Entry(
     "tile-function",
@@ -380,17 +498,47 @@ TILE_FUNCTION = Entry(
 
 def _use_permute(op: OpView) -> Replacement:
     # Dim n of the stand-in has the size n, so its shape afterwards is the order of the dims.
-    order = torch.empty(*range(len(op.shape())), device="meta").movedim(op["source"], op["destination"]).shape
+    order = applied_to(op, torch.empty(*range(len(op.shape())), device="meta")).shape
     return lambda input, **_: input.permute(order)
 
 
 MOVEDIM_FUNCTION = Entry(
     "movedim-function",
-    "movedim moveaxis",
+    "movedim",
     "x.movedim() stays in float",
     "write `x.permute(1, 2, 0)`, with a number for each dim",
     rewrite=_use_permute,
     example=lambda: (torch.movedim, torch.randn(2, 3, 4, 5), 0, -2),
+    **without_a_rule(),
+)
+T_FUNCTION = Entry(
+    "t-function",
+    "t mT numpy_T",
+    "x.t(), x.T and x.mT stay in float",
+    "write `x.transpose(-2, -1)`",
+    rewrite=_use_permute,
+    example=lambda: (torch.t, torch.randn(5, 7)),
+    **without_a_rule(),
+)
+
+
+def _join_with_cat(op: OpView) -> Replacement:
+    rank, dim = {"hstack": (1, min(1, len(op.shape_out) - 1)), "vstack": (2, 0), "dstack": (3, 2)}[op.name]
+
+    def lifted(x: Tensor) -> Tensor:
+        shape = getattr(torch, f"atleast_{rank}d")(torch.empty(x.shape, device="meta")).shape
+        return x if x.shape == shape else x.reshape(shape)
+
+    return lambda tensors: torch.cat([lifted(x) for x in tensors], dim)
+
+
+STACK_BY_DIRECTION = Entry(
+    "stack-by-direction",
+    "hstack vstack dstack",
+    "torch.hstack, vstack and dstack stay in float",
+    "write `torch.cat(tensors, dim)`",
+    rewrite=_join_with_cat,
+    example=lambda: (lambda x, y: torch.hstack([x, y]), torch.randn(4, 8), torch.randn(4, 3)),
     **without_a_rule(),
 )
 LINALG_DIAGONAL = Entry(
@@ -408,7 +556,7 @@ def _picks_many_narrow_rows(op: OpView) -> bool:
     indices = op["indices"] if op.name == "index" else []
     if op.kinds[1] != "float" or op.node not in op.context.varying or (indices and indices[-1] is None):
         return False
-    last_picked = len(indices) - 1 if indices else (op["dim"] or 0) % max(len(op.shape()), 1)
+    last_picked = len(indices) - 1 if indices else op["dim"] or 0
     width = math.prod(op.shape()[last_picked + 1 :])
     return width in _NARROW_ROWS and math.prod(op.before[-1].shape_out) >= 32
 

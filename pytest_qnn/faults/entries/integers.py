@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, QuantizeError
 from pytest_qnn.faults.deferred import F, Kind, OpView, Range, Tensor, torch
-from pytest_qnn.faults.entry import EIGHT_BITS, EXACT_IN_FP16, FP16, QUANTIZED, Entry
+from pytest_qnn.faults.entry import EXACT_IN_FP16, FP16, QUANTIZED, Entry
 from pytest_qnn.faults.rewrite import Replacement, Unsupported, constant, replace_with, same_op
 from pytest_qnn.faults.symptoms import CHANGED_FORM, IN_FLOAT, NOISE, TYPES_REFUSED, WRONG_TYPES
 
@@ -34,10 +34,12 @@ CAST_FLOAT_TO_BOOL = Entry(
 CAST_FLOAT_TO_INTEGER = Entry(
     "cast-float-to-integer",
     _CASTS,
-    "to an integer it gives the quantized codes, 255 for 9, and not the values",
+    "to an integer it gives the quantized codes at 8 bits, 255 for 9, and is not delegated at 16",
     "keep the value in float with `x.trunc()`, or use `precision='fp16'`",
     when=lambda op: op.kinds == ("float", "int"),
-    precisions=EIGHT_BITS,
+    precisions=QUANTIZED,
+    errors=(OutputMismatch, NotDelegated),
+    says=WRONG_TYPES,
     cause="probably builders/op_to.py casts the codes",
     no_rewrite="every way to an integer tensor goes through the same cast",
     example=lambda: (torch.Tensor.int, torch.tensor([-3.7, -1.3, 0.4, 2.6, 9.2])),
@@ -123,10 +125,12 @@ MUL_BY_MASK = Entry(
 )
 ANY_OF_NUMBERS = Entry(
     "any-of-numbers",
-    "any",
-    "on numbers, fractions count as False, and 1 and -1 cancel",
+    "any all",
+    "on numbers, any counts fractions as False and lets 1 and -1 cancel, and all is not delegated",
     "write `(x != 0).any(dim)`",
     when=lambda op: op.kinds[0] != "bool" and op.varies(),
+    errors=(OutputMismatch, NotDelegated),
+    says=WRONG_TYPES,
     cause="_passes/decompose_any.py adds the values up as int32, and its cast to bool before that is lost",
     may=True,
     rewrite=replace_with(lambda op, input, **rest: same_op(op)(input=input != 0, **rest)),

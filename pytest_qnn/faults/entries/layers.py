@@ -100,34 +100,51 @@ def _hadamard(size: int) -> Tensor:
     return torch.tensor([[(-1.0) ** (row & column).bit_count() for column in range(size)] for row in range(size)])
 
 
-def _is_hadamard(linear: OpView) -> bool:
-    rows, *columns = linear.shape("weight")
-    if linear.varies("weight") or [rows] != columns or rows < 2 or rows & (rows - 1):
+def _is_hadamard(op: OpView) -> bool:
+    name = "other" if op.name == "matmul" else "weight"
+    rows, *rest = op.shape(name)
+    is_square = rest == ([rows, 1, 1] if op.name == "conv2d" else [rows])
+    if op.varies(name) or op["bias"] is not None or not is_square or rows < 2 or rows & (rows - 1):
         return False
-    weight = linear.value("weight")
+    weight = op.value(name).reshape(rows, rows)
     if not weight[0, 0] or (weight.abs() != weight[0, 0].abs()).any():
         return False
     return torch.equal(weight / weight[0, 0], _hadamard(rows).to(weight.dtype))
 
 
-def _reverse_the_rows(op: OpView) -> Replacement:
-    weight = constant(op, "weight").flip(0)
-    bias = constant(op, "bias")
-    bias = None if bias is None else bias.flip(0)
-    return lambda input, **_: F.linear(input, weight, bias).flip(-1)
+def _reverse_the_outputs(op: OpView) -> Replacement:
+    name, outputs = ("other", 1) if op.name == "matmul" else ("weight", 0)
+    reversed_op = same_op(op, **{name: constant(op, name).flip(outputs)})
+    return lambda **given: reversed_op(**given).flip(-3 if op.name == "conv2d" else -1)
 
 
+def _a_hadamard_layer() -> tuple[Any, ...]:
+    return with_weights(nn.Linear(16, 16, bias=False), weight=_hadamard(16) / 4), torch.randn(4, 16)
+
+
+_HIDE_THE_MATRIX = "hide the matrix: `F.linear(x, weight.flip(0)).flip(-1)`"
 HADAMARD_8_BITS = Entry(
     "hadamard-8-bits",
-    "linear",
+    "linear matmul conv2d",
     "a Hadamard weight is replaced by a transform that HTP has only at 16 bits",
-    "use `precision='16a8w'`, or hide the matrix: `F.linear(x, weight.flip(0)).flip(-1)`",
+    _HIDE_THE_MATRIX,
     when=_is_hadamard,
     precisions=EIGHT_BITS,
     errors=(NotDelegated, LoweringError),
     says="hadamard",
-    rewrite=_reverse_the_rows,
-    example=lambda: (with_weights(nn.Linear(16, 16, bias=False), weight=_hadamard(16) / 4), torch.randn(4, 16)),
+    rewrite=_reverse_the_outputs,
+    example=_a_hadamard_layer,
+)
+HADAMARD_16_BITS = Entry(
+    "hadamard-16-bits",
+    "linear matmul conv2d",
+    "a Hadamard weight is replaced by a transform that can get the lowest result wrong: -2.06 for -2.22, and 33 dB",
+    _HIDE_THE_MATRIX,
+    when=_is_hadamard,
+    precisions=SIXTEEN_BITS,
+    may=True,
+    rewrite=_reverse_the_outputs,
+    example=_a_hadamard_layer,
 )
 LINEAR_2_BITS_BEFORE_V73 = Entry(
     "linear-2-bits-before-v73",
@@ -144,6 +161,8 @@ LINEAR_2_BITS_BEFORE_V73 = Entry(
 def _copy_the_weight(op: OpView) -> Replacement:
     if not (op.varies("weight") or op.varies("bias")):
         return same_op(op, weight=constant(op, "weight"), bias=constant(op, "bias"))
+    if op.name != "linear":
+        raise Unsupported("its weight or bias depends on the inputs or on state")
     if op["bias"] is None:
         return lambda input, weight, **_: input @ weight.transpose(0, 1)
     return lambda input, weight, bias: input @ weight.transpose(0, 1) + bias
@@ -163,7 +182,7 @@ LINEAR_COMPUTED_WEIGHT = Entry(
 )
 LINEAR_USED_TWICE = Entry(
     "linear-used-twice",
-    "linear",
+    "linear conv1d conv2d conv3d",
     "per channel, a layer with a bias that is used twice gives 12 dB",
     "pass `per_channel=False`, or give the second use a `copy.deepcopy(layer)`",
     when=lambda op: op.config.per_channel and op.is_shared("bias"),

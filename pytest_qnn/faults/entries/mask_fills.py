@@ -195,8 +195,7 @@ def _shift_by_the_maximum(softmax: OpView) -> OpView | None:
     if peak.name not in ("amax", "max") or peak["input"] is not shift["input"] or not peak["keepdim"]:
         return None
     dims = [peak["dim"]] if peak.name == "max" else peak["dim"]
-    rank = len(softmax.shape())
-    return shift if [dim % rank for dim in dims] == [softmax["dim"] % rank] and shift["alpha"] == 1 else None
+    return shift if dims == [softmax["dim"]] and shift["alpha"] == 1 else None
 
 
 def _traced(tracer: _Tracer, softmax: OpView) -> _Masked:

@@ -273,10 +273,21 @@ INSTANCE_NORM_EPS = Entry(
     rewrite=replace_with(_use_a_group_for_each_channel),
     example=lambda: (nn.InstanceNorm2d(4, eps=0.1), torch.randn(1, 4, 8, 8)),
 )
+INSTANCE_NORM_OTHER_RANKS = Entry(
+    "instance-norm-other-ranks",
+    "instance_norm",
+    "in 3-D, or in 1-D with a batch above 1, it is not delegated",
+    "write `F.group_norm(x.view(n, c, -1, x.shape[-1]), c, weight, bias, eps).view(x.shape)`",
+    when=lambda op: op["use_input_stats"] and (len(op.shape()) == 5 or (len(op.shape()) == 3 and op.shape()[0] > 1)),
+    errors=(NotDelegated,),
+    says="incorrect (Rank 5|Value)",
+    rewrite=INSTANCE_NORM_EPS.rewrite,
+    example=lambda: (nn.InstanceNorm1d(4, affine=True), torch.randn(2, 4, 9)),
+)
 
 
 def _is_a_norm_of_many_rows(op: OpView) -> bool:
-    has_many_rows = any(size > 8 and size % 8 for size in op.shape_out[-3:-2])
+    has_many_rows = any(size > 8 for size in op.shape_out[-3:-2])
     return has_many_rows and (op.name == "rms_norm" or bool(queries.rms_norm_parts(op.node)))
 
 
@@ -312,10 +323,11 @@ def _merge_the_rows(context: MatchContext, ops: list[OpView]) -> capture.Capture
 RMS_NORM_MANY_ROWS = Entry(
     "rms-norm-many-rows",
     "rms_norm mul",
-    "if the third dim from the end is above 8 and no multiple of it, as in Qwen3, the last rows are garbage",
+    "if the third dim from the end is above 8, as in Qwen3, the rows from the ninth on are garbage: 5 dB or less",
     "merge the leading dims: `norm(x.flatten(0, -2)).view(x.shape)`",
     when=_is_a_norm_of_many_rows,
-    precisions=FP16,
+    precisions=FP16 + EIGHT_BITS,
+    may=True,
     db=NOISE,
     rewrite=GraphRewrite(_merge_the_rows, order=4),
     example=lambda: (nn.RMSNorm(8, eps=1e-5), torch.randn(1, 12, 4, 8)),
@@ -328,6 +340,6 @@ RMS_NORM_OF_ONE_VALUE = Entry(
     when=lambda op: op.shape()[-1:] == (1,),
     precisions=QUANTIZED,
     **BUILD_FAILS,
-    no_rewrite="no model has been seen to need it",
+    no_rewrite="such a norm gives only the sign of its input",
     example=lambda: (nn.RMSNorm(1, eps=1e-5), torch.randn(4, 1)),
 )

@@ -52,12 +52,12 @@ def _pool_window_by_window(op: OpView) -> Replacement:
         bounds = [(i * old // new, -(-(i + 1) * old // new)) for i in range(new)]
         return torch.cat([x.narrow(dim, start, end - start).amax(dim, keepdim=True) for start, end in bounds], dim)
 
-    return lambda input, **_: (pool(pool(input, -1), -2), None)
+    return lambda input, **_: (pool(input, -1) if op.name.endswith("1d") else pool(pool(input, -1), -2), None)
 
 
 ADAPTIVE_MAX_POOL_UNEVEN = Entry(
     "adaptive-max-pool-uneven",
-    "adaptive_max_pool2d",
+    "adaptive_max_pool1d adaptive_max_pool2d",
     "unless the size divides evenly, it pools over other windows than PyTorch: a third of the maxima are wrong",
     "choose a size that divides the input's, or take `x[..., a:b].amax(-1)` for each window",
     when=lambda op: _uneven(op.shape(), op.shape_out),
@@ -375,6 +375,8 @@ MAX_POOL_PADDING_EVEN_KERNEL = Entry(
 
 
 def _use_two_dims(op: OpView) -> Replacement:
+    if op.name == "adaptive_max_pool1d":
+        return _pool_window_by_window(op)
     if op.name == "upsample_nearest1d":
         sources = applied_to(op, torch.arange(float(op.shape()[-1]))[None, None]).long()[0, 0]
         return lambda input, **_: input.index_select(2, sources)
@@ -385,7 +387,7 @@ def _use_two_dims(op: OpView) -> Replacement:
 
 ONE_DIM_STAYS_FLOAT = Entry(
     "one-dim-stays-float",
-    "max_pool1d upsample_nearest1d",
+    "adaptive_max_pool1d max_pool1d upsample_nearest1d",
     "the 1-D op stays in float",
     "use the 2-D op on `x[:, :, None]`",
     rewrite=_use_two_dims,
@@ -411,6 +413,29 @@ PAD_REPLICATE = Entry(
     says="has no attribute 'op'",
     rewrite=replace_with(_repeat_the_edges),
     example=lambda: (F.pad, torch.randn(1, 4, 8, 8), (1, 1, 1, 1), "replicate"),
+)
+
+
+def _wrap_around(op: OpView, input: Tensor, pad: list[int], **_: Any) -> Tensor:
+    if min(pad) < 0:
+        raise Unsupported("it also crops")
+    for dim, before, after in zip(reversed(range(input.dim())), pad[::2], pad[1::2], strict=False):
+        size = input.shape[dim]
+        parts = input.narrow(dim, size - before, before), input, input.narrow(dim, 0, after)
+        input = torch.cat([part for part in parts if part.shape[dim]], dim) if before or after else input
+    return input
+
+
+PAD_CIRCULAR = Entry(
+    "pad-circular",
+    "pad",
+    "mode='circular' is taken apart into ops that are not delegated",
+    "join the far edges yourself, for each dim: `torch.cat([x[..., -1:], x, x[..., :1]], -1)`",
+    when=lambda op: op["mode"] == "circular" and op.varies(),
+    errors=(NotDelegated,),
+    says="empty",
+    rewrite=replace_with(_wrap_around),
+    example=lambda: (F.pad, torch.randn(1, 4, 8, 8), (1, 2, 1, 0), "circular"),
 )
 
 

@@ -7,16 +7,23 @@ from pytest_qnn import QnnError
 from pytest_qnn.cases.marks import known
 from pytest_qnn.cases.values import build_example
 from pytest_qnn.faults.catalogue import CATALOGUE
+from tests.htp.siblings import SIBLINGS
 
 pytestmark = [pytest.mark.qnn_extended, pytest.mark.filterwarnings("ignore:stft with", "ignore:A window was not")]
 # What the compiling process holds in memory decides whether these show, so no strict mark can expect them.
 UNSTEADY = ("integer-product",)
 
 
-def parameters(entry, *marks):
-    soc, precision = entry.shown_on
-    on_its_version = pytest.mark.qnn_requires(htp=f"v{soc.htp}", reason="the example was measured on that version")
-    return pytest.param(entry, precision, id=f"{entry.id}-{precision}", marks=[on_its_version, *marks])
+# By name: an entry, a precision, and the entry's own example or one of its siblings.
+EXAMPLES = {each.id: (each, each.shown_on[1], each.example) for each in CATALOGUE.values() if each.example}
+EXAMPLES |= {f"{fault_id}-{name}": (CATALOGUE[fault_id], *rest) for name, (fault_id, *rest) in SIBLINGS.items()}
+
+
+def parameters(name, *marks):
+    entry, precision, example = EXAMPLES[name]
+    version = f"v{entry.shown_on[0].htp}"
+    on_its_version = pytest.mark.qnn_requires(htp=version, reason="the example was measured on that version")
+    return pytest.param(entry, example, precision, id=f"{name}-{precision}", marks=[on_its_version, *marks])
 
 
 def expected(entry):
@@ -24,20 +31,22 @@ def expected(entry):
 
 
 @pytest.mark.parametrize(
-    ("entry", "qnn_precision"),
-    [parameters(each, expected(each)) for each in CATALOGUE.values() if each.example and each.id not in UNSTEADY],
+    ("entry", "example", "qnn_precision"),
+    [parameters(name, expected(entry)) for name, (entry, *_) in EXAMPLES.items() if entry.id not in UNSTEADY],
 )
-def test_the_example_fails_and_names_its_fault(export_and_verify, entry, qnn_precision):
+def test_the_example_fails_and_names_its_fault(export_and_verify, entry, example, qnn_precision):
     try:
-        export_and_verify(*build_example(entry.example))
+        export_and_verify(*build_example(example))
     except QnnError as error:
         assert entry.id in [fault.id for fault in error.faults], str(error)
         raise
 
 
-@pytest.mark.parametrize(("entry", "qnn_precision"), [parameters(each) for each in CATALOGUE.values() if each.rewrite])
-def test_the_example_passes_with_workarounds(export_and_verify, entry, qnn_precision):
-    result = export_and_verify(*build_example(entry.example), workarounds=True)
+@pytest.mark.parametrize(
+    ("entry", "example", "qnn_precision"), [parameters(name) for name, (entry, *_) in EXAMPLES.items() if entry.rewrite]
+)
+def test_the_example_passes_with_workarounds(export_and_verify, entry, example, qnn_precision):
+    result = export_and_verify(*build_example(example), workarounds=True)
     assert entry.rewrite in [CATALOGUE[fault.id].rewrite for fault in result.workarounds], result.notes
 
 
