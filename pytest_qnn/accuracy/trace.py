@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from pytest_qnn.graph.tensors import Tensors
 from pytest_qnn.records import Culprit
 
 _SAME_TENSOR_DB = 10
+_NEARER_DB = 6
 _TRACED_BYTES = 64 << 20  # kept in memory, of each graph's values
 
 
@@ -202,6 +204,12 @@ def _align(float_graph: GraphModule, floats: NodeValues, graph: GraphModule, val
             best = candidates[-1] if closes_a_gap else own
         elif own is not None and scores[own] >= _SAME_TENSOR_DB and origins[best] not in Kind.BATCH_NORM:
             best = own
+        elif own is None:
+            # An op's first parts can resemble its result, as an attention's values do if they have a large bias.
+            unmarked = itertools.takewhile(lambda at: marked[at] is None, range(index + 1, len(nodes)))
+            alike = (nodes[at] for at in unmarked if values.like(nodes[at]).shape == values.like(node).shape)
+            if any(_likeness(values[each], floats[origins[best]]) > scores[best] + _NEARER_DB for each in alike):
+                continue
         if best is not None and values.like(node).shape == floats.like(origins[best]).shape:
             ops = [part.all_input_nodes[0] if part.target is operator.getitem else part for part in parts]
             tensors[best] = OpTensor(origins[best], queries.dequantized(node), ops)

@@ -105,13 +105,13 @@ def _respelled(op: OpView) -> Replacement:
 
 
 def _as_torch_decomposes_it(op: OpView) -> Replacement:
-    decomposition = internals.decomposition_of(op.node.target)
+    decomposition = internals.decomposition_of(op.target)
     return _calling(op, decomposition)
 
 
 def _calling(op: OpView, function: Callable[..., Any]) -> Replacement:
     """Call a function as the op is called: its parameters may have other names than the schema's."""
-    by_name = {each.name for each in internals.schema_of(op.node.target).arguments if each.kwarg_only}
+    by_name = {each.name for each in internals.schema_of(op.target).arguments if each.kwarg_only}
     return lambda **given: function(
         *(x for name, x in given.items() if name not in by_name),
         **{name: x for name, x in given.items() if name in by_name and x is not None},
@@ -136,7 +136,7 @@ def in_fewer_dims(op: OpView) -> Replacement:
         raise Unsupported(f"{op.name} has no form with fewer dims")
     if len(runs) >= rank:
         raise Unsupported("none of its dims can be merged")
-    call = _calling(op, op.node.target)
+    call = _calling(op, op.target)
 
     def merged(x: Tensor) -> Tensor:
         is_a_weight = op.name == "linear" and x.dim() <= 2

@@ -46,6 +46,7 @@ def rewrite(
     entries = [entry for entry in CATALOGUE.values() if only is None or set(only) & set(entry.errors)]
     names = () if isinstance(named, bool) else sorted(named)
     entries += map(entry_for, names)
+    met = {match.entry.id for match in find_matches(context, [entry_for(name) for name in names])}
     assumed = Assumptions()
     made: list[Fault] = []
     settled: dict[Fault, str] = {}  # why each is left as it is; empty if it needs no change
@@ -64,7 +65,7 @@ def rewrite(
         made += [match.fault for match in wanted if match not in problems]
         assumed = Assumptions(assumed.masks | context.assumed.masks, assumed.ranges or context.assumed.ranges)
         context = dataclasses.replace(context, captured=captured)
-    met = {fault.id for fault in (*made, *settled)}
+    met |= {fault.id for fault in (*made, *settled)}
     unused = [name for name in names if entry_for(name).id not in met]
     declined = [f"{fault} was not rewritten: {why}" for fault, why in settled.items() if why]
     declined += [f"workarounds: {name!r} is no op or layer of this module" for name in unused]

@@ -135,10 +135,9 @@ class Decoder:
         output = self._call_as_it_comes(torch.zeros(2, dtype=torch.long))
         if "logits" not in output:
             raise InputError(f"{self._name} returns no logits. Load the model with AutoModelForCausalLM.")
-        cache = next((each for each in output.values() if isinstance(each, Cache)), None)
+        cache: Any = next((each for each in output.values() if isinstance(each, Cache)), None)
         if not getattr(cache, "layers", None):
             raise self._refusal("it returns no cache with keys and values for each layer")
-        assert cache is not None
         for number, layer in enumerate(cache.layers):
             if type(layer).__name__ not in _PLAIN_LAYERS or layer.keys is None:
                 kind = type(layer).__name__
@@ -163,11 +162,11 @@ def _step(model: Any, **inputs: torch.Tensor) -> Tensors:
     new: dict[int, Tensors] = {}
 
     class Past(DynamicCache):
-        def update(self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-            new[layer_idx] = keys, values
-            return super().update(keys, values, layer_idx, *args, **kwargs)
+        def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+            new[layer_idx] = key_states, value_states
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
-    cache = Past()
+    cache: Any = Past()
     for keys, values in zip(past[::2], past[1::2], strict=True):
         cache.layers.append(layer := cache.layer_class_to_replicate())
         layer.lazy_initialization(keys, values)
@@ -194,8 +193,9 @@ def _swap_layers(model: nn.Module, context: int) -> None:
         if type(layer).__name__.endswith("RotaryEmbedding"):
             model.set_submodule(path, _RotaryTables(layer, context))
         elif type(layer).__name__ == "Conv1D":  # GPT-2's linear layer, whose weight the quantizer takes for an input
-            linear = nn.Linear(*layer.get_parameter("weight").shape, device="meta").eval()
-            linear.weight = nn.Parameter(layer.get_parameter("weight").T.contiguous(), requires_grad=False)
+            weight = layer.get_parameter("weight")
+            linear = nn.Linear(len(weight), len(weight.T), device="meta").eval()
+            linear.weight = nn.Parameter(weight.T.contiguous(), requires_grad=False)
             linear.bias = layer.get_parameter("bias")
             model.set_submodule(path, linear)
 

@@ -128,7 +128,7 @@ class Task:
 
     @property
     def forcing(self) -> Forcing | None:
-        return self.decoding and self.decoding.forcing
+        return self.decoding.forcing if self.decoding else None
 
     @property
     def each_method(self) -> list[Task]:

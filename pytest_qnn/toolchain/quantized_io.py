@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from pytest_qnn.compat.internals import pytree
 from pytest_qnn.errors import InputError, QuantizeError
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
@@ -95,7 +96,7 @@ def share_ranges(
     ranges = {}
     for cache in caches:
         nodes = _at_the_boundary(prepared, cache)
-        observers = [prepared.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"]
+        observers: list[Any] = [prepared.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"]
         if fixed := [each for each in observers if not hasattr(each, "min_val")]:  # as after a tanh
             for observer in observers:
                 vars(observer)["calculate_qparams"] = fixed[0].calculate_qparams
@@ -159,7 +160,7 @@ def tagging_passes(boundary: Boundary, graph: GraphModule) -> Any:
         if not attributes:
             return None
         given = node.graph.find_nodes(op="placeholder")[-inputs:]
-        returned = node.graph.output_node().args[0][-outputs:]
+        returned = pytree.tree_leaves(node.graph.output_node().args)[-outputs:]
         if node not in (*(given[at] for at in boundary.inputs), *(returned[at] for at in boundary.outputs)):
             return None
         return torch.uint16 if attributes["quant_max"] - attributes["quant_min"] > 255 else torch.uint8

@@ -34,9 +34,10 @@ def check_stored(quantized: Quantized, allow_inexact: Allowed) -> None:
 def _problem(graph: GraphModule, dequantize: Node, op: Node, exact: torch.Tensor) -> str:
     args, kwargs = map_arg((dequantize.args, dequantize.kwargs), lambda node: queries.attribute(graph, node))
     stored = dequantize.target(*args, **kwargs)  # type: ignore[operator]
+    codes = queries.attribute(graph, dequantize.all_input_nodes[0])
     wrong = stored * exact < 0
-    if args[0].dtype == torch.int32:
-        is_full = (args[0].double().abs() >= _INT32_END) & ((stored - exact).abs() > _step_after(op))
+    if codes.dtype == torch.int32:
+        is_full = (codes.double().abs() >= _INT32_END) & ((stored - exact).abs() > _step_after(op))
         wrong |= is_full & ~((exact < 0) & _is_rectified(op))  # such a channel is silent either way
     if not wrong.any():
         return ""
@@ -45,7 +46,7 @@ def _problem(graph: GraphModule, dequantize: Node, op: Node, exact: torch.Tensor
     what = f"the bias of channel {at}" if name == "bias" else f"element {at} of the {name}"
     was, now = float(exact.flatten()[at]), float(stored.flatten()[at])
     how = "changes its sign" if was * now < 0 else "is cut off"
-    overflows = "overflows int32 and " if args[0].dtype == torch.int32 else ""
+    overflows = "overflows int32 and " if codes.dtype == torch.int32 else ""
     return f"{what} {overflows}{how}. It is {was:.4g} in float, and {now:.4g} as stored"
 
 

@@ -303,3 +303,10 @@ def test_the_summary_and_a_replay_tell_what_was_checked(project, run_pytest, cap
 def test_an_empty_result_is_not_read(export_and_verify):
     result = export_and_verify(lambda x: torch.cat([x[:, :8].sigmoid(), x[:, 8:]], -1) * 2, torch.randn(4, 8))
     assert result.layers and all(layer.checked for layer in result.layers)
+
+
+def test_an_attention_is_not_taken_for_its_values_when_they_share_an_offset(export_and_verify):
+    query, key, value = torch.randn(3, 1, 2, 6, 8)
+    inputs = query, key, value + torch.linspace(-8, 8, 8)
+    result = export_and_verify(lambda *x: F.scaled_dot_product_attention(*x) + 1, inputs, precision="16a8w")
+    assert result.layers[0].sqnr_db > 50

@@ -30,6 +30,7 @@ def decomposed(function, *inputs, names):
 
 def test_each_spelling_gives_the_ops_own_values(no_catalogue):
     """A rewrite that differs is declined with a warning, which fails the test."""
+    del CATALOGUE["log-of-small-values"]
     unary = "abs ceil cos cosh exp2 expm1 neg relu sigmoid sin sinh tan tanh"
     of_positives = "log10 log1p log2 reciprocal rsqrt sqrt"
     binary = "bmm div ge gt hypot le logaddexp lt maximum minimum ne sub"
@@ -77,6 +78,7 @@ def test_an_op_on_five_dims_gets_fewer(no_catalogue, function, name):
 
 
 def test_a_name_that_fits_nothing_is_reported():
+    decomposed(torch.log10, torch.rand(4), names={"aten.log10"})  # a known fault's rewrite gets there first
     with pytest.warns(UserWarning, match="'aten.softpluss' is no op or layer"):
         decomposed(torch.relu, torch.randn(4), names={"aten.softpluss"})
     with pytest.raises(InputError, match="workarounds must be True, or ops"):
