@@ -159,6 +159,7 @@ def mutated_roots(module: GraphModule) -> set[Node]:
 def overwritten(module: GraphModule) -> set[Node]:
     """The nodes whose memory a later op writes to."""
     last = {root(node): node for node in module.graph.nodes if writes_to(node)}
+    last |= {each.all_input_nodes[0]: write for each, write in last.items() if each.target is operator.getitem}
     return {node for node in module.graph.nodes if node < last.get(root(node), node)} if last else set()
 
 

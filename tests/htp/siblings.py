@@ -102,6 +102,11 @@ SIBLINGS = {
     "sin": ("cos-large-angle", "fp16", lambda: (torch.sin, torch.rand(4, 16) * 500)),
     "slice_in_place": ("slice-assignment", "16a8w", written(lambda y: y[:, :2].sigmoid_())),
     "sub_in_place": ("alpha-in-place", "fp16", written(partial(torch.Tensor.sub_, other=torch.arange(6.0), alpha=2))),
+    "topk_changed_in_place": (
+        "sort-indices",
+        "16a8w",
+        lambda: (lambda x: ((top := x.topk(2)).values.mul_(2), top.indices), ranked()),
+    ),
     "triu_in_place": ("other-spelling", "fp16", written(torch.Tensor.triu_)),
     "vstack": ("stack-by-direction", "16a8w", lambda: (lambda x, y: torch.vstack([x, y]), randn(4, 8), randn(8))),
 }

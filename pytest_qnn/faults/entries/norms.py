@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pytest_qnn.errors import NotDelegated
+from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, QuantizeError
 from pytest_qnn.faults.deferred import F, MatchContext, OpView, Tensor, capture, copies, fx, nn, queries, torch
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry, with_weights
 from pytest_qnn.faults.rewrite import GraphRewrite, Replacement, Unsupported, constant, replace_with, same_op
-from pytest_qnn.faults.symptoms import BUILD_FAILS, CANNOT_BUILD, NOISE, OVERFLOWS
+from pytest_qnn.faults.symptoms import BUILD_FAILS, CANNOT_BUILD, EITHER, NOISE, OVERFLOWS
 
+_OPS_THE_PASS_SKIPS = 3
 _SCALE_AND_SHIFT = "write `x * k + c`, with `k = weight / (running_var + eps).sqrt()` and `c = bias - running_mean * k`"
 
 
@@ -331,6 +332,53 @@ RMS_NORM_MANY_ROWS = Entry(
     db=NOISE,
     rewrite=GraphRewrite(_merge_the_rows, order=4),
     example=lambda: (nn.RMSNorm(8, eps=1e-5), torch.randn(1, 12, 4, 8)),
+)
+
+
+def _is_normalized(op: OpView) -> bool:
+    """Whether it is the product `x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt()`."""
+    steps = [op]
+    for name in ("rsqrt", "add", "mean"):
+        steps = [each for step in steps for each in step.before if each.name == name]
+    return op.name == "mul" and bool(steps)
+
+
+def _weighs_more_than_a_norm(op: OpView) -> bool:
+    """Whether a weight follows an RMS norm with other ops, or another shape, between the two."""
+    is_weighed = any(each.node.op == "get_attr" and each.shape_out == op.shape_out[-1:] for each in op.before)
+    earlier = [(each, False) for each in op.before if is_weighed and len(op.shape_out) > 1]
+    for _ in range(_OPS_THE_PASS_SKIPS + 1):
+        for each, skips in earlier:
+            if _is_normalized(each):
+                return each.shape_out[-1] == op.shape_out[-1] and (skips or each.shape_out != op.shape_out)
+        earlier = [(x, skips or not queries.is_reshape(each.node)) for each, skips in earlier for x in each.before]
+    return False
+
+
+def _give_the_weight_a_dim(op: OpView) -> Replacement:
+    name = "other" if op.varies("input") else "input"
+    return same_op(op, **{name: constant(op, name)[None]})
+
+
+def _a_gate_before_the_weight() -> tuple[Any, ...]:
+    weight = torch.rand(16) + 0.5
+    return lambda x: weight * (x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).relu(), torch.randn(4, 16)
+
+
+RMS_NORM_SKIPS_OPS = Entry(
+    "rms-norm-skips-ops",
+    "mul",
+    "up to three ops between a spelled-out RMS norm and its weight are dropped, such as the reshape in Mamba-2's",
+    "give the weight a second dim: `weight[None] * x`",
+    when=_weighs_more_than_a_norm,
+    errors=(OutputMismatch, QuantizeError, LoweringError),
+    says="size|shape",
+    blames=EITHER,
+    cause="_passes/recompose_rms_norm.py takes whatever lies there for casts",
+    may=True,
+    rewrite=_give_the_weight_a_dim,
+    example=_a_gate_before_the_weight,
+    example_at="16a8w",
 )
 RMS_NORM_OF_ONE_VALUE = Entry(
     "rms-norm-of-one-value",
