@@ -446,12 +446,13 @@ class OpView:
         self.context.assumed.ranges = True
         return self.context.measured(OpView.result, node)
 
-    def bounds(self, name: str) -> Bounds:
+    def bounds(self, argument: str | Node) -> Bounds:
         """What the graph proves of an argument, for a rewrite to rely on. It may take a mask for 0 or 1."""
-        proven = self.context.bounds.of(self[name], self.node)
+        value = self[argument] if isinstance(argument, str) else argument
+        proven = self.context.bounds.of(value, self.node)
         if proven.is_zero_or(1):
             return proven
-        with_masks = self.context.bounds_with_masks.of(self[name], self.node)
+        with_masks = self.context.bounds_with_masks.of(value, self.node)
         if with_masks[:3] == proven[:3]:
             return proven
         self.context.assumed.masks |= with_masks.masks

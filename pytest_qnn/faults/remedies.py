@@ -89,14 +89,15 @@ def can_be_decomposed(op: OpView) -> bool:
 
 
 def _is_made_of_aten_ops(replacement: Replacement, op: OpView) -> bool:
-    """Some of torch's decompositions are made of primitives, which nothing lowers."""
+    """Torch can decompose into primitives, which nothing lowers, and into a convolution that no rule quantizes."""
     operands = op.node.all_input_nodes
 
     def call(*tensors: Tensor) -> Any:
         return replacement(**fx.map_arg(op.arguments, dict(zip(operands, tensors, strict=True)).__getitem__))
 
     examples = [torch.empty(x.shape, dtype=x.dtype) for node in operands for x in queries.values(node)]
-    return all(name.startswith("aten.") for name in queries.op_names(internals.traced(call, examples)))
+    names = queries.op_names(internals.traced(call, examples))
+    return all(name.startswith("aten.") and name != "aten.convolution.default" for name in names)
 
 
 def _respelled(op: OpView) -> Replacement:

@@ -345,6 +345,9 @@ def convert(prepared: GraphModule) -> GraphModule:
         converted: GraphModule = convert_pt2e(prepared)
     _refuse_quantized_integers(converted)
     _round_block_scales(converted)
+    for node in filter(queries.is_op, converted.graph.nodes):
+        # An op without a stack trace is taken for one that lowering has made, and for a part of its neighbour.
+        node.meta.setdefault("stack_trace", "made by a pass of the quantizer")
     return converted
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, QuantizeError
-from pytest_qnn.faults.deferred import F, Kind, OpView, Range, Tensor, torch
+from pytest_qnn.faults.deferred import F, Kind, OpView, Range, Tensor, fx, queries, torch
 from pytest_qnn.faults.entry import EXACT_IN_FP16, FP16, QUANTIZED, Entry
 from pytest_qnn.faults.rewrite import Replacement, Unsupported, constant, replace_with, same_op
 from pytest_qnn.faults.symptoms import CHANGED_FORM, IN_FLOAT, NOISE, TYPES_REFUSED, WRONG_TYPES
@@ -54,19 +54,19 @@ def _casts_codes(op: OpView) -> bool:
     return op.is_discrete("input") and op.kinds[1] == "float" and op.varies() and not is_right
 
 
-def _as_float(op: OpView, name: str) -> Replacement:
+def _as_float(op: OpView, operand: fx.Node) -> Replacement:
     """A cast of an argument. Where floats are quantized, an integer is looked up in a table.
 
     The table holds every value that the graph can give, if those are few. Otherwise it covers the calibrated range
     of the float that it makes, up to the next power of two, and clips beyond that as any quantized float does.
     """
-    if op.dtype(name) == "bool":
+    if OpView(op.context, operand).dtype() == "bool":
         return lambda x: torch.where(x, 1.0, 0.0)
     if not op.is_quantized:
         return lambda x: (x.int() + 0).float()
-    first, last = map(int, op.bounds(name)[:2])
+    first, last = map(int, op.bounds(operand)[:2])
     if max(last, 0) - min(first, 0) >= _SMALL_TABLE:
-        calibrated = op.calibrated(op[name])
+        calibrated = op.calibrated(operand)
         end = 2 ** int(max(calibrated.magnitude, 1)).bit_length() - 1
         first, last = max(first, -end if calibrated.low < 0 else 0), min(last, end)
     if last - first >= _LARGEST_TABLE:
@@ -77,9 +77,9 @@ def _as_float(op: OpView, name: str) -> Replacement:
 
 def _cast_integers_to_float(op: OpView) -> Replacement:
     if op.node in Kind.CAST:
-        cast = _as_float(op, "input")
+        cast = _as_float(op, op["input"])
         return lambda input, **_: cast(input)
-    casts = {name: _as_float(op, name) for name in ("input", "other") if op.is_discrete(name) and op.varies(name)}
+    casts = {x: _as_float(op, op[x]) for x in ("input", "other") if op.is_discrete(x) and op.varies(x)}
     if op.name == "mul" and "bool" in (op.dtype("input"), op.dtype("other")) and len(op.before) == 2:
         mask, values = ("input", "other") if op.dtype("input") == "bool" else ("other", "input")
         return lambda **given: torch.where(given[mask], given[values], 0.0)
@@ -122,6 +122,32 @@ MUL_BY_MASK = Entry(
     says=f"{WRONG_TYPES}|{IN_FLOAT}",
     rewrite=_cast_integers_to_float,
     example=lambda: (torch.mul, torch.randn(2, 3, 4, 5), torch.randn(4, 5) > 0),
+)
+
+
+def _cast_the_parts(op: OpView) -> Replacement:
+    def cast(node: fx.Node) -> Replacement:
+        if queries.yields_float(node) or node not in op.context.varying:
+            return lambda x: x if x.is_floating_point() else x.float()
+        return _as_float(op, node)
+
+    casts = [cast(node) for node in op["tensors"]]
+    return lambda tensors, dim: torch.cat([each(x) for each, x in zip(casts, tensors, strict=True)], dim)
+
+
+CAT_OF_INTEGERS_AND_FLOATS = Entry(
+    "cat-of-integers-and-floats",
+    "cat",
+    "the quantizer takes an integer part for floats, as with the labels of SAM's points",
+    "give all parts one type: `torch.cat([labels, -torch.ones(1, dtype=labels.dtype)])`",
+    when=lambda op: (
+        op.kinds[1] == "float" and op.node in op.context.varying and any("int" in x.dtype() for x in op.before)
+    ),
+    precisions=QUANTIZED,
+    errors=(QuantizeError,),
+    says="takes the integers",
+    rewrite=_cast_the_parts,
+    example=lambda: (lambda x, y: torch.cat([x, y], 1), torch.randint(4, (4, 3)), torch.randn(4, 5)),
 )
 ANY_OF_NUMBERS = Entry(
     "any-of-numbers",

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch
 from pytest_qnn.faults.deferred import F, OpView, Tensor, nn, torch
-from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry, with_weights
+from pytest_qnn.faults.entry import EIGHT_BITS, FP16, HIGHEST_RANK, QUANTIZED, SIXTEEN_BITS, Entry, with_weights
 from pytest_qnn.faults.rewrite import Replacement, Unsupported, constant, replace_with, same_op
 from pytest_qnn.faults.symptoms import CANNOT_BUILD, CRASHED, EITHER, NOISE, NOT_BUILT, OVERFLOWS
 
@@ -278,14 +278,25 @@ def _multiplies_without_a_batch(einsum: OpView) -> bool:
 
 
 def _use_matmul(op: OpView, tensors: list[Tensor], **_: Any) -> Tensor:
-    if not (found := re.fullmatch(r"(\w\w),(\w\w)->(\w)(\w)", op["equation"].replace(" ", ""))):
-        raise Unsupported("it is no product of two matrices")
-    first, second, row, column = found.groups()
-    inner = {*first, *second} - {row, column}
-    if len(inner) != 1 or sorted(first + second) != sorted([row, column, *inner, *inner]) or first[0] == first[1]:
-        raise Unsupported("it is no product of two matrices")
-    (left, a), (right, b) = sorted(zip((first, second), tensors, strict=True), key=lambda each: row not in each[0])
-    return (a if left[0] == row else a.transpose(0, 1)) @ (b if right[1] == column else b.transpose(0, 1))
+    if not (found := re.fullmatch(r"(\w+),(\w+)->(\w+)", op["equation"].replace(" ", ""))):
+        raise Unsupported("it is no product of two tensors with named dims")
+    first, second, result = found.groups()
+    sizes = dict(zip(first + second, (*tensors[0].shape, *tensors[1].shape), strict=True))
+    batch = [each for each in result if each in first and each in second]
+    rows, columns = ([each for each in result if each not in other] for other in (second, first))
+    inner = [each for each in first if each in second and each not in result]
+
+    def grouped(x: Tensor, letters: str, *groups: list[str]) -> Tensor:
+        order = [letters.index(each) for group in groups for each in group]
+        if len(order) != len(letters) or x.shape != tuple(map(sizes.get, letters)):
+            raise Unsupported("it also broadcasts, takes a diagonal or sums one operand")
+        x = x if order == sorted(order) else x.permute(order)
+        return x.reshape([math.prod(map(sizes.__getitem__, group)) for group in groups][not batch :])
+
+    product = grouped(tensors[0], first, batch, rows, inner) @ grouped(tensors[1], second, batch, inner, columns)
+    letters = [*batch, *rows, *columns]
+    product = product.reshape([sizes[each] for each in letters])
+    return product if letters == list(result) else product.permute([letters.index(each) for each in result])
 
 
 EINSUM_WITHOUT_A_BATCH = Entry(
@@ -299,6 +310,18 @@ EINSUM_WITHOUT_A_BATCH = Entry(
     db=NOISE,
     rewrite=replace_with(_use_matmul),
     example=lambda: (torch.einsum, "ij,kj->ik", torch.randn(2, 3), torch.randn(4, 3)),
+)
+EINSUM_MANY_INDICES = Entry(
+    "einsum-many-indices",
+    "einsum",
+    "with over five different indices, it is taken apart into tensors of too many dims, as in Mamba-2",
+    "merge the indices that go together, and write `a @ b`",
+    when=lambda op: len(set(filter(str.isalpha, op["equation"]))) > HIGHEST_RANK,
+    errors=(NotDelegated,),
+    says="incorrect Rank [6-9]",
+    rewrite=EINSUM_WITHOUT_A_BATCH.rewrite,
+    example=lambda: (torch.einsum, "bclhn,bcshn->bclsh", *torch.randn(2, 1, 2, 3, 4, 8)),
+    example_at="16a8w",
 )
 
 
