@@ -1,4 +1,4 @@
-"""How often the general search finds a way out, with the catalogue's rewrites off: `python -m benchmarks.remedies [ID ...]`.
+"""What the general search finds with the catalogue's rewrites off: `python -m benchmarks.remedies [ID ...]`.
 
 Each known fault's example is tested on the emulator, and its `try:` line is sorted by what it changes. Results are kept
 in `qnn-artifacts/remedies.json`, so a run that was stopped goes on.

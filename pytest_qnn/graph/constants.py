@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node, map_arg
 
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
@@ -39,13 +39,15 @@ def folded(captured: Captured) -> GraphModule:
     class Noting(Interpreter):
         def run_node(self, user: Node) -> Any:
             for node in computed.intersection(user.all_input_nodes) if user not in constants else ():
-                seen[user, node] = dense_copy(self.env[node])
+                seen[user, node] = dense_copy(self.env[node]) if queries.values(node) else self.env[node]
             return super().run_node(user)
 
     with torch.no_grad(), restored(state_of(module)):
         Noting(module).run(*map(dense_copy, captured.signature.example), enable_io_processing=False)
     for (user, node), value in seen.items():
-        user.replace_input_with(node, stored(module, value, before=user))
+        # A number, such as a size from `item()`, goes into the op's arguments.
+        known: Any = stored(module, value, before=user) if queries.values(node) else value
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: known if x is node else x)  # noqa: B023
     for node in sorted(computed, reverse=True):
         module.graph.erase_node(node)
     return module

@@ -9,7 +9,7 @@ from pytest_qnn.errors import LoweringError, NotDelegated, OutputMismatch, Quant
 from pytest_qnn.faults.deferred import F, Kind, OpView, Range, Tensor, fx, queries, torch
 from pytest_qnn.faults.entry import EXACT_IN_FP16, FP16, QUANTIZED, Entry
 from pytest_qnn.faults.rewrite import Replacement, Unsupported, constant, replace_with, same_op
-from pytest_qnn.faults.symptoms import CHANGED_FORM, IN_FLOAT, NOISE, TYPES_REFUSED, WRONG_TYPES
+from pytest_qnn.faults.symptoms import CHANGED_FORM, EITHER, IN_FLOAT, NOISE, TYPES_REFUSED, WRONG_TYPES
 
 _CASTS = "to _to_copy type_as"
 _SMALL_TABLE = 2**8
@@ -148,6 +148,31 @@ CAT_OF_INTEGERS_AND_FLOATS = Entry(
     says="takes the integers",
     rewrite=_cast_the_parts,
     example=lambda: (lambda x, y: torch.cat([x, y], 1), torch.randint(4, (4, 3)), torch.randn(4, 5)),
+)
+
+
+def _compares_whole_floats(op: OpView) -> bool:
+    is_of_floats = op.kinds[0] == "float" and op.node in op.context.varying
+    return is_of_floats and all(op.context.bounds.of(op[name], op.node).whole for name in ("input", "other"))
+
+
+def _compare_the_distance(op: OpView, input: Tensor, other: Any) -> Tensor:
+    distance: Tensor = (input - other).abs()
+    return distance < 0.5 if op.name == "eq" else distance > 0.5
+
+
+EQUALITY_OF_WHOLE_FLOATS = Entry(
+    "equality-of-whole-floats",
+    "eq ne",
+    "whole numbers in a quantized float, such as labels, are rounded, and then equal no other number",
+    "write `(x - 1).abs() < 0.5`",
+    when=_compares_whole_floats,
+    precisions=QUANTIZED,
+    blames=EITHER,
+    may=True,
+    limit=True,
+    rewrite=replace_with(_compare_the_distance),
+    example=lambda: (lambda a, b: torch.where(a, 7.0, -3.0) + torch.where(b, 1.0, 0.0) == 7, *torch.randn(2, 64).gt(0)),
 )
 ANY_OF_NUMBERS = Entry(
     "any-of-numbers",
