@@ -20,6 +20,7 @@ from pytest_qnn.graph.tensors import Tensors
 
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _SLOTS = -2  # the dim of a key or a value that counts the tokens
+_MOSTLY_CONSTANT = 4  # the power of a mean, over that of the variation around it
 _BY_HAND = "Write its step as a module that takes and returns its state, and test that with feedback= and steps=."
 _USAGE = (
     "Start with zeros in attention_mask and in each past input. For each call, drop the first tokens_per_call entries "
@@ -79,6 +80,22 @@ class Decoder:
             with torch.no_grad():
                 outputs = self.module(**self.keywords(call))
             yield call, outputs
+
+    def centre_the_head(self, text: torch.Tensor) -> None:
+        """If the head's input is mostly a constant on this text, as GPT-2's is, let a bias stand for that constant.
+
+        Otherwise it multiplies the rounding of the head's weights. The logits in float stay the same on any text.
+        """
+        head = self.module.get_output_embeddings()
+        if type(head) is not nn.Linear or len(text) < 2:
+            return
+        seen: list[torch.Tensor] = []
+        with head.register_forward_pre_hook(lambda _, x: seen.append(x[0].flatten(0, -2))):
+            next(self.in_float(text, [len(text)]))
+        for variance, centre in (torch.var_mean(x, 0) for x in seen[:1]):
+            if centre.square().sum() > _MOSTLY_CONSTANT * variance.sum():
+                path = next(path for path, layer in self.module.named_modules() if layer is head)
+                self.module.set_submodule(path, _CentredLinear(head, centre))
 
     def describe(self, size: int) -> dict[str, Any]:
         """What an app must know of the method that takes `size` tokens in a call."""
@@ -198,6 +215,18 @@ def _swap_layers(model: nn.Module, context: int) -> None:
             linear.weight = nn.Parameter(weight.T.contiguous(), requires_grad=False)
             linear.bias = layer.get_parameter("bias")
             model.set_submodule(path, linear)
+
+
+class _CentredLinear(nn.Module):
+    def __init__(self, linear: nn.Linear, centre: torch.Tensor) -> None:
+        super().__init__()
+        self.eval()
+        self.weight = linear.weight
+        self.centre = nn.Buffer(centre)
+        self.bias = nn.Parameter(linear(centre).detach(), requires_grad=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(x - self.centre, self.weight, self.bias)
 
 
 class _RotaryTables(nn.Module):

@@ -34,6 +34,7 @@ def decoder_task(stages: Stages, model: Any, tokens: Any, context: int, prompt: 
         others = [part for each in decoder.texts(calibration, "calibration") for part in each.split(context)]
         if not any(len(each) >= max(prompt, 1) for each in others):
             raise InputError(f"calibration has no sequence of at least {max(prompt, 1)} tokens. Pass longer ones.")
+    decoder.centre_the_head(max(others or [text], key=len))
     tasks = [_task(stages, decoder, text, others, "decode", prompt, 1, options)]
     if prompt:
         tasks.insert(0, _task(stages, decoder, text, others, "prefill", 0, prompt, options))

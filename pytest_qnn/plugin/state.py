@@ -117,7 +117,10 @@ class PluginState:
             load_toolchain(not self.settings.no_speedups)  # before the next imports, which would bring in torch noisily
             importlib.import_module("pytest_qnn.api")
             from pytest_qnn.execution.session import Session
+            from pytest_qnn.toolchain.compile_pool import share_the_cores
 
+            if self.is_worker:
+                share_the_cores()
             return Session(self.settings, self.devices, self.clock.stopped)
 
     def say(self, line: str) -> None:

@@ -13,6 +13,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import torch
+
 from pytest_qnn.compat import retracing, speedups
 from pytest_qnn.compat.quiet import quiet
 from pytest_qnn.errors import LoweringError, QnnError, SetupError
@@ -183,6 +185,12 @@ class CompilePool:
         with self._untimed():
             speedups.warm_up()
         return Child(lower_quickly, speed_up)
+
+
+def share_the_cores() -> None:
+    """Keep torch to this worker's cores, unless the user has chosen. Its idle threads spin, and slow the others."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), free_cores()))
 
 
 def free_cores() -> int:

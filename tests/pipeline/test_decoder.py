@@ -9,7 +9,7 @@ from torch import nn
 from pytest_qnn import InputError, OutputMismatch, Perplexity, Pipeline
 from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.graph.decoder import Decoder
-from tests.helpers import on_sm8750_emulator
+from tests.helpers import on_sm8750_emulator, pasted
 
 transformers = pytest.importorskip("transformers", reason="could not import transformers: pip install '.[models]'")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -87,6 +87,21 @@ def test_a_fault_in_one_of_six_layers_is_named(qnn_pipeline, monkeypatch):
     assert (caught.value.blame, caught.value.culprit.module) == ("backend", "model.layers.3.mlp.act_fn")
 
 
+@pytest.mark.slow
+@on_sm8750_emulator
+def test_the_advice_finds_the_layer_that_needs_more_than_four_bits(qnn_pipeline):
+    model = model_of("llama", **HEADS)
+    with torch.no_grad():  # the same function, but with one weight in each block far above the others
+        model.model.norm.weight[::16] /= 30
+        model.lm_head.weight[:, ::16] *= 30
+    text, others = texts()
+    options = {"context": CONTEXT, "calibration": others, "precision": "16a4w_block", "block_size": 16}
+    with pytest.raises(OutputMismatch, match="blame: quantization") as caught:
+        qnn_pipeline.verify_decoder(model, text, **options)
+    assert pasted(caught.value) == {"layer_precision": {"lm_head": "16a8w"}}
+    assert qnn_pipeline.verify_decoder(model, text, **options, **pasted(caught.value)).precision == "16a4w_block"
+
+
 @pytest.mark.parametrize(
     ("kind", "config"),
     [
@@ -116,6 +131,17 @@ def test_steps_give_the_models_own_logits(kind, config):
 def test_a_model_that_it_cannot_handle_is_refused_with_the_reason(make, reason):
     with pytest.raises(InputError, match=reason):
         Decoder(make(), CONTEXT)
+
+
+def test_a_constant_before_the_head_does_not_multiply_the_rounding_of_its_weights():
+    model = model_of("gpt2", n_head=2).eval()
+    model.transformer.ln_f.bias.data[0] = 100
+    decoder = Decoder(model, CONTEXT)
+    text, others = texts()
+    decoder.centre_the_head(others[0])
+    decoder.module.lm_head.weight = nn.Parameter(model.lm_head.weight + 1e-3 * torch.randn(WORDS, 32))
+    ((_, outputs),) = decoder.in_float(text, [CONTEXT])
+    assert (outputs[0] - model(text[None]).logits).abs().max() < 0.05  # it is 0.2 with the constant
 
 
 def test_tokens_come_in_any_usual_form():

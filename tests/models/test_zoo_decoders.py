@@ -1,0 +1,21 @@
+"""The zoo's decoders, shrunk, each through its own cache on the target."""
+
+import pytest
+import torch
+
+from benchmarks.architectures import DECODERS, ZOO
+from pytest_qnn import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore")  # transformers warns freely
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_decoder(qnn_pipeline, name):
+    model = DECODERS[name]()
+    text, *others = torch.randint(3, 200, (49, 8))
+    options = {"context": 8, "calibration": others, "precision": "16a8w"}
+    if "hybrid" in ZOO[name].kind or "state-space" in ZOO[name].kind:
+        with pytest.raises(InputError, match="not just keys and values"):
+            qnn_pipeline.verify_decoder(model, text, **options)
+    else:
+        assert all(layer.checked for layer in qnn_pipeline.verify_decoder(model, text, **options).layers)
