@@ -104,9 +104,9 @@ class Workload(NamedTuple):
 
 
 def _shape_of(node: object) -> list[int]:
-    """A dynamic size counts as it is in the example."""
+    """A dynamic size counts as it is in the example, and one that values decide as 1."""
     found = queries.values(queries.producer(node)) if isinstance(node, Node) else []
-    return [size if isinstance(size, int) else size.node.hint for size in found[0].shape] if found else []
+    return [size if isinstance(size, int) else size.node.hint or 1 for size in found[0].shape] if found else []
 
 
 def _values_in(op: Node) -> int:

@@ -19,7 +19,7 @@ from tests.faults.helpers import cases_of, context_of
 LOWEST = torch.finfo().min
 # Where floats are quantized, these may use a calibrated range. They are tried on other values within it.
 USE_A_RANGE = {"attention-boolean-mask", "attention-causal", "mask-fill", "tanh-of-small-values"}
-USE_A_RANGE |= {"cast-integer-to-float"}
+USE_A_RANGE |= {"cast-integer-to-float", "cat-of-integers-and-floats"}
 # Where these are spelled out, float32 itself cancels or overflows on far wider values.
 WIDEST = {"log-of-small-values": 3, "pow-scalar-base": 10}
 
@@ -303,3 +303,18 @@ def test_ops_that_only_resemble_a_norm_are_left_as_they_are():
 
     x = torch.randn(12, 2, 4)
     assert "only resemble" in rewritten_for(module, x, x.clone(), precision="fp16").declined[0]
+
+
+class PaddedByABuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stride = nn.Buffer(torch.tensor(4))
+
+    def forward(self, x):
+        return F.pad(x, (0, (self.stride - x.shape[-1] % self.stride).item())).relu()
+
+
+def test_a_size_that_comes_from_a_buffer_becomes_a_number():
+    graph = apply_workarounds(PaddedByABuffer(), torch.randn(2, 5), soc="SM8750", precision="16a8w")
+    (pad,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.pad.default)
+    assert list(pad.args[1]) == [0, 3]
