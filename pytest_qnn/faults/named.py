@@ -11,6 +11,7 @@ from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.faults.context import OpView
 from pytest_qnn.faults.entry import ANY, ANY_OP, Entry
 from pytest_qnn.faults.remedies import can_be_decomposed, decompose
+from pytest_qnn.faults.rewrite import same_op
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.graph.kinds import Kind
@@ -52,7 +53,7 @@ def remedies_for(op: OpView) -> list[str]:
     own = queries.op_name(op.node.target)
     names = [own] if entry_for(own).id not in made and can_be_decomposed(op) else []
     known = [entry for entry in CATALOGUE.values() if op.name in entry.ops.split() and callable(entry.rewrite)]
-    tried = [entry.rewrite for entry in known if entry.id in made]
+    tried = [same_op, *(entry.rewrite for entry in known if entry.id in made)]
     return names + list({entry.rewrite: entry.id for entry in known if entry.rewrite not in tried}.values())
 
 
