@@ -224,7 +224,8 @@ def has_exact_block_scales(node: Node) -> bool:
 def module_path(node: Node) -> str:
     """The submodule that the node came from, as the user's model names it; empty for the model itself."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
-    path = re.sub(r"^L\['self'\]\.?", "", stack[-1][0]) if stack else ""
+    paths = [path for path, _ in stack if "__import_" not in path]  # a library's global is no layer of the model
+    path = re.sub(r"^L\['self'\]\.?", "", paths[-1]) if paths else ""
     # Capturing makes the model an attribute of a wrapper. A module that is lowered as it is has no such prefix.
     wrapped = any("_TensorsOnly" in str(kind) for _, kind in stack)
     return f"{path}.".removeprefix("model.")[:-1] if wrapped else path
