@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from pytest_qnn.cli.flags import TARGET_SETTINGS, add_settings, given_settings
 from pytest_qnn.errors import ExecutionError, InputError, NotDelegated
-from pytest_qnn.graph.storage import lazy_map
 from pytest_qnn.records import HtpNode, Soc
 from pytest_qnn.settings import Settings, resolve_arguments
 from pytest_qnn.toolchain.pte import Method, read_method, read_methods, read_pte
@@ -76,6 +75,7 @@ def main(options: argparse.Namespace) -> int:
 
 def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> Sequence[Tensors]:
     from pytest_qnn.cli.run_files import OutputFolder, read_input_list
+    from pytest_qnn.graph.storage import lazy_map
     from pytest_qnn.graph.tensors import describe
     from pytest_qnn.pipeline.masks import check_masks
     from pytest_qnn.pipeline.saved import read_record

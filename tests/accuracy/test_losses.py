@@ -182,7 +182,9 @@ def test_a_bias_beyond_int32_fails_unless_its_channel_is_silent_anyway(export_an
 
 
 @pytest.mark.parametrize("weight", [0.1, 1e-3])
-def test_a_channel_that_is_lost_inside_fails_if_it_costs_more_than_rounding(export_and_verify, weight):
+def test_a_channel_that_is_lost_inside_fails_if_it_costs_more_than_rounding(export_and_verify, weight, monkeypatch):
+    """A bias that overflows is an easy way to lose a channel. It is let through here, and is otherwise refused."""
+    monkeypatch.setattr("pytest_qnn.pipeline.stages.check_stored", lambda *_: None)
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4)), torch.rand(4, 16)
     model[0].weight.data[7] *= 1e-4
@@ -191,7 +193,7 @@ def test_a_channel_that_is_lost_inside_fails_if_it_costs_more_than_rounding(expo
     if weight < 0.01:
         export_and_verify(model, x, precision="16a8w")
     else:
-        assert blamed(export_and_verify, "the bias of channel 7", model, x, precision="16a8w").culprit.module == "0"
+        assert blamed(export_and_verify, "most of the outputs", model, x, precision="16a8w").culprit.module == "0"
 
 
 def test_an_input_that_no_longer_matters(export_and_verify):

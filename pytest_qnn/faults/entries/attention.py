@@ -94,6 +94,26 @@ ATTENTION_BLIND_ROWS = Entry(
     rewrite=_make_the_mask_additive,
     example=lambda: (F.scaled_dot_product_attention, *torch.randn(3, 1, 2, 6, 8), torch.ones(6, 6).tril(-2) > 0),
 )
+
+
+def _give_each_head_its_keys(op: OpView, query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> Any:
+    key, value = (x.expand(*query.shape[:-2], *x.shape[-2:]) for x in (key, value))
+    return same_op(op)(query=query, key=key, value=value, **rest)
+
+
+ATTENTION_SHARED_KEYS = Entry(
+    "attention-shared-keys",
+    "scaled_dot_product_attention",
+    "if all heads share one key and value by broadcasting, as in MobileNetV4, a pass raises",
+    "expand them: `key.expand(-1, heads, -1, -1)`",
+    when=lambda op: not op["enable_gqa"] and op.shape("key")[-3:-2] == (1,) != op.shape()[-3:-2],
+    precisions=QUANTIZED,
+    errors=(QuantizeError,),
+    says="head mismatch",
+    rewrite=replace_with(_give_each_head_its_keys),
+    example=lambda: (F.scaled_dot_product_attention, torch.randn(1, 4, 6, 8), *torch.randn(2, 1, 1, 6, 8)),
+    example_at="16a8w",
+)
 ATTENTION_CAUSAL = Entry(
     "attention-causal",
     "scaled_dot_product_attention",
