@@ -66,6 +66,18 @@ CUMSUM_INNER_DIM = Entry(
     rewrite=replace_with(_sum_along_the_last_dim),
     example=lambda: (torch.cumsum, torch.randn(2, 3, 4, 5), 1),
 )
+CUMSUM_RANK_5 = Entry(
+    "cumsum-rank-5",
+    "cumsum",
+    "with five dims it is not delegated",
+    CUMSUM_INNER_DIM.workaround,
+    when=lambda op: len(op.shape()) == 5 and op.varies(),
+    errors=(NotDelegated,),
+    says="incorrect Rank 5",
+    rewrite=CUMSUM_INNER_DIM.rewrite,
+    example=lambda: (torch.cumsum, torch.randn(1, 4, 2, 3, 3), 3),
+    example_at="16a8w",
+)
 
 
 def _spans_a_byte(op: OpView) -> bool:

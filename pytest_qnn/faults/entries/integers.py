@@ -151,6 +151,29 @@ CAT_OF_INTEGERS_AND_FLOATS = Entry(
 )
 
 
+def _join_the_padding(op: OpView, input: Tensor, pad: list[int], value: float | None, **_: Any) -> Tensor:
+    if min(pad) < 0:
+        raise Unsupported("it also crops")
+    for dim, *sizes in zip(reversed(range(input.dim())), pad[::2], pad[1::2], strict=False):
+        shapes = ((*input.shape[:dim], size, *input.shape[dim + 1 :]) for size in sizes)
+        before, after = (torch.full(shape, value or 0, dtype=input.dtype) for shape in shapes)
+        input = torch.cat([x for x in (before, input, after) if x.numel()], dim) if any(sizes) else input
+    return input
+
+
+PAD_OF_INTEGERS = Entry(
+    "pad-of-integers",
+    "pad",
+    "on integers, such as the labels of SAM 2's points, it is not delegated",
+    "join the padding yourself: `torch.cat([labels, self.padding], -1)`",
+    when=lambda op: op.kinds[0] == "int" and op["mode"] == "constant" and op.varies(),
+    **TYPES_REFUSED,
+    rewrite=replace_with(_join_the_padding),
+    example=lambda: (F.pad, torch.randint(9, (2, 3)), (0, 1), "constant", -1),
+    example_at="16a8w",
+)
+
+
 def _compares_whole_floats(op: OpView) -> bool:
     is_of_floats = op.kinds[0] == "float" and op.node in op.context.varying
     return is_of_floats and all(op.context.bounds.of(op[name], op.node).whole for name in ("input", "other"))

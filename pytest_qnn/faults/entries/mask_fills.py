@@ -14,6 +14,7 @@ from pytest_qnn.faults.deferred import Kind, MatchContext, OpView, Range, Tensor
 from pytest_qnn.faults.entries.attention import ATTENTION, fill_for, scores_before_the_mask, weighed
 from pytest_qnn.faults.entry import MASK_FROM, QUANTIZED, Entry
 from pytest_qnn.faults.rewrite import GraphRewrite, Unsupported
+from pytest_qnn.faults.symptoms import EITHER
 
 _SOFTMAXES = ("softmax", ATTENTION)
 _ON_THE_WAY = (*_SOFTMAXES, "cat", "max", "repeat")
@@ -313,4 +314,35 @@ MASK_FILL = Entry(
     blames=("quantization",),
     rewrite=GraphRewrite(_make_the_fills_mild, order=3),
     example=lambda: (lambda x: x.masked_fill(torch.arange(16) > 9, -3.4e38).softmax(-1), torch.randn(4, 16)),
+)
+
+
+def _is_a_fill_or_its_exp(op: OpView) -> bool:
+    fill = op.before[0] if op.name == "exp" else op
+    is_huge = fill.name == "masked_fill" and isinstance(fill["value"], int | float) and fill["value"] < MASK_FROM
+    return is_huge and fill.is_plain and [each.name for each in fill.after] == ["exp"] and fill.varies()
+
+
+def _mask_after_the_exp(context: MatchContext, ops: list[OpView]) -> capture.Captured:
+    graph = copies.copy_graph(context.captured.graph)
+    nodes = {node.name: node for node in graph.graph.nodes}
+    for op in (op for op in ops if op.name == "exp"):
+        node = nodes[op.node.name]
+        node.args = tuple(nodes[op.before[0][name].name] for name in ("input", "mask"))
+        queries.replace(node, lambda x, mask: x.masked_fill(mask, 0).exp().masked_fill(mask, 0), "exp-of-a-fill")
+    return capture.recapture(context.captured, graph)
+
+
+EXP_OF_A_FILL = Entry(
+    "exp-of-a-fill",
+    "exp masked_fill",
+    "a fill of -inf before an exp, as in Mamba-2's decay, takes the input's whole range, and the result is noise",
+    "mask the result: `x.masked_fill(mask, 0).exp().masked_fill(mask, 0)`",
+    when=_is_a_fill_or_its_exp,
+    precisions=QUANTIZED,
+    limit=True,
+    blames=EITHER,
+    rewrite=GraphRewrite(_mask_after_the_exp, order=2),
+    example=lambda: (lambda x, mask: x.masked_fill(mask, -math.inf).exp(), -torch.rand(4, 16), torch.rand(4, 16) > 0.5),
+    example_at="16a8w",
 )

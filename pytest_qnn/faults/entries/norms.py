@@ -343,21 +343,31 @@ def _is_normalized(op: OpView) -> bool:
     return op.name == "mul" and bool(steps)
 
 
-def _weighs_more_than_a_norm(op: OpView) -> bool:
-    """Whether a weight follows an RMS norm with other ops, or another shape, between the two."""
+def _norm_before_the_weight(op: OpView) -> tuple[OpView, bool] | None:
+    """The RMS norm that the pass would fuse with this product, and whether more than reshapes lie between the two."""
     is_weighed = any(each.node.op == "get_attr" and each.shape_out == op.shape_out[-1:] for each in op.before)
     earlier = [(each, False) for each in op.before if is_weighed and len(op.shape_out) > 1]
     for _ in range(_OPS_THE_PASS_SKIPS + 1):
         for each, skips in earlier:
-            if _is_normalized(each):
-                return each.shape_out[-1] == op.shape_out[-1] and (skips or each.shape_out != op.shape_out)
+            if _is_normalized(each) and each.shape_out[-1] == op.shape_out[-1]:
+                return each, skips
         earlier = [(x, skips or not queries.is_reshape(each.node)) for each, skips in earlier for x in each.before]
-    return False
+    return None
 
 
-def _give_the_weight_a_dim(op: OpView) -> Replacement:
-    name = "other" if op.varies("input") else "input"
-    return same_op(op, **{name: constant(op, name)[None]})
+def _weighs_more_than_a_norm(op: OpView) -> bool:
+    norm, skips = _norm_before_the_weight(op) or (op, False)
+    return skips or norm.shape_out != op.shape_out
+
+
+def _keep_what_lies_between(op: OpView) -> Replacement:
+    """After a reshape, the norm is still fused, in its own shape. After other ops, a second dim prevents that."""
+    norm, skips = _norm_before_the_weight(op) or (op, True)
+    values, name = ("input", "other") if op.varies("input") else ("other", "input")
+    weight = constant(op, name)
+    if skips:
+        return lambda **given: given[values] * weight[None]
+    return lambda **given: (given[values].reshape(norm.shape_out) * weight).reshape(op.shape_out)
 
 
 def _a_gate_before_the_weight() -> tuple[Any, ...]:
@@ -376,7 +386,7 @@ RMS_NORM_SKIPS_OPS = Entry(
     blames=EITHER,
     cause="_passes/recompose_rms_norm.py takes whatever lies there for casts",
     may=True,
-    rewrite=_give_the_weight_a_dim,
+    rewrite=_keep_what_lies_between,
     example=_a_gate_before_the_weight,
     example_at="16a8w",
 )
