@@ -122,6 +122,14 @@ def decomposition_sources() -> list[Path]:
     return [path for folder in folders for path in Path(folder).glob("decompose_*.py")]
 
 
+def integer_io_passes() -> tuple[Any, Any, Any]:
+    """For integers at a program's boundary: the default passes, the one of them that tags, and the one that retypes."""
+    wanted = [("qnn_pass_manager", "get_qnn_pass_manager_cls"), ("tag_quant_io", "TagQuantIO")]
+    wanted += [("build_quant_io", "BuildQuantIo")]
+    manager, tag, retype = (internal(f"{_QNN}._passes.{module}", name, "use quantized_io") for module, name in wanted)
+    return manager().get_capture_program_passes(), tag, retype
+
+
 def backend_passes() -> tuple[dict[str, type], dict[str, type]]:
     """The passes that HTP's lowering runs by default, by name: all, and those of them that work on a captured graph."""
     manager = internal(f"{_QNN}._passes.qnn_pass_manager", "get_qnn_pass_manager_cls", "list the backend's passes")()

@@ -14,7 +14,7 @@ from pytest_qnn.compat.internals import pytree
 from pytest_qnn.errors import QnnError, summarize
 from pytest_qnn.faults.catalogue import CATALOGUE
 from pytest_qnn.faults.context import Assumptions, MatchContext, OpView
-from pytest_qnn.faults.entry import Entry
+from pytest_qnn.faults.entry import ANY_OP, Entry
 from pytest_qnn.faults.matching import Match, find_matches, holds
 from pytest_qnn.faults.named import entry_for
 from pytest_qnn.faults.rewrite import GraphRewrite, Unsupported
@@ -131,6 +131,7 @@ def _next_matches(context: MatchContext, entries: list[Entry], settled: Collecti
         if matches := open_matches([entry for entry in entries if entry.rewrite == whole]):
             return matches
     matches = open_matches([entry for entry in entries if not isinstance(entry.rewrite, GraphRewrite)])
+    matches.sort(key=lambda match: match.entry.ops == ANY_OP)  # an op's own rewrite comes before a general one
     return sorted({match.op.node: match for match in reversed(matches)}.values(), key=lambda match: match.op.node)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_qnn.compat.internals import integer_io_passes
 from pytest_qnn.errors import InputError
 from pytest_qnn.precision import Precision
 from pytest_qnn.records import Soc
@@ -117,7 +118,6 @@ def compile_program(recipe: Recipe, compiler: CompilerConfig) -> dict[str, Any]:
 
 
 def _finish(manager: Any, compiler: CompilerConfig) -> dict[str, Any]:
-    from executorch.backends.qualcomm._passes.build_quant_io import BuildQuantIo
     from executorch.backends.qualcomm.utils.constants import QCOM_QUANTIZED_IO
     from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig
     from executorch.exir.passes import MemoryPlanningPass
@@ -134,7 +134,8 @@ def _finish(manager: Any, compiler: CompilerConfig) -> dict[str, Any]:
     config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])] if stateful else [])
     graphs = (manager.exported_program(name).graph for name in manager.methods)
     if any(QCOM_QUANTIZED_IO in node.meta for graph in graphs for node in graph.nodes):
-        config.passes.append(BuildQuantIo())  # or the runtime would take those tensors for floats
+        *_, retyping = integer_io_passes()
+        config.passes.append(retyping())  # or the runtime would take those tensors for floats
     if compiler.options.get("shared_buffer"):  # or the runtime would copy the shared tensors into memory of its own
         config.memory_planning_pass = MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False)
     return facts | {"pte": bytes(manager.to_executorch(config).buffer)}

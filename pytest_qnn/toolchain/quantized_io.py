@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from pytest_qnn.compat.internals import pytree
+from pytest_qnn.compat.internals import integer_io_passes, pytree
 from pytest_qnn.errors import InputError, QuantizeError
 from pytest_qnn.graph import queries
 from pytest_qnn.graph.capture import Captured
@@ -148,8 +148,6 @@ def _at_the_boundary(graph: GraphModule, some: Boundary) -> list[Node]:
 
 def tagging_passes(boundary: Boundary, graph: GraphModule) -> Any:
     """The backend's passes, with the one that leaves these tensors quantized."""
-    from executorch.backends.qualcomm._passes import TagQuantIO
-    from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
     from executorch.backends.qualcomm.utils import constants
 
     inputs, outputs = len(graph.graph.find_nodes(op="placeholder")), len(queries.outputs(graph))
@@ -165,7 +163,7 @@ def tagging_passes(boundary: Boundary, graph: GraphModule) -> Any:
             return None
         return torch.uint16 if attributes["quant_max"] - attributes["quant_min"] > 255 else torch.uint8
 
-    passes = get_qnn_pass_manager_cls().get_capture_program_passes()
-    passes[TagQuantIO][constants.QCOM_PASS_ACTIVATE_KEY] = True
-    passes[TagQuantIO][constants.QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY]["get_quant_io_dtype_fn"] = integer_type
+    passes, tagging, _ = integer_io_passes()
+    passes[tagging][constants.QCOM_PASS_ACTIVATE_KEY] = True
+    passes[tagging][constants.QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY]["get_quant_io_dtype_fn"] = integer_type
     return passes

@@ -60,7 +60,11 @@ def updating(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as lock:
         held = False
         while not held:
-            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except FileExistsError:  # mkdir also says so if the folder went between its two looks
+                if folder.is_file():
+                    raise
             with contextlib.suppress(FileNotFoundError):  # another run has removed the folder, which was empty
                 held = lock.enter_context(locked(folder))
         yield

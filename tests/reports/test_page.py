@@ -235,7 +235,7 @@ def test_a_refusal_leads_with_its_reason_and_its_command_runs_from_the_root(
     page.wait_for_selector("#details .box")
     assert page.inner_text("#details .box >> nth=0").startswith("Did not reach HTP: aten.erf")
     assert "QNN's reason" in page.inner_text("#details .box >> nth=0")
-    assert page.inner_text(".advice").endswith("with which the test passes.")
+    assert page.inner_text(".advice").splitlines()[1].endswith("with which the test passes.")
     command = page.inner_text(".command")
     assert ".." not in command and "--qnn-artifacts-dir=kept" in command
     run_pytest(*shlex.split(command)[1:]).assert_outcomes(failed=1)

@@ -77,7 +77,7 @@ def _computes(op: OpView) -> bool:
 def _is_computed_from_constants(op: OpView) -> bool:
     """The last op of such a computation, if that does more than move values."""
     constants = op.context.constants
-    becomes_a_number = any(user.name == "item" for user in op.after)
+    becomes_a_number = any(kinds.short_name(user.target) == "item" for user in op.node.users)
     if op.node not in constants or (constants.issuperset(op.node.users) and not becomes_a_number):
         return False
     ancestors = [OpView(op.context, node) for node in queries.ancestors(op.node) if node in constants]

@@ -12,6 +12,8 @@ def _is_unknown_to_the_backend(op: OpView) -> bool:
     """An op that has a builder can run in fp16, between the quantized ones."""
     from pytest_qnn.toolchain.quantize import is_unknown
 
+    if not (op.arguments and op.is_plain):  # a higher-order op has no arguments, and a spelling has its own entry
+        return False
     computes = op.node in op.context.varying and op.kinds == ("float", "float") and not op.only_moves
     return computes and is_unknown(op.node, op.config.soc) and can_be_decomposed(op)
 

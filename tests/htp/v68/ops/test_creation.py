@@ -41,7 +41,7 @@ def test_autocast(case):
 @fault("int64_to_bool", "cast-float-to-bool")
 @fault("uint8_to_float", "cast-uint8-to-float")
 @fault("bool_to_float uint8_to_float", "cast-integer-to-float", raises=NotDelegated, precision="16a8w")
-@fault("main", "cast-float-to-integer")
+@fault("main", "cast-float-to-integer", precision="8a8w")
 @fault("float_to_bool", "cast-float-to-bool")
 @fault("int32_to_float", "cast-integer-to-float")
 @refusal("main", NO_SUCH_TYPES, precision="16a8w")
