@@ -33,6 +33,7 @@ FOLDER = harness.ROOT / "qnn-artifacts" / "zoo"
 _INTRODUCTION = """# Architectures that pass
 
 Of {total} common architectures, {counts} pass on the emulator for {soc}, each as one partition.
+At 16a8w, {pasted} more pass with the `try:` line that their failure prints.
 They are shrunk to a block or two, and come unchanged from transformers, timm and torchvision. The few that these
 libraries lack are written by hand. Their weights are seeded, with the large biases, outlier channels and uneven norms
 that were [measured in three trained models](../benchmarks/architectures/weights.py). A trained model can have worse
@@ -42,7 +43,7 @@ Each is tested with `workarounds=True`, the default checks and no `allow_*`. It 
 The figure is the SQNR of its worst output against float. The work-arounds are named by their
 [known faults](known-faults.md). `python -m benchmarks.zoo` writes this page. Work-arounds were written for the faults
 that these models met, so an architecture that is not listed is less likely to pass. Those marked † were held back from
-that work until the others had been through it.
+that work, to estimate how likely: 11 of the 15 passed on their first run, one of them with a `try:` line.
 
 Each saved file is also verified on four new inputs, with other padding if it takes a mask. {new_inputs}
 
@@ -149,6 +150,7 @@ def table(found: dict[tuple[str, str], dict[str, Any]]) -> str:
     verified = [each["new_inputs"] for (_, at), each in found.items() if at in precisions and "new_inputs" in each]
     new_inputs = f"{verified.count('passes')} of the {len(verified)} files pass."
     figures = {"total": len(ZOO), "counts": " and ".join(counts), "batches": CALIBRATION_CALLS}
+    figures["pasted"] = sum(outcome(found[name, PRECISIONS[0]]) == "passes with one paste" for name in ZOO)
     return _INTRODUCTION.format(soc=SOC, new_inputs=new_inputs, at_8_bits=_at_8_bits(found), **figures) + "".join(lines)
 
 
