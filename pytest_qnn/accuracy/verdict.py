@@ -316,6 +316,8 @@ def _layers(trace: Trace, report: OpReport | None, so_far: Mapping[OpTensor, flo
     results = {op: each for each in reversed(report.results if report else []) for op in each.group.ops}
     results |= {each.group.op: each for each in (report.wrong if report else [])}
     reached = {tensor.op: db for tensor, db in so_far.items()}
+    ends = [node for node in trace.captured.graph.graph.nodes if node.op == "output" or queries.writes_to(node)]
+    used = queries.reached(ends, lambda node: node.all_input_nodes)  # lowering drops the others
     return tuple(
         Layer(
             op=queries.op_name(op.target),
@@ -327,6 +329,7 @@ def _layers(trace: Trace, report: OpReport | None, so_far: Mapping[OpTensor, flo
             error=result.error if result and op is result.group.op else None,
         )
         for op in trace.ops
+        if op in used
         for result in [results.get(op)]
     )
 
