@@ -81,7 +81,7 @@ def _is_computed_from_constants(op: OpView) -> bool:
     if op.node not in constants or (constants.issuperset(op.node.users) and not becomes_a_number):
         return False
     ancestors = [OpView(op.context, node) for node in queries.ancestors(op.node) if node in constants]
-    return any(map(_computes, ancestors)) and not all(map(_stores_its_weight, op.after))
+    return becomes_a_number or (any(map(_computes, ancestors)) and not all(map(_stores_its_weight, op.after)))
 
 
 COMPUTED_CONSTANT = Entry(
