@@ -340,7 +340,12 @@ class Pipeline:
         settings = types.settings_among(options, self.verify)
         given = ExternalProgram.of(program)
         judged_at = given.precision(options.get("precision"), method, quantized=quantized is not None)
-        with self._saving(), self._stages.call(judged_at, settings, whole=True) as stages, advising(stages):
+        with (
+            self._saving(),
+            self._stages.call(judged_at, settings, whole=True) as stages,
+            given.recalling_its_check(method, options.get("check")),
+            advising(stages),
+        ):
             if given.saved:  # it has its record, which knows more of it than this call does
                 stages = dataclasses.replace(stages, verified_programs=VerifiedPrograms())
             adopted = given.adopt(stages, options.get("allow_cpu", ()))

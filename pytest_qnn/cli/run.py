@@ -89,6 +89,8 @@ def _run(options: argparse.Namespace, pte: bytes, replay: Replay | None) -> Sequ
     only = [method.name for method in methods.values() if method.partitions]
     name = replay.case.method if replay else options.method or (only[0] if len(only) == 1 else "forward")
     method = read_method(pte, name)
+    if saved and (inputs := saved.of(name).inputs):
+        print(printable(f"it takes, in this order: {', '.join(map(' '.join, inputs))}"))
     given = given_settings(options)
     soc = _soc(method, resolve_arguments(given))
     settings = resolve_arguments(given | {"soc": soc})

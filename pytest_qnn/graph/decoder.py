@@ -23,10 +23,11 @@ _SLOTS = -2  # the dim of a key or a value that counts the tokens
 _MOSTLY_CONSTANT = 4  # the power of a mean, over that of the variation around it
 _BY_HAND = "Write its step as a module that takes and returns its state, and test that with feedback= and steps=."
 _USAGE = (
-    "Start with zeros in attention_mask and in each past input. For each call, drop the first tokens_per_call entries "
-    "of attention_mask and append as many ones, and put the tokens in input_ids. position_ids, if there is such an "
-    "input, counts the tokens from 0. After the call, append each new key or value to its past input along dim, and "
-    "drop as many slots from the front as the next call has tokens. A text can have up to context tokens."
+    "Start with zeros in attention_mask and in each past input. For each call, put the tokens in input_ids and their "
+    "positions, counted from 0, in any position_ids. Drop the first tokens_per_call entries of attention_mask, and "
+    "append as many ones. After the call, append each new key or value to its past input along dim, and keep the last "
+    "slots, as many as the next call's input has. Their dims are batch, heads, slots and a head's size. A text can "
+    "have up to context tokens. The program is wrong beyond that, so start again with a shorter text."
 )
 
 
@@ -101,7 +102,10 @@ class Decoder:
         """What an app must know of the method that takes `size` tokens in a call."""
         cache = [{"input": at, "output": number, "dim": _SLOTS} for number, at in enumerate(self.cache_inputs, 1)]
         names = ["logits", *(f"new_{name}" for name in self._cache_names)]
-        return {"context": self.context, "tokens_per_call": size, "outputs": names, "cache": cache, "usage": _USAGE}
+        config = self.module.config
+        model = {"model": config.name_or_path or self._name, "eos_token_id": getattr(config, "eos_token_id", None)}
+        sizes = {"context": self.context, "tokens_per_call": size}
+        return {**model, **sizes, "outputs": names, "cache": cache, "usage": _USAGE}
 
     def texts(self, given: Any, what: str) -> Iterator[torch.Tensor]:
         """Each sequence of token ids in a tensor, a list or a tokenizer's result, without its padding."""

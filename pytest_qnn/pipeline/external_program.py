@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_qnn.errors import InputError
+from pytest_qnn.errors import InputError, OutputMismatch
 from pytest_qnn.graph.allowed import Allowed
 from pytest_qnn.pipeline import options as types
 from pytest_qnn.pipeline.saved import Saved, read_record
@@ -50,6 +52,17 @@ class ExternalProgram:
             return self.program.precision
         # A .pte does not name its precision, and an fp16 one must not be judged by a quantized one's floor.
         return "fp16" if not quantized and read_method(self.program, method).fp16 else None
+
+    @contextlib.contextmanager
+    def recalling_its_check(self, method: str, check: object) -> Iterator[None]:
+        """A file that passed only by its task check fails without it, so say which that was."""
+        __tracebackhide__ = True
+        try:
+            yield
+        except OutputMismatch as error:
+            if self.saved and not check and (own := self.saved.of(method).check):
+                error.message += f"\nThe file passed its test with check={own}, which this call lacks. Pass it again."
+            raise
 
     def adopt(self, stages: Stages, allow_cpu: types.Ops = ()) -> Program:
         """CPU ops that were accepted when it was lowered or saved stay accepted. Another SoC's program is refused."""

@@ -181,6 +181,8 @@ class SavedMethod:
     target: str
     base_precision: PrecisionName | None = None  # version 1 has that as `precision`, even for a mixed program
     masks: tuple[tuple[int, str], ...] = ()
+    check: str | None = None
+    inputs: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,8 +205,11 @@ class Saved(SavedMethod):
         """The masks of each method, as `Program.masks` has them."""
         return {each.method: dict(each.masks) for each in (self, *self.also_verified) if each.masks}
 
+    def of(self, method: str) -> SavedMethod:
+        return next((each for each in (self, *self.also_verified) if each.method == method), self)
+
     def precision_of(self, method: str) -> str:
-        verified = next((each for each in self.also_verified if each.method == method), self)
+        verified = self.of(method)
         return verified.base_precision or verified.precision
 
     def __str__(self) -> str:

@@ -92,9 +92,8 @@ class Progress:
         with self.of(step), open(self._terminal, "w", errors="replace", closefd=False) as stream:
             pause = 0.2 if stream.isatty() else _EVERY_SECONDS
             delay = 0 if step.calls >= _ALWAYS_WITH_A_BAR else FIRST_AFTER_SECONDS
-            with tqdm(
-                None, f"qnn: {step.doing}", step.calls, unit="call", file=stream, mininterval=pause, delay=delay
-            ) as bar:
+            title = f"qnn: {step.doing}" if stream.isatty() else f"\nqnn: {step.doing}"  # a log cannot redraw a line
+            with tqdm(None, title, step.calls, unit="call", file=stream, mininterval=pause, delay=delay) as bar:
                 yield advance
 
     def _report_until(self, finished: threading.Event) -> None:

@@ -18,7 +18,7 @@ def test_decoder(qnn_pipeline, name):
     if name == "Qwen3-MoE":  # 8-bit weights send one of its tokens to another expert, which leaves 20.5 dB
         options["layer_precision"] = dict.fromkeys(["lm_head", *PROJECTIONS], "16a16w")
     if "hybrid" in ZOO[name].kind or "state-space" in ZOO[name].kind:
-        with pytest.raises(InputError, match="cannot handle.*keys and values"):
+        with pytest.raises(InputError, match=r"cannot handle.*keys and values"):
             qnn_pipeline.verify_decoder(model, text, **options)
     else:
         assert all(layer.checked for layer in qnn_pipeline.verify_decoder(model, text, **options).layers)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from pytest_qnn import OutputMismatch, Pipeline, Sqnr
 from pytest_qnn.cli import main
 from tests.helpers import on_sm8750_emulator
 
@@ -179,3 +180,17 @@ def test_foreign_files_in_a_failures_folder_and_among_a_runs_outputs_stay(projec
     torch.save(torch.ones(1), theirs[1] / "output_0.pt")
     assert main(["run", str(folder), "-o", "out"]) == 2 and "would be overwritten" in capsys.readouterr().err
     assert all(torch.load(each / "output_0.pt").tolist() == [1] for each in theirs)
+
+
+def test_a_saved_file_tells_its_check_and_the_order_of_its_inputs(toolchain, tmp_path, capsys):
+    model, (x, *others) = torch.nn.Linear(16, 4), torch.randn(9, 8, 16)
+    pipeline = Pipeline("SM8750", save_programs=tmp_path)
+    pipeline.export_and_verify(model, x, calibration=others, check=Sqnr(20))
+    (saved,) = tmp_path.glob("*.pte")
+    with pytest.raises(OutputMismatch, match=r"passed its test with check=Sqnr\(20.*Pass it again"):
+        pipeline.verify(saved, lambda x: model(x) * 1.2, x, no_diagnosis=True)
+    pipeline.close()
+    torch.save(x, tmp_path / "x.pt")
+    (tmp_path / "inputs.txt").write_text("x.pt")
+    main(["run", str(saved), f"--input-list={tmp_path / 'inputs.txt'}", f"--output={tmp_path / 'out'}"])
+    assert "it takes, in this order: input float32[8, 16]" in capsys.readouterr().out
