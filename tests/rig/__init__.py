@@ -53,11 +53,12 @@ class StandIn:
     def start(self):
         environment = {
             "PATH": f"{self.root}/bin" if ANDROIDS_TOOLS else f"{self.root}/bin:{os.defpath}",
-            "DSP_LIBRARY_PATH": "/usr/lib/dsp",  # as a board may have it
             "RIG_ROOT": str(self.root),
             "RIG_HTP": str(self.soc.htp),
             "RIG_EMULATOR": str(find_sdk().libraries.resolve()),
         }
+        if not (self.root / "phone").exists():  # a board may have this, and FastRPC prefers it to ADSP_LIBRARY_PATH
+            environment["DSP_LIBRARY_PATH"] = "/usr/lib/dsp"
         command = [sys.executable, "-S", Path(__file__).with_name("adbd.py"), self.root, str(self.port)]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, env=environment)
         with self.process.stdout as output:

@@ -65,7 +65,7 @@ def test_quantize_compile_execute(qnn_pipeline, qnn_soc, rig, tmp_path, monkeypa
 
     execute = ("execute", "-a", pte, *inputs, *soc, "-b", rig.build / "build-android", "-s")
     assert cli(*execute, "no-such-device") == 1
-    serial = rig.add(qnn_soc).serial
+    serial = rig.add(qnn_soc, faults=["phone"]).serial  # this command sets only ADSP_LIBRARY_PATH
     assert cli(*execute, serial, "-o", "out") == 0
     for index, call in enumerate(calls):
         assert torch.allclose(torch.load(f"out/Result_{index}/output_0.pt"), model(*call), atol=0.03)
