@@ -10,6 +10,7 @@ from typing import Any
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
 from pytest_qnn.faults.deferred import F, OpView, Tensor, torch
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, QUANTIZED, SIXTEEN_BITS, Entry, without_a_rule
+from pytest_qnn.faults.remedies import decompose
 from pytest_qnn.faults.rewrite import Replacement, Unsupported, replace_with, same_op
 from pytest_qnn.faults.symptoms import BUILD_FAILS, CHANGED_FORM, CRASHED, EITHER, NOISE, WRONG_TYPES
 
@@ -150,13 +151,6 @@ LOG_OF_SMALL_VALUES = Entry(
 )
 
 
-def _split_values_and_indices(op: OpView) -> Replacement:
-    halves = (torch.amax, torch.argmax) if op.name == "max" else (torch.amin, torch.argmin)
-    if not op.shape_out:  # HTP has no result without dims
-        return lambda input, dim, **_: [half(input, dim, True).view(()) for half in halves]
-    return lambda input, dim, keepdim: [half(input, dim, keepdim) for half in halves]
-
-
 MAX_DIM_OF_TWO = Entry(
     "max-dim-of-two",
     "max min",
@@ -165,7 +159,7 @@ MAX_DIM_OF_TWO = Entry(
     when=lambda op: op["dim"] is not None and op.shape_out[:1] == (2,) and op.uses_result(0),
     errors=(OutputMismatch, ExecutionError),
     cause="builders/op_max_dim.py takes a tensor of length 2 for a pair",
-    rewrite=_split_values_and_indices,
+    rewrite=decompose,
     example=lambda: (torch.max, torch.randperm(48).view(2, 4, 6) / 10, 1),
 )
 
@@ -186,7 +180,7 @@ MAX_METHOD_WITH_INDICES = Entry(
     errors=(LoweringError, NotDelegated),
     says=f"{CRASHED}|{WRONG_TYPES}",
     cause="_passes/decompose_minmaxdim.py knows the function torch.max, and not the method",
-    rewrite=_split_values_and_indices,
+    rewrite=decompose,
     example=lambda: (lambda x: tuple(x.max(-1)), torch.randperm(360).view(1, 36, 10) / 100),
 )
 POW_BROADCAST_BASE = Entry(
@@ -332,7 +326,7 @@ MAX_OF_A_VECTOR = Entry(
     when=lambda op: op["dim"] is not None and len(op.shape()) == 1 and not op["keepdim"],
     errors=(LoweringError,),
     says="0-d tensor",
-    rewrite=_split_values_and_indices,
+    rewrite=decompose,
     example=lambda: (torch.max, torch.randperm(24) / 10, 0),
 )
 RELU_ALWAYS_ZERO = Entry(

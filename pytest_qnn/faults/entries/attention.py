@@ -9,6 +9,7 @@ from typing import Any
 from pytest_qnn.errors import LoweringError, NotDelegated, QuantizeError
 from pytest_qnn.faults.deferred import F, OpView, Range, Tensor, torch
 from pytest_qnn.faults.entry import EIGHT_BITS, FP16, MASK_FROM, QUANTIZED, SIXTEEN_BITS, Entry
+from pytest_qnn.faults.remedies import decompose
 from pytest_qnn.faults.rewrite import Replacement, Unsupported, constant, replace_with, same_op
 from pytest_qnn.faults.symptoms import EITHER
 
@@ -274,6 +275,6 @@ LOG_SOFTMAX_AFTER_A_FACTOR = Entry(
     cause="probably HTP folds the factor into the op",
     may=True,
     db=(-math.inf, 40),
-    rewrite=replace_with(lambda op, input, **rest: same_op(op)(input=input.neg().neg(), **rest)),
+    rewrite=decompose,
     example=lambda: (lambda x: (x * 10).log_softmax(-1), torch.randn(8, 10)),
 )

@@ -7,6 +7,7 @@ from typing import Any
 from pytest_qnn.errors import ExecutionError, LoweringError, NotDelegated, OutputMismatch, QuantizeError
 from pytest_qnn.faults.deferred import F, OpView, Tensor, nn, torch
 from pytest_qnn.faults.entry import FP16, QUANTIZED, SIXTEEN_BITS, Entry, without_a_rule
+from pytest_qnn.faults.remedies import decompose
 from pytest_qnn.faults.rewrite import Replacement, Unsupported, applied_to, replace_with, same_op
 from pytest_qnn.faults.symptoms import CRASHED, EITHER, IN_FLOAT, MISPLACED, NOISE, NOT_BUILT, TYPES_REFUSED
 
@@ -20,10 +21,6 @@ def _as_one_row(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-2], 1, x.shape[-1])
 
 
-def _pool_one_row(op: OpView, input: Tensor, output_size: list[int]) -> Tensor:
-    return F.adaptive_avg_pool2d(_as_one_row(input), (1, output_size[0])).reshape(op.shape_out)
-
-
 ADAPTIVE_AVG_POOL1D_LAYER = Entry(
     "adaptive-avg-pool1d-layer",
     "adaptive_avg_pool1d",
@@ -33,7 +30,7 @@ ADAPTIVE_AVG_POOL1D_LAYER = Entry(
     precisions=QUANTIZED,
     **TYPES_REFUSED,
     cause="_passes/annotate_avg_pool1d.py knows the function, and not the layer",
-    rewrite=replace_with(_pool_one_row),
+    rewrite=decompose,
     example=lambda: (nn.AdaptiveAvgPool1d(1), torch.randn(1, 4, 12)),
 )
 
