@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pytest_qnn import OutputMismatch
+from pytest_qnn import OutputMismatch, QuantizeError
 from tests.models import zoo
 
 
@@ -32,11 +32,10 @@ def test_distilbert(export_and_verify, qnn_precision):
 
 @at("fp16", "16a8w")
 @pytest.mark.qnn_xfail(
-    raises=OutputMismatch,
+    raises=QuantizeError,
     precision="16a8w",
-    target="emulator",
-    match="blame: quantization",
-    reason="layer_norm in encoder.layer.0.norm2 takes the fake-quantized module from 39 to 12 dB, and it ends at 1 dB",
+    match="known fault: largest-bias-changes-sign",
+    reason="a bias of 5.372 in encoder.layer.0.norm2 is stored as -5.372",
 )
 @pytest.mark.qnn_xfail(
     raises=OutputMismatch,

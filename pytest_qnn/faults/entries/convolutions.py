@@ -79,8 +79,8 @@ def _keep_the_pad_apart(op: OpView) -> Replacement:
 def _a_depthwise_layer_after_silu() -> tuple[Any, ...]:
     """As after a folded BatchNorm, one channel's weights are larger than the rest."""
     layer = nn.Conv2d(32, 32, 5, 2, 2, groups=32)
-    layer.weight.data[0] = 0.5 * torch.linspace(1, -1, 5)
-    return layer, F.silu(torch.randn(1, 32, 16, 16) * 3).clamp(max=10)
+    layer.weight.data[0] = 2 * torch.linspace(1, -1, 5)
+    return layer, F.silu(torch.randn(1, 32, 8, 8) * 3).clamp(max=10)
 
 
 CONV_DEPTHWISE_5X5_STRIDED = Entry(
