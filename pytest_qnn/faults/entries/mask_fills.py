@@ -320,7 +320,7 @@ MASK_FILL = Entry(
 def _is_a_fill_or_its_exp(op: OpView) -> bool:
     fill = op.before[0] if op.name == "exp" else op
     is_huge = fill.name == "masked_fill" and isinstance(fill["value"], int | float) and fill["value"] < MASK_FROM
-    return is_huge and fill.is_plain and [each.name for each in fill.after] == ["exp"] and fill.varies()
+    return is_huge and [each.name for each in fill.after] == ["exp"] and fill.varies()
 
 
 def _mask_after_the_exp(context: MatchContext, ops: list[OpView]) -> capture.Captured:
