@@ -22,6 +22,7 @@ from pytest_qnn.faults.deferred import (
     torch,
 )
 from pytest_qnn.faults.entry import ANY_OP, FP16, HIGHEST_RANK, SIXTEEN_BITS, Entry
+from pytest_qnn.faults.remedies import runs_broadcast_alike
 from pytest_qnn.faults.rewrite import GraphRewrite, Replacement, Unsupported, applied_to, same_op
 from pytest_qnn.faults.symptoms import EITHER, NOT_STORED
 
@@ -123,11 +124,9 @@ def _permuted(x: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
 
 
 def _broadcasting(op: OpView) -> Callable[..., Tensor]:
-    """Neighbouring dims merge if each operand is broadcast along both or along neither."""
     out = op.shape_out
     shapes = {each.node: (*[1] * (len(out) - len(each.shape_out)), *each.shape_out) for each in op.before}
-    dims = [dim for dim, size in enumerate(out) if size > 1]
-    runs = [list(run) for _, run in itertools.groupby(dims, lambda dim: [each[dim] > 1 for each in shapes.values()])]
+    runs = runs_broadcast_alike(op, range(len(out)))
     if len(runs) > HIGHEST_RANK:
         raise Unsupported(f"{op.name} broadcasts along too many dims")
 
